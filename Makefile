@@ -1,0 +1,66 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+NATIVE := $(shell find plugins -type f)
+C_FAMILY := $(shell find plugins tests samples -type f \
+	\( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \))
+
+.PHONY: demo test lint format bench install gpu-build gpu-check gpu-sanitize clean
+
+demo: install
+	$(BIN)/python samples/char_lm.py $(ARGS)
+
+test: install
+	$(BIN)/pytest -n 2 $(ARGS)
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	@$(BIN)/clang-format --dry-run --Werror $(C_FAMILY)
+	$(BIN)/mypy
+
+format: .venv/.requirements
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(C_FAMILY)
+
+bench: install
+	$(BIN)/python -m tests.benchmarks $(ARGS)
+
+install: .venv/.installed
+
+.venv/.requirements: requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r $<
+	touch $@
+
+.venv/.installed: .venv/.requirements pyproject.toml $(NATIVE)
+	$(BIN)/pip install --quiet --no-build-isolation --config-settings build-dir=build/native \
+		--editable '.[torch,onnxruntime,tensorrt-rtx]'
+	touch $@
+
+# These download nothing. They use the torch, pytest, scikit-build-core and nvcc that $(PYTHON)
+# has (those of .venv, if it exists), and compile for the GPU at hand alone.
+GPU_PYTHON := PYTHONPATH=$(CURDIR)/build/gpu/site $(PYTHON)
+GPU_TESTS := $(GPU_PYTHON) -m pytest tests/ops tests/nn -m gpu
+
+gpu-build:
+	@$(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "PyTorch sees no CUDA device")'
+	$(PYTHON) -m pip install --quiet --no-index --no-build-isolation --no-deps --upgrade \
+		--target build/gpu/site --config-settings build-dir=build/gpu/native \
+		--config-settings cmake.define.TRTRNN_CUDA_ARCH=native .
+
+gpu-check: gpu-build
+	$(GPU_TESTS)
+	$(GPU_PYTHON) -m tests.benchmarks --device cuda
+
+# Without the caching allocator every tensor has bounds of its own.
+gpu-sanitize: gpu-build
+	for tool in memcheck racecheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+			--kernel-name kns=trtrnn env $(GPU_TESTS) -k matches_float64 || exit; \
+	done
+
+clean:
+	rm -rf build .venv

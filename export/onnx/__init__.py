@@ -1,0 +1,1 @@
+"""The custom nodes, their fallback functions and the exporter. Internal to trtrnn."""

@@ -1,0 +1,1 @@
+"""The TensorRT plugins, builder and runner. Internal to trtrnn."""

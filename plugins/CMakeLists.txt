@@ -1,0 +1,50 @@
+cmake_minimum_required(VERSION 3.25)
+project(trtrnn LANGUAGES CXX)
+
+if(SKBUILD AND NOT IS_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}/../trtrnn/export")
+  message(FATAL_ERROR
+    "trtrnn/export must be a symbolic link to ../export, or the package would lack trtrnn.export. "
+    "Clone again with: git clone -c core.symlinks=true")
+endif()
+
+include(cmake/core.cmake)
+set(CMAKE_INSTALL_RPATH "$ORIGIN")
+add_link_options("LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/cmake/exports.map"
+                 "LINKER:-z,nodelete")
+
+add_library(trtrnn SHARED ${TRTRNN_CORE_SOURCES})
+trtrnn_add_cpu_level(trtrnn baseline 16)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  trtrnn_add_cpu_level(trtrnn avx2 32 ${avx2})
+  trtrnn_add_cpu_level(trtrnn avx512 64 ${avx2} -mavx512f -mavx512vl -mavx512bw -mavx512dq)
+  target_compile_definitions(trtrnn PRIVATE TRTRNN_WITH_X86_LEVELS)
+endif()
+
+if(NOT "$ENV{TRTRNN_NO_CUDA}")
+  include(cmake/cuda.cmake)
+  target_sources(trtrnn PRIVATE ${TRTRNN_CUDA_SOURCES})
+  set_target_properties(trtrnn PROPERTIES
+    CUDA_ARCHITECTURES OFF CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
+  target_compile_definitions(trtrnn PRIVATE TRTRNN_WITH_CUDA)
+  target_compile_options(trtrnn PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${TRTRNN_CUDA_FLAGS}>")
+endif()
+
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+add_library(trtrnn_openmp SHARED cpu/openmp.cpp)
+target_link_libraries(trtrnn_openmp PRIVATE OpenMP::OpenMP_CXX)
+
+add_library(trtrnn_onnxruntime SHARED onnxruntime/kernel.cpp onnxruntime/library.cpp)
+target_link_libraries(trtrnn_onnxruntime PRIVATE trtrnn)
+
+# The second library exists only to lend the first its name at link time.
+add_library(trtrnn_rtx_alias SHARED tensorrt/rtx_alias.cpp)
+add_library(rtx_placeholder SHARED tensorrt/rtx_alias.cpp)
+set_target_properties(trtrnn_rtx_alias rtx_placeholder PROPERTIES NO_SONAME ON)
+target_link_options(rtx_placeholder PRIVATE "LINKER:-soname,libtensorrt_rtx.so.1")
+target_link_options(trtrnn_rtx_alias PRIVATE "LINKER:-soname,libtensorrt_rtx.so" "LINKER:--no-as-needed")
+target_link_libraries(trtrnn_rtx_alias PRIVATE rtx_placeholder)
+
+install(TARGETS trtrnn trtrnn_openmp trtrnn_onnxruntime trtrnn_rtx_alias
+        LIBRARY DESTINATION trtrnn/native)
+install(FILES core/trtrnn.h DESTINATION trtrnn/native)

@@ -1,0 +1,71 @@
+// One entry of the op table.
+#pragma once
+
+#include "core/cpu_level.h"
+#include "core/error.h"
+#include "core/plan.h"
+
+namespace trtrnn {
+
+// A Kernel names one computation, and binds a call's tensors to its cell. These two are defined,
+// and instantiated for each kernel, under cpu/ and cuda/.
+template <class Kernel, CpuLevel level>
+void run_on_cpu(const Call& call);
+
+template <class Kernel>
+void run_on_cuda(const Call& call);
+
+template <class Kernel>
+void launch(const Call& call) {
+    if (call.device() == TRTRNN_CUDA) {
+#ifdef TRTRNN_WITH_CUDA
+        return run_on_cuda<Kernel>(call);
+#else
+        fail(TRTRNN_FAILED, "this build has no CUDA kernels. Reinstall without TRTRNN_NO_CUDA.");
+#endif
+    }
+    switch (cpu_level()) {
+#ifdef TRTRNN_WITH_X86_LEVELS
+        case CpuLevel::avx512: return run_on_cpu<Kernel, CpuLevel::avx512>(call);
+        case CpuLevel::avx2: return run_on_cpu<Kernel, CpuLevel::avx2>(call);
+#endif
+        default: return run_on_cpu<Kernel, CpuLevel::baseline>(call);
+    }
+}
+
+inline size_t no_workspace(const Plan&) { return 0; }
+
+struct Op : trtrnn_op {
+    void (*shapes)(Rules&);
+    size_t (*workspace)(const Plan&);
+    void (*run)(const Call&);
+};
+
+struct OpSpec {
+    const char* name;
+    bool is_node = false;
+    std::span<const trtrnn_port> inputs, outputs;
+    std::span<const trtrnn_attribute_spec> attributes;
+    void (*shapes)(Rules&);
+    size_t (*workspace)(const Plan&) = no_workspace;
+    void (*run)(const Call&);
+};
+
+consteval Op make_op(const OpSpec& spec) {
+    if (spec.inputs.size() + spec.outputs.size() > kMaxPorts) throw "raise kMaxPorts";
+    return {{spec.name, spec.is_node, int(spec.inputs.size()), int(spec.outputs.size()),
+             int(spec.attributes.size()), spec.inputs.data(), spec.outputs.data(),
+             spec.attributes.data()},
+            spec.shapes,
+            spec.workspace,
+            spec.run};
+}
+
+constexpr int32_t kData = TRTRNN_ROLE_DATA, kState = TRTRNN_ROLE_STATE, kMask = TRTRNN_ROLE_MASK;
+
+std::span<const Op* const> op_table();
+
+// Fails unless `op` came from the table.
+const Op& table_entry(const trtrnn_op* op);
+
+}  // namespace trtrnn

@@ -1,0 +1,49 @@
+// A problem that has passed every check, and a call of it. Kernels see nothing else.
+#pragma once
+
+#include "core/rules.h"
+#include "core/types.h"
+
+namespace trtrnn {
+
+int32_t role_dtype(int32_t role, int32_t dtype);
+
+class Plan : public Rules {
+public:
+    explicit Plan(const trtrnn_problem& problem);
+
+    int32_t device() const { return device_; }
+    int32_t dtype() const { return tensors_[0].dtype; }
+    const trtrnn_tensor& tensor_at(int port) const { return tensors_[port]; }
+    // Absent, with a rank of 0, if the op has no such port.
+    const trtrnn_tensor& shape_of(const char* name) const;
+
+private:
+    void check_type(int port) const;
+    void check_shape(int port) const;
+    int64_t size(const trtrnn_axis& axis) const;
+
+    int32_t device_;
+    std::array<trtrnn_tensor, kMaxPorts> tensors_{};
+};
+
+class Call : public Plan {
+public:
+    Call(const trtrnn_problem& problem, void* const* data, void* workspace, size_t workspace_bytes,
+         const trtrnn_executor& executor);
+
+    // Null if the tensor is absent or empty, or the op has no such port.
+    template <class T>
+    T* data(const char* name) const {
+        const int port = find_port(op(), name);
+        return port < 0 ? nullptr : static_cast<T*>(data_[port]);
+    }
+
+    void* const workspace;
+    const trtrnn_executor executor;
+
+private:
+    std::array<void*, kMaxPorts> data_{};
+};
+
+}  // namespace trtrnn

@@ -1,0 +1,19 @@
+#include "core/op.h"
+
+namespace trtrnn {
+
+// Each is declared in its own file under ops/.
+extern const Op kSruRecurrence, kSruTraining, kSruBackward;
+
+std::span<const Op* const> op_table() {
+    static constexpr const Op* kTable[] = {&kSruRecurrence, &kSruTraining, &kSruBackward};
+    return kTable;
+}
+
+const Op& table_entry(const trtrnn_op* op) {
+    for (const Op* entry : op_table())
+        if (entry == op) return *entry;
+    fail(TRTRNN_INVALID_ARGUMENT, "op must come from trtrnn_op_at");
+}
+
+}  // namespace trtrnn

@@ -1,0 +1,84 @@
+// How a cell reaches memory on the CPU: a vector of neighbouring units at a time.
+#pragma once
+
+#include "cpu/interleave.h"
+#include "cpu/memory.h"
+
+namespace trtrnn::cpu {
+inline namespace TRTRNN_LEVEL {
+
+// Unless kWhole, only the first `count` lanes exist in memory, and the others read as 0.
+template <class S, bool kWhole>
+struct Lanes {
+    using Real = Vec<S>;
+    static constexpr int N = Real::kLanes;
+
+    int count = N;
+
+    template <class T>
+    TRTRNN_INLINE Real load(const T* from) const {
+        return load_planes<1>(from)[0];
+    }
+
+    template <class T>
+    TRTRNN_INLINE void store(T* to, Real value) const {
+        store_planes<1>(to, &value);
+    }
+
+    // The first M of `planes` interleaved planes, which is M or 4.
+    template <class T, int M>
+    TRTRNN_INLINE void unzip(const T* from, int planes, Real (&out)[M]) const {
+        if (planes == M) return keep_first<M>(load_planes<M>(from), out);
+        keep_first<M>(load_planes<4>(from), out);
+    }
+
+    // The last of 1, 3 or 4 interleaved planes.
+    template <class T>
+    TRTRNN_INLINE Real load_last(const T* from, int planes) const {
+        if (planes == 1) return load(from);
+        return planes == 3 ? load_planes<3>(from)[2] : load_planes<4>(from)[3];
+    }
+
+    // Interleaves the first `planes` values: all M, or all but the last.
+    template <class T, int M>
+    TRTRNN_INLINE void zip(T* to, int planes, const Real (&values)[M]) const {
+        if (planes == M) return store_planes<M>(to, values);
+        store_planes<M - 1>(to, values);
+    }
+
+private:
+    template <int M, class Planes>
+    static TRTRNN_INLINE void keep_first(const Planes& planes, Real* out) {
+#pragma GCC unroll 4
+        for (int i = 0; i < M; ++i) out[i] = planes[i];
+    }
+
+    template <int P, class T>
+    TRTRNN_INLINE std::array<Real, P> load_planes(const T* from) const {
+        T staged[kWhole ? 1 : P * N] = {};
+        if constexpr (!kWhole) from = static_cast<T*>(std::memcpy(staged, from, bytes<T>(P)));
+        std::array<Real, P> mixed;
+#pragma GCC unroll 4
+        for (int i = 0; i < P; ++i) mixed[i] = cpu::load(from + i * N);
+        return separate<P, Real>(mixed);
+    }
+
+    template <int P, class T>
+    TRTRNN_INLINE void store_planes(T* to, const Real* values) const {
+        std::array<Real, P> planes;
+        keep_first<P>(values, planes.data());
+        const auto mixed = interleave<P, Real>(planes);
+        T staged[kWhole ? 1 : P * N];
+#pragma GCC unroll 4
+        for (int i = 0; i < P; ++i) cpu::store((kWhole ? to : staged) + i * N, mixed[i]);
+        if constexpr (!kWhole) std::memcpy(to, staged, bytes<T>(P));
+    }
+
+    template <class T>
+    TRTRNN_INLINE size_t bytes(int planes) const {
+        return sizeof(T) * planes * std::min(unsigned(count), unsigned(N));
+    }
+};
+
+}  // namespace TRTRNN_LEVEL
+}  // namespace trtrnn::cpu

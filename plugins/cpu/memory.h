@@ -1,0 +1,93 @@
+// Unaligned loads and stores of whole vectors, with the conversion of 16-bit types.
+#pragma once
+
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
+
+#include <cstring>
+
+#include "core/types.h"
+#include "cpu/vec.h"
+
+namespace trtrnn::cpu {
+inline namespace TRTRNN_LEVEL {
+
+using Floats = Vec<float>;
+using Words = Floats::Bits;
+using HalfWords = Native<uint16_t, Floats::kLanes>;
+
+// Typed rather than memcpy, which would alias every pointer and stride that a loop holds.
+template <class T, int N>
+struct UnalignedOf {
+    typedef T type __attribute__((vector_size(sizeof(T) * N), aligned(sizeof(T))));
+};
+
+template <int N, class T>
+TRTRNN_INLINE Native<T, N> read(const T* from) {
+    return *reinterpret_cast<const typename UnalignedOf<T, N>::type*>(from);
+}
+
+template <int N, class T>
+TRTRNN_INLINE void write(T* to, Native<T, N> values) {
+    *reinterpret_cast<typename UnalignedOf<T, N>::type*>(to) = values;
+}
+
+template <class S>
+TRTRNN_INLINE Vec<S> load(const S* from) {
+    return read<Vec<S>::kLanes>(from);
+}
+
+template <class S>
+TRTRNN_INLINE void store(S* to, Vec<S> x) {
+    write<Vec<S>::kLanes>(to, x.values);
+}
+
+TRTRNN_INLINE Floats load(const BFloat16* from) {
+    return Floats::Values(__builtin_convertvector(read<Floats::kLanes>(&from->bits), Words) << 16);
+}
+
+TRTRNN_INLINE void store(BFloat16* to, Floats x) {
+    const Words bits = Words(x.values), nearest_even = bits + 0x7FFF + (bits >> 16 & 1);
+    const Words rounded = x.values == x.values ? nearest_even >> 16 : Words{} + 0x7FC0;
+    write<Floats::kLanes>(&to->bits, __builtin_convertvector(rounded, HalfWords));
+}
+
+// 127 - 15 in a float's exponent field: the difference of the two formats' biases.
+constexpr uint32_t kRebias = 112 << 23;
+
+TRTRNN_INLINE Floats load(const Half* from) {
+    const HalfWords packed = read<Floats::kLanes>(&from->bits);
+#if defined(__AVX512F__)
+    return Floats::Values(_mm512_maskz_cvtph_ps(0xFFFF, __m256i(packed)));
+#elif defined(__F16C__)
+    return Floats::Values(_mm256_cvtph_ps(__m128i(packed)));
+#else
+    const Words bits = __builtin_convertvector(packed, Words), magnitude = bits & 0x7FFF;
+    const Words normal = (magnitude << 13) + kRebias;
+    const Words tiny = Words(__builtin_convertvector(magnitude, Floats::Values) * 0x1p-24f);
+    const Words wide = magnitude < 0x400 ? tiny : magnitude < 0x7C00 ? normal : normal + kRebias;
+    return Floats::Values(wide | (bits & 0x8000) << 16);
+#endif
+}
+
+TRTRNN_INLINE void store(Half* to, Floats x) {
+#if defined(__AVX512F__)
+    const auto packed =
+        HalfWords(_mm512_maskz_cvtps_ph(0xFFFF, x.values, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__F16C__)
+    const auto packed = HalfWords(_mm256_cvtps_ph(x.values, _MM_FROUND_TO_NEAREST_INT));
+#else
+    const Words bits = Words(x.values), magnitude = bits & 0x7FFFFFFF;
+    // Beside 0.5 a float's last place is 2^-24, a subnormal half's: the addition does the rounding.
+    const Words tiny = Words(Floats::Values(magnitude) + 0.5f) - 0x3F000000;
+    const Words normal = (magnitude - kRebias + 0xFFF + (magnitude >> 13 & 1)) >> 13;
+    const Words beyond = magnitude > 0x7F800000 ? Words{} + 0x7E00 : Words{} + 0x7C00;
+    const Words narrow = magnitude < 0x38800000 ? tiny : magnitude < 0x47800000 ? normal : beyond;
+    const auto packed = __builtin_convertvector(narrow | (bits >> 16 & 0x8000), HalfWords);
+#endif
+    write<Floats::kLanes>(&to->bits, packed);
+}
+
+}  // namespace TRTRNN_LEVEL
+}  // namespace trtrnn::cpu

@@ -1,0 +1,20 @@
+// A trtrnn_executor::parallel_for on OpenMP, which shares PyTorch's threads. It is a library of
+// its own so that the core, and so serving, needs no OpenMP runtime.
+#include <pthread.h>
+
+#include "core/trtrnn.h"
+
+namespace {
+
+// A forked child inherits the pool without its threads, and would wait for them for ever.
+bool forked = false;
+[[maybe_unused]] const int registered = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+
+}  // namespace
+
+extern "C" TRTRNN_API int32_t trtrnn_openmp_for(void*, int32_t threads, trtrnn_task task,
+                                                void* closure, size_t count) {
+#pragma omp parallel for schedule(dynamic) num_threads(threads) if (!forked)
+    for (size_t i = 0; i < count; ++i) task(closure, i);
+    return 0;
+}

@@ -1,0 +1,51 @@
+// Running tasks on the host's threads.
+#pragma once
+
+#ifdef __SSE__
+#include <xmmintrin.h>
+#endif
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "cpu/vec.h"
+
+namespace trtrnn::cpu {
+inline namespace TRTRNN_LEVEL {
+
+// Decaying states and gradients pass through the denormals, on which x86 can be a hundred times
+// slower. The thread belongs to the host, so its mode is put back.
+class FlushDenormals {
+#ifdef __SSE__
+public:
+    FlushDenormals() { _mm_setcsr(saved_ | kFlushResults | kFlushOperands); }
+    ~FlushDenormals() { _mm_setcsr(saved_); }
+
+private:
+    static constexpr unsigned kFlushResults = 0x8000, kFlushOperands = 0x40;
+    const unsigned saved_ = _mm_getcsr();
+#endif
+};
+
+// How many threads `work` keeps busy, if each needs `grain` of it to repay its waking.
+inline int64_t useful_threads(const trtrnn_executor& executor, int64_t work, int64_t grain) {
+    const int64_t available = executor.parallel_for ? std::max(executor.threads, 1) : 1;
+    return std::clamp<int64_t>(work / grain, 1, available);
+}
+
+// Calls task(i) for each i < count.
+template <class Task>
+void parallel_for(const trtrnn_executor& executor, int64_t threads, int64_t count, Task task) {
+    const trtrnn_task run = [](void* closure, size_t index) {
+        [[maybe_unused]] const FlushDenormals scope;
+        (*static_cast<Task*>(closure))(int64_t(index));
+    };
+    if (threads == 1 || count <= 1) {
+        for (int64_t i = 0; i < count; ++i) run(&task, i);
+    } else if (executor.parallel_for(executor.pool, executor.threads, run, &task, count) != 0) {
+        fail(TRTRNN_FAILED, "the host's thread pool refused the work");
+    }
+}
+
+}  // namespace TRTRNN_LEVEL
+}  // namespace trtrnn::cpu

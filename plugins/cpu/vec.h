@@ -1,0 +1,95 @@
+// A SIMD register of floats or doubles, on compiler vector extensions.
+//
+// Everything under cpu/ is compiled once for each level, with TRTRNN_LEVEL naming it. The inline
+// namespace keeps the linker from serving one level's code to another.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <limits>
+#include <utility>
+
+#include "cells/math.h"
+#include "core/cpu_level.h"
+
+namespace trtrnn::cpu {
+inline namespace TRTRNN_LEVEL {
+
+constexpr CpuLevel kLevel = CpuLevel::TRTRNN_LEVEL;
+constexpr int kVectorBytes = TRTRNN_VECTOR_BYTES;
+
+template <class T, int N>
+struct NativeOf {
+    typedef T type __attribute__((vector_size(sizeof(T) * N)));
+};
+
+template <class T, int N>
+using Native = typename NativeOf<T, N>::type;
+
+template <class S>
+struct Vec {
+    using Scalar = S;
+    static constexpr int kLanes = kVectorBytes / sizeof(S);
+    using Values = Native<S, kLanes>;
+    using Integer = std::conditional_t<sizeof(S) == 8, uint64_t, uint32_t>;
+    using Bits = Native<Integer, kLanes>;
+
+    Values values;
+
+    Vec() = default;
+    TRTRNN_INLINE Vec(S value) : values(value - Values{}) {}
+    TRTRNN_INLINE Vec(Values native) : values(native) {}
+
+    friend TRTRNN_INLINE Vec operator+(Vec a, Vec b) { return a.values + b.values; }
+    friend TRTRNN_INLINE Vec operator-(Vec a, Vec b) { return a.values - b.values; }
+    friend TRTRNN_INLINE Vec operator*(Vec a, Vec b) { return a.values * b.values; }
+    friend TRTRNN_INLINE Vec reciprocal(Vec a) { return S(1) / a.values; }
+    friend TRTRNN_INLINE Vec if_less(Vec a, Vec b, Vec then, Vec otherwise) {
+        return a.values < b.values ? then.values : otherwise.values;
+    }
+};
+
+// The Taylor coefficients of 2^x, enough for full precision where |x| <= 1/2.
+template <class S>
+constexpr auto kExp2Series = [] {
+    std::array<S, sizeof(S) == 8 ? 13 : 7> series{};
+    double term = 1;
+    for (size_t i = 0; i < series.size(); term *= 0.6931471805599453 / double(++i))
+        series[i] = S(term);
+    return series;
+}();
+
+// Saturates at the ends of the normal range, and keeps NaN.
+template <class S>
+TRTRNN_INLINE Vec<S> exp2(Vec<S> x) {
+    using V = Vec<S>;
+    constexpr int kFraction = std::numeric_limits<S>::digits - 1;
+    constexpr int kBias = std::numeric_limits<S>::max_exponent - 1;
+    // Adding this rounds to an integer, and leaves it, biased, in the low bits.
+    constexpr S kShifter = S(3ull << (kFraction - 1)) + kBias;
+    const V lowest = 1 - kBias, highest = kBias;
+
+    x = if_less(x, lowest, lowest, x);
+    x = if_less(highest, x, highest, x);
+    const V shifted = x + kShifter, rest = x - (shifted - kShifter);
+    V power = kExp2Series<S>.back();
+#pragma GCC unroll 16
+    for (int i = int(kExp2Series<S>.size()) - 2; i >= 0; --i)
+        power = power * rest + kExp2Series<S>[i];
+    return power * V(typename V::Values(typename V::Bits(shifted.values) << kFraction));
+}
+
+// Lane i of the result is lane From::lane(i) of a and b laid end to end.
+template <class From, class S>
+TRTRNN_INLINE Vec<S> shuffle(Vec<S> a, Vec<S> b) {
+    return [&]<int... I>(std::integer_sequence<int, I...>) __attribute__((always_inline)) {
+#ifdef __clang__
+        return __builtin_shufflevector(a.values, b.values, From::lane(I)...);
+#else
+        return __builtin_shuffle(a.values, b.values, typename Vec<S>::Bits{From::lane(I)...});
+#endif
+    }(std::make_integer_sequence<int, Vec<S>::kLanes>{});
+}
+
+}  // namespace TRTRNN_LEVEL
+}  // namespace trtrnn::cpu

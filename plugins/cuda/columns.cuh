@@ -1,0 +1,64 @@
+// Chooses the GPU schedule of a column cell. The thresholds come from measurements of prototype
+// kernels on an H200, scaled by the number of multiprocessors.
+#pragma once
+
+#include "cuda/device.cuh"
+#include "cuda/pipeline.cuh"
+#include "cuda/prefetch.cuh"
+#include "cuda/scan.cuh"
+
+namespace trtrnn::cuda {
+
+// With this many columns to a multiprocessor, bandwidth matters more than the chain's latency.
+constexpr int64_t kPrefetchFromColumns = 120;
+// A shorter sequence does not repay filling and draining the pipeline.
+constexpr int64_t kPipelineFromSteps = 32;
+// With fewer packs than this to a multiprocessor, the scan needs its threads along time.
+constexpr int64_t kWideScanFromPacks = 64;
+
+template <class Cell>
+Grid column_grid(const Cell& cell, int columns_in_block) {
+    return {divide_up(cell.batch * cell.hidden, columns_in_block), cell.directions};
+}
+
+template <class Cell>
+void run_chain(const Cell& cell, const Call& call) {
+    // Doubles take twice the registers and shared memory, so they get half the depth.
+    constexpr int kWords = sizeof(typename Cell::Scalar) / 4;
+    if (cell.steps >= kPipelineFromSteps &&
+        cell.batch * cell.width < kPrefetchFromColumns * multiprocessors())
+        return enqueue(pipeline<Cell, 4 / kWords>, column_grid(cell, kWarp), kPipelineThreads, call,
+                       cell);
+    enqueue(prefetch<Cell, 8 / kWords>, column_grid(cell, kPrefetchThreads), kPrefetchThreads, call,
+            cell);
+}
+
+template <int N, int kLanes, int kChunks, class Cell>
+void enqueue_scan(const Cell& cell, const Call& call) {
+    constexpr int kSteps = 16 / sizeof(typename Cell::Scalar);
+    enqueue(scan<Cell, N, kLanes, kChunks, kSteps>, column_grid(cell, kLanes * N), kLanes * kChunks,
+            call, cell, static_cast<typename Cell::Scalar*>(call.workspace));
+}
+
+template <class Cell>
+void run_scan(const Cell& cell, const Call& call) {
+    if (cell.batch * cell.width < kWideScanFromPacks * multiprocessors()) {
+        enqueue_scan<1, 8, 32>(cell, call);
+    } else {
+        enqueue_scan<1, 32, 4>(cell, call);
+    }
+    if constexpr (Cell::kSums > 0)
+        enqueue(total<Cell>, {divide_up(cell.width, kTotalThreads), Cell::kSums}, kTotalThreads,
+                call, cell, static_cast<const typename Cell::Scalar*>(call.workspace));
+}
+
+template <std::derived_from<Columns> Cell>
+void run(const Cell& cell, const Call& call) {
+    if constexpr (Cell::kLinear) {
+        run_scan(cell, call);
+    } else {
+        run_chain(cell, call);
+    }
+}
+
+}  // namespace trtrnn::cuda

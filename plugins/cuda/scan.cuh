@@ -1,0 +1,89 @@
+// For linear cells: a one-pass scan. A block owns kLanes packs of N columns and walks time in
+// tiles of kChunks * kSteps. Each thread keeps its steps in registers, folds their drives into
+// one, and replays them once it knows the value that enters its chunk.
+#pragma once
+
+#include "cuda/column.cuh"
+
+namespace trtrnn::cuda {
+
+template <class Cell, int N, int kLanes, int kChunks>
+struct ScanShared {
+    typename Column<Cell, N>::Drive folded[kChunks][kLanes];
+    typename Column<Cell, N>::R passed[kChunks][kLanes];
+};
+
+// `row_sums` is (batch, Cell::kSums, width).
+template <class Cell, int N, int kLanes, int kChunks, int kSteps>
+__global__ void __launch_bounds__(kLanes* kChunks)
+    scan(const Cell cell, typename Cell::Scalar* row_sums) {
+    using C = Column<Cell, N>;
+    auto& [folded, passed] = shared_memory<ScanShared<Cell, N, kLanes, kChunks>>();
+    const int lane = threadIdx.x % kLanes, chunk = threadIdx.x / kLanes;
+    C column(cell, (int64_t(blockIdx.x) * kLanes + lane) * N);
+    auto carried = column.initial();
+
+    for (int64_t tile = 0; tile < cell.steps; tile += kChunks * kSteps) {
+        const int64_t first = tile + chunk * kSteps;
+        typename C::Fetched fetched[kSteps];
+        typename C::Step steps[kSteps];
+        auto whole = C::Drive::identity();
+        TRTRNN_UNROLL
+        for (int s = 0; s < kSteps; ++s) fetched[s] = column.fetch(first + s);
+        TRTRNN_UNROLL
+        for (int s = 0; s < kSteps; ++s) {
+            steps[s] = column.prepare(fetched[s]);
+            if (column.holds(first + s, fetched[s].padded)) steps[s].drive = C::Drive::identity();
+            whole = s == 0 ? steps[s].drive : whole.then(steps[s].drive);
+        }
+        folded[chunk][lane] = whole;
+        __syncthreads();
+        if (chunk == 0) {
+            TRTRNN_UNROLL
+            for (int c = 0; c < kChunks; ++c) {
+                passed[c][lane] = carried;
+                carried = folded[c][lane].apply(carried);
+            }
+        }
+        __syncthreads();
+        auto before = passed[chunk][lane];
+        TRTRNN_UNROLL
+        for (int s = 0; s < kSteps; ++s) {
+            const auto after = steps[s].drive.apply(before);
+            column.emit(first + s, fetched[s].padded, steps[s], before, after);
+            before = after;
+        }
+    }
+    if (chunk == 0) column.finish(carried);
+
+    if constexpr (Cell::kSums > 0) {
+        TRTRNN_UNROLL
+        for (int k = 0; k < Cell::kSums; ++k) {
+            passed[chunk][lane] = column.sums.values[k];
+            __syncthreads();
+            if (chunk == 0 && column.exists) {
+                typename C::R sum = 0;
+                for (int c = 0; c < kChunks; ++c) sum = sum + passed[c][lane];
+                const auto [row, at] = column.site;
+                typename C::L{}.store(row_sums + (row * Cell::kSums + k) * cell.width + at, sum);
+            }
+            __syncthreads();
+        }
+    }
+}
+
+constexpr int kTotalThreads = 128;
+
+// Adds up the rows' sums. The grid runs over columns in x and sums in y.
+template <class Cell>
+__global__ void __launch_bounds__(kTotalThreads)
+    total(const Cell cell, const typename Cell::Scalar* row_sums) {
+    const int64_t column = int64_t(blockIdx.x) * kTotalThreads + threadIdx.x;
+    if (column >= cell.width) return;
+    typename Cell::Scalar sum = 0;
+    for (int64_t row = 0; row < cell.batch; ++row)
+        sum += row_sums[(row * Cell::kSums + blockIdx.y) * cell.width + column];
+    cell.total(blockIdx.y)[column] = sum;
+}
+
+}  // namespace trtrnn::cuda

@@ -1,0 +1,45 @@
+// One node of a session: any op of the table, on ONNX Runtime's memory and threads.
+#pragma once
+
+#include <vector>
+
+#include "core/error.h"
+#include "onnxruntime/api.h"
+
+namespace trtrnn::ort {
+
+// Throws the status, if there is one.
+void check(const Api& api, Status* status);
+
+// Runs `work`, and returns what it throws as a status.
+template <class Work>
+Status* guarded(const Api& api, Work&& work) noexcept {
+    try {
+        work();
+        return nullptr;
+    } catch (const Error& error) {
+        return api(CreateStatus, error.status == TRTRNN_FAILED ? kFail : kInvalidArgument,
+                   error.what());
+    } catch (const std::exception& error) {
+        return api(CreateStatus, kFail, error.what());
+    }
+}
+
+// Immutable once made, since a session may run it from several threads.
+class Kernel {
+public:
+    Kernel(const Api& api, const trtrnn_op& op, const KernelInfo* info);
+
+    Status* compute(Context* context) const noexcept;
+
+private:
+    trtrnn_node node() const { return {&op_, attributes_.data(), op_.attribute_count}; }
+    void run(Context* context) const;
+
+    const Api& api_;
+    const trtrnn_op& op_;
+    std::vector<trtrnn_attribute> attributes_;
+    int32_t threads_;
+};
+
+}  // namespace trtrnn::ort

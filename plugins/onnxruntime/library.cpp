@@ -1,0 +1,71 @@
+// The custom-op library: registers every node of the op table, once for each type.
+#include <deque>
+
+#include "onnxruntime/kernel.h"
+
+namespace trtrnn::ort {
+namespace {
+
+constexpr char kDomain[] = "ai.trtrnn";
+constexpr int kDomainVersion = 1;
+
+struct TypedOp : CustomOp {
+    const trtrnn_op& op;
+    int32_t dtype;
+
+    static const TypedOp& of(const CustomOp* self) { return *static_cast<const TypedOp*>(self); }
+
+    TypedOp(const trtrnn_op& entry, int32_t type) : CustomOp{}, op(entry), dtype(type) {
+        GetName = [](const CustomOp* self) { return of(self).op.name; };
+        GetExecutionProviderType = [](const CustomOp*) { return "CPUExecutionProvider"; };
+        GetInputTypeCount = [](const CustomOp* self) { return size_t(of(self).op.input_count); };
+        GetOutputTypeCount = [](const CustomOp* self) { return size_t(of(self).op.output_count); };
+        GetInputType = [](const CustomOp* self, size_t i) {
+            return trtrnn_role_dtype(of(self).op.inputs[i].role, of(self).dtype);
+        };
+        GetOutputType = [](const CustomOp* self, size_t i) {
+            return trtrnn_role_dtype(of(self).op.outputs[i].role, of(self).dtype);
+        };
+        // 0 means "required" for the first two, and "the provider's memory" for the third.
+        GetInputCharacteristic = GetOutputCharacteristic =
+            GetInputMemoryType = [](const CustomOp*, size_t) { return 0; };
+        GetStartVersion = GetEndVersion = [](const CustomOp*) { return kDomainVersion; };
+        CreateKernelV2 = [](const CustomOp* self, const Api* api, const KernelInfo* info,
+                            void** made) {
+            return guarded(*api, [&] { *made = new Kernel(*api, of(self).op, info); });
+        };
+        KernelComputeV2 = [](void* kernel, Context* context) {
+            return static_cast<const Kernel*>(kernel)->compute(context);
+        };
+        KernelDestroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
+    }
+};
+
+// Sessions point into the domain and its ops, and may outlive static destructors, so neither is
+// ever freed. The library is linked never to unload.
+Domain* make_domain(const Api& api) {
+    static auto& ops = *new std::deque<TypedOp>;
+    Domain* domain = nullptr;
+    check(api, api(CreateCustomOpDomain, kDomain, &domain));
+    for (int i = 0; const trtrnn_op* op = trtrnn_op_at(i); ++i) {
+        if (!op->is_node) continue;
+        for (const int32_t dtype :
+             {TRTRNN_FLOAT32, TRTRNN_FLOAT16, TRTRNN_BFLOAT16, TRTRNN_FLOAT64})
+            check(api, api(CustomOpDomain_Add, domain, &ops.emplace_back(*op, dtype)));
+    }
+    return domain;
+}
+
+}  // namespace
+
+extern "C" TRTRNN_API Status* RegisterCustomOps(SessionOptions* options, const ApiBase* base) {
+    const Api* api = base->GetApi(kApiVersion);
+    if (!api)
+        return (*base->GetApi(1))(CreateStatus, kFail, "trtrnn needs ONNX Runtime 1.17 or later");
+    return guarded(*api, [&] {
+        static Domain* const domain = make_domain(*api);
+        check(*api, (*api)(AddCustomOpDomain, options, domain));
+    });
+}
+
+}  // namespace trtrnn::ort

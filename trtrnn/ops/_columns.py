@@ -1,0 +1,32 @@
+"""What the references of the column recurrences share: directions, padding and the time loop."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+DIRECTIONS = {"forward": 0, "reverse": 1, "both": 2}
+
+Step = Callable[..., tuple[Tensor, Tensor]]
+
+
+def walk(
+    step: Step, state: Tensor, sequences: Sequence[Tensor], pad: Tensor | None, direction: int
+) -> tuple[Tensor, Tensor]:
+    """Run `output, state = step(state, *sequences at t)` over (time, batch, width) tensors."""
+    steps, batch, width = sequences[0].shape
+    reverse_from = {0: width, 1: 0, 2: width // 2}[direction]
+
+    def flip_reverse_columns(x: Tensor) -> Tensor:
+        return torch.cat([x[..., :reverse_from], x[..., reverse_from:].flip(0)], dim=-1)
+
+    padded = state.new_zeros((), dtype=torch.bool) if pad is None else pad.bool()[..., None]
+    padded = flip_reverse_columns(padded.expand(steps, batch, width))
+    # Zeroed first, since NaN would pass through the gradient of a later `where`.
+    sequences = [flip_reverse_columns(x).masked_fill(padded, 0) for x in sequences]
+    outputs = []
+    for skip, *inputs in zip(padded, *sequences, strict=True):
+        output, updated = step(state, *inputs)
+        state = torch.where(skip, state, updated)
+        outputs.append(output.masked_fill(skip, 0))
+    return flip_reverse_columns(torch.stack(outputs) if outputs else sequences[0]), state

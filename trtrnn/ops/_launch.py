@@ -1,0 +1,108 @@
+"""Running an op of the table on PyTorch's tensors, threads and streams."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from trtrnn.native import (
+    Attributes,
+    Device,
+    DType,
+    Executor,
+    Op,
+    Plan,
+    TensorSpec,
+    core,
+    library_path,
+)
+
+Inputs = Sequence[Tensor | None]
+
+TORCH_TYPES: dict[int, torch.dtype] = {dtype: getattr(torch, dtype.name.lower()) for dtype in DType}
+_CORE_TYPES = {torch_type: dtype for dtype, torch_type in TORCH_TYPES.items()}
+
+
+def core_type(op: Op, port: int, dtype: torch.dtype) -> int:
+    if dtype not in _CORE_TYPES:
+        raise TypeError(f"{op.name}: {op.inputs[port].name} cannot be {dtype}")
+    return _CORE_TYPES[dtype]
+
+
+def launch(name: str, inputs: Inputs, attributes: Attributes) -> list[Tensor]:
+    op = core().ops[name]
+    device = common_device(op, inputs)
+    return LAUNCHERS[device.type](op, inputs, attributes, device)
+
+
+def common_device(op: Op, inputs: Inputs) -> torch.device:
+    if inputs[0] is None:
+        raise ValueError(f"{op.name}: input {op.inputs[0].name} is required, got none")
+    device = inputs[0].device
+    for port, tensor in zip(op.inputs, inputs, strict=True):
+        if tensor is not None and tensor.device != device:
+            raise ValueError(
+                f"{op.name}: {port.name} must be on {device}, as {op.inputs[0].name} is, "
+                f"got {tensor.device}"
+            )
+    return device
+
+
+def _on_cpu(op: Op, inputs: Inputs, attributes: Attributes, device: torch.device) -> list[Tensor]:
+    return _run(op, inputs, attributes, device, Device.CPU, _openmp(torch.get_num_threads()))
+
+
+def _on_cuda(op: Op, inputs: Inputs, attributes: Attributes, device: torch.device) -> list[Tensor]:
+    with torch.cuda.device(device):
+        executor = Executor(stream=torch.cuda.current_stream(device).cuda_stream)
+        return _run(op, inputs, attributes, device, Device.CUDA, executor)
+
+
+LAUNCHERS: dict[str, Callable[[Op, Inputs, Attributes, torch.device], list[Tensor]]] = {
+    "cpu": _on_cpu,
+    "cuda": _on_cuda,
+}
+
+
+def _run(
+    op: Op,
+    inputs: Inputs,
+    attributes: Attributes,
+    device: torch.device,
+    kind: Device,
+    executor: Executor,
+) -> list[Tensor]:
+    signature = tuple([None if t is None else (t.dtype, t.shape) for t in inputs])
+    plan = _plan(op, attributes, signature, kind)
+    dense = [None if t is None else t.contiguous() for t in inputs]
+    outputs = [
+        torch.empty(shape, dtype=TORCH_TYPES[dtype], device=device) for dtype, shape in plan.outputs
+    ]
+    workspace = None
+    if plan.workspace_bytes:
+        workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=device)
+    *addresses, scratch = [0 if t is None else t.data_ptr() for t in (*dense, *outputs, workspace)]
+    plan.run(addresses, scratch, executor)
+    return outputs
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(
+    op: Op,
+    attributes: Attributes,
+    signature: tuple[tuple[torch.dtype, torch.Size] | None, ...],
+    kind: Device,
+) -> Plan:
+    specs = [
+        None if entry is None else TensorSpec(core_type(op, port, entry[0]), entry[1])
+        for port, entry in enumerate(signature)
+    ]
+    return Plan(op, attributes, specs, kind)
+
+
+@functools.cache
+def _openmp(threads: int) -> Executor:
+    parallel_for = ctypes.CDLL(str(library_path("trtrnn_openmp"))).trtrnn_openmp_for
+    return Executor(parallel_for=ctypes.cast(parallel_for, ctypes.c_void_p), threads=threads)

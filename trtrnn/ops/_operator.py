@@ -1,0 +1,112 @@
+"""One differentiable operator, made of a node, its training op and its backward op.
+
+The table's names do the wiring. The backward op's inputs are inputs or outputs of the training op,
+or "d_" + an output; its outputs are "d_" + an input.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from trtrnn.native import core
+from trtrnn.ops._launch import LAUNCHERS, common_device
+from trtrnn.ops._registry import define, emit_node, exporting_to_onnx
+
+
+class Operator:
+    def __init__(
+        self, *, node: str, training: str, backward: str, reference: Callable[..., Sequence[Tensor]]
+    ) -> None:
+        """`reference` is plain PyTorch, with the node's inputs, attributes and outputs."""
+        table = core().ops
+        self._node, self._training, self._backward = table[node], table[training], table[backward]
+        self._reference = reference
+        self._input_count, self._output_count = len(self._node.inputs), len(self._node.outputs)
+        self._infer, self._train = define(self._node), define(self._training)
+        self._differentiate = define(self._backward)
+
+        self._input_names = [port.name for port in self._node.inputs]
+        self._output_names = [port.name for port in self._training.outputs]
+        needed = {port.name for port in self._backward.inputs}
+        self._saved_outputs = [name for name in self._output_names if name in needed]
+        torch.library.register_autograd(self._train, self._gradients, setup_context=self._save)
+
+    def __call__(self, *arguments: Any) -> Sequence[Tensor]:
+        if exporting_to_onnx():
+            return emit_node(self._node, arguments)
+        inputs = arguments[: self._input_count]
+        if arguments[0].device.type not in LAUNCHERS or _in_forward_mode():
+            common_device(self._node, inputs)
+            return self._reference(*arguments)
+        outputs: Sequence[Tensor]
+        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
+            outputs = self._train(*arguments)[: self._output_count]
+        else:
+            outputs = self._infer(*arguments)
+        return outputs
+
+    def _save(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        outputs = dict(zip(self._output_names, output, strict=True))
+        ctx.save_for_backward(*inputs[: self._input_count], *map(outputs.get, self._saved_outputs))
+        ctx.attributes = inputs[self._input_count :]
+        ctx.mark_non_differentiable(*output[self._output_count :])
+        ctx.set_materialize_grads(False)
+
+    def _gradients(self, ctx: Any, d_outputs: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        wanted = [
+            name
+            for name, need in zip(self._input_names, ctx.needs_input_grad, strict=False)
+            if need
+        ]
+        known = dict(zip(self._input_names + self._saved_outputs, saved, strict=True))
+        # Grad mode is on in a backward pass only if that pass is itself to be differentiated.
+        method = self._reference_gradients if torch.is_grad_enabled() else self._native_gradients
+        found = method(known, d_outputs, ctx.attributes, wanted)
+        return *map(found.get, self._input_names), *(None for _ in ctx.attributes)
+
+    def _native_gradients(
+        self,
+        known: dict[str, Tensor | None],
+        d_outputs: Sequence[Tensor | None],
+        attributes: Sequence[Any],
+        wanted: list[str],
+    ) -> dict[str, Tensor]:
+        known = known | {f"d_{n}": d for n, d in zip(self._output_names, d_outputs, strict=True)}
+        results = self._differentiate(*(known[p.name] for p in self._backward.inputs), *attributes)
+        found = {p.name: d for p, d in zip(self._backward.outputs, results, strict=True)}
+        for name in wanted:
+            if f"d_{name}" not in found:
+                raise RuntimeError(f"{self._node.name}: {name} has no gradient. Detach it.")
+        return {name: found[f"d_{name}"] for name in wanted}
+
+    def _reference_gradients(
+        self,
+        known: dict[str, Tensor | None],
+        d_outputs: Sequence[Tensor | None],
+        attributes: Sequence[Any],
+        wanted: list[str],
+    ) -> dict[str, Tensor]:
+        # Through aliases, each input gets its own gradient even if another was computed from it.
+        aliases = {n: t.view_as(t) for n in self._input_names if (t := known[n]) is not None}
+        outputs = self._reference(*map(aliases.get, self._input_names), *attributes)
+        used = [
+            (y, d)
+            for y, d in zip(outputs, d_outputs, strict=False)
+            if d is not None and y.requires_grad
+        ]
+        if not used:
+            return {}
+        ys, ds = zip(*used, strict=True)
+        results = torch.autograd.grad(
+            ys, [aliases[name] for name in wanted], ds, create_graph=True, allow_unused=True
+        )
+        return dict(zip(wanted, results, strict=True))
+
+
+def _in_forward_mode() -> bool:
+    """The kernels have no forward-mode derivative, and PyTorch would take it to be zero."""
+    return forward_ad._current_level >= 0

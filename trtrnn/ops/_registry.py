@@ -1,0 +1,90 @@
+"""An op of the table as a torch.library operator, and as an ONNX node."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trtrnn.native import DOMAIN, DOMAIN_VERSION, Attributes, Op
+from trtrnn.ops._launch import LAUNCHERS, TORCH_TYPES, Inputs, core_type, launch
+
+_LIBRARY = torch.library.Library("trtrnn", "DEF")
+
+
+def define(op: Op) -> Any:
+    """Register SruBackward as torch.ops.trtrnn.sru_backward, and so on."""
+    name = re.sub(r"(?<!^)(?=[A-Z])", "_", op.name).lower()
+    parameters = [f"Tensor? {port.name}" for port in op.inputs]
+    parameters += [f"int{'[]' * spec.is_list} {spec.name}" for spec in op.attributes]
+    _LIBRARY.define(f"{name}({', '.join(parameters)}) -> Tensor[]")
+
+    def real(*arguments: Any) -> list[Tensor]:
+        return launch(op.name, *split_arguments(op, arguments))
+
+    def fake(*arguments: Any) -> list[Tensor]:
+        inputs, attributes = split_arguments(op, arguments)
+        return [
+            arguments[0].new_empty(shape, dtype=dtype)
+            for dtype, shape in _outputs(op, inputs, attributes)
+        ]
+
+    for device in LAUNCHERS:
+        _LIBRARY.impl(name, real, device.upper())
+    torch.library.register_fake(f"trtrnn::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.trtrnn, name).default
+
+
+def split_arguments(op: Op, arguments: Sequence[Any]) -> tuple[Inputs, Attributes]:
+    count = len(op.inputs)
+    attributes = [tuple(value) if isinstance(value, list) else value for value in arguments[count:]]
+    return arguments[:count], tuple(attributes)
+
+
+def exporting_to_onnx() -> bool:
+    # The first test is far cheaper, and nearly always settles it.
+    return torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
+
+
+def emit_node(op: Op, arguments: Sequence[Any]) -> Sequence[Tensor]:
+    """Put the op's node in the graph that torch.onnx.export is tracing."""
+    inputs, attributes = split_arguments(op, arguments)
+    attributes = tuple(tuple(map(int, v)) if isinstance(v, tuple) else int(v) for v in attributes)
+    first = arguments[0]
+    dtype, shapes = core_type(op, 0, first.dtype), _shapes(inputs)
+    # TensorRT cannot parse a node that has both a function and omitted inputs.
+    filled = [
+        first.new_full(
+            rule.placeholder_shape(shapes), rule.fill, dtype=TORCH_TYPES[op.dtype_of(port, dtype)]
+        )
+        if tensor is None
+        else tensor
+        for tensor, port, rule in zip(inputs, op.inputs, op.rules(attributes)[0], strict=True)
+    ]
+    named: dict[str, Any] = {
+        spec.name: v for spec, v in zip(op.attributes, attributes, strict=True)
+    }
+    outputs = _outputs(op, inputs, attributes)
+    return torch.onnx.ops.symbolic_multi_out(
+        f"{DOMAIN}::{op.name}",
+        filled,
+        # Without a namespace, TensorRT builds the function and ignores the plugin.
+        {**named, "plugin_namespace": DOMAIN},
+        dtypes=[dtype for dtype, _ in outputs],
+        shapes=[shape for _, shape in outputs],
+        version=DOMAIN_VERSION,
+    )
+
+
+def _shapes(inputs: Inputs) -> list[torch.Size | None]:
+    return [None if tensor is None else tensor.shape for tensor in inputs]
+
+
+def _outputs(op: Op, inputs: Inputs, attributes: Attributes) -> list[tuple[torch.dtype, list[Any]]]:
+    assert inputs[0] is not None
+    dtype, shapes = core_type(op, 0, inputs[0].dtype), _shapes(inputs)
+    return [
+        (TORCH_TYPES[op.dtype_of(port, dtype)], rule.shape(shapes))
+        for port, rule in zip(op.outputs, op.rules(attributes)[1], strict=True)
+    ]
