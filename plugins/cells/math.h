@@ -2,12 +2,17 @@
 // reciprocal and if_less(a, b, then, otherwise).
 #pragma once
 
-#ifdef __CUDACC__
+#if defined(__CUDACC__)
 #define TRTRNN_INLINE __device__ __forceinline__
 #define TRTRNN_UNROLL _Pragma("unroll")
+#elif defined(TRTRNN_QUICK_BUILD)  // for tests, where compiling takes longer than running
+#define TRTRNN_INLINE inline
+#define TRTRNN_FLATTEN
+#define TRTRNN_UNROLL
 #else
 #define TRTRNN_INLINE inline __attribute__((always_inline))
-#define TRTRNN_UNROLL
+#define TRTRNN_FLATTEN __attribute__((flatten))
+#define TRTRNN_UNROLL _Pragma("GCC unroll 16")
 #endif
 
 namespace trtrnn {

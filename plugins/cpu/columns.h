@@ -97,7 +97,7 @@ private:
     }
 
     // The cell comes by value, so that the compiler knows that no store changes it.
-    __attribute__((flatten)) static void sweep(const Cell cell, const Patch patch, S* row_sums) {
+    TRTRNN_FLATTEN static void sweep(const Cell cell, const Patch patch, S* row_sums) {
         Slot slots[kSlots];
         across(patch, slots, [&](auto lanes, Site site, Slot& slot) {
             slot = {cell.constants(lanes, site), cell.initial(lanes, site), {}};

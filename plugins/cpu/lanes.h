@@ -49,7 +49,7 @@ struct Lanes {
 private:
     template <int M, class Planes>
     static TRTRNN_INLINE void keep_first(const Planes& planes, Real* out) {
-#pragma GCC unroll 4
+        TRTRNN_UNROLL
         for (int i = 0; i < M; ++i) out[i] = planes[i];
     }
 
@@ -58,7 +58,7 @@ private:
         T staged[kWhole ? 1 : P * N] = {};
         if constexpr (!kWhole) from = static_cast<T*>(std::memcpy(staged, from, bytes<T>(P)));
         std::array<Real, P> mixed;
-#pragma GCC unroll 4
+        TRTRNN_UNROLL
         for (int i = 0; i < P; ++i) mixed[i] = cpu::load(from + i * N);
         return separate<P, Real>(mixed);
     }
@@ -69,7 +69,7 @@ private:
         keep_first<P>(values, planes.data());
         const auto mixed = interleave<P, Real>(planes);
         T staged[kWhole ? 1 : P * N];
-#pragma GCC unroll 4
+        TRTRNN_UNROLL
         for (int i = 0; i < P; ++i) cpu::store((kWhole ? to : staged) + i * N, mixed[i]);
         if constexpr (!kWhole) std::memcpy(to, staged, bytes<T>(P));
     }

@@ -73,7 +73,7 @@ TRTRNN_INLINE Vec<S> exp2(Vec<S> x) {
     x = if_less(highest, x, highest, x);
     const V shifted = x + kShifter, rest = x - (shifted - kShifter);
     V power = kExp2Series<S>.back();
-#pragma GCC unroll 16
+    TRTRNN_UNROLL
     for (int i = int(kExp2Series<S>.size()) - 2; i >= 0; --i)
         power = power * rest + kExp2Series<S>[i];
     return power * V(typename V::Values(typename V::Bits(shifted.values) << kFraction));

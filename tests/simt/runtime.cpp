@@ -1,0 +1,68 @@
+// The pretended device: its properties, its launch limits, and the controls that tests have.
+#include <cxxabi.h>
+#include <dlfcn.h>
+
+#include <cstdint>
+#include <cstdlib>
+#include <utility>
+
+#include "scheduler.h"
+
+namespace {
+
+// Settings are shared, since autograd may launch from a thread of its own.
+int multiprocessors = 0;
+unsigned seed = 0;
+thread_local int current_device = 0;
+thread_local std::string last_error, launches;
+
+std::string name_of(const void* kernel) {
+    Dl_info info;
+    if (!dladdr(kernel, &info) || !info.dli_sname) return "?";
+    char* readable = abi::__cxa_demangle(info.dli_sname, nullptr, nullptr, nullptr);
+    std::string name = readable ? readable : info.dli_sname;
+    std::free(readable);
+    return name;
+}
+
+bool within(dim3 size, dim3 limit) {
+    return size.x - 1 < limit.x && size.y - 1 < limit.y && size.z - 1 < limit.z;
+}
+
+}  // namespace
+
+cudaError_t simt::launch(const cudaLaunchConfig_t& config, const void* kernel,
+                         const std::function<void()>& thread) {
+    const dim3 block = config.blockDim;
+    launches += std::to_string(current_device) + " " + std::to_string(uintptr_t(config.stream)) +
+                " " + name_of(kernel) + "\n";
+    const bool allowed = within(config.gridDim, {INT32_MAX, 65535, 65535}) &&
+                         within(block, {1024, 1024, 64}) && block.x * block.y * block.z <= 1024;
+    last_error = allowed ? run_grid(config.gridDim, block, seed++, thread)
+                         : "invalid launch configuration";
+    return last_error.empty() ? cudaSuccess : cudaErrorLaunchFailure;
+}
+
+const char* cudaGetErrorString(cudaError_t) { return last_error.c_str(); }
+
+cudaError_t cudaGetDevice(int* device) {
+    *device = current_device;
+    return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
+    *value = multiprocessors;
+    return cudaSuccess;
+}
+
+extern "C" void simt_reset(int multiprocessor_count, unsigned first_seed) {
+    multiprocessors = multiprocessor_count;
+    seed = first_seed;
+    launches.clear();
+}
+
+// Returns the device that was current.
+extern "C" int simt_set_device(int device) { return std::exchange(current_device, device); }
+
+// A line for each of this thread's launches since the reset: device, stream and kernel.
+extern "C" const char* simt_launches() { return launches.c_str(); }

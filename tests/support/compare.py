@@ -1,0 +1,91 @@
+"""Comparing an op, and its gradients, with its plain reference in float64."""
+
+import contextlib
+
+import pytest
+import torch
+
+from trtrnn.ops import _launch
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
+# Of the largest expected value. A 16-bit result is one rounding away from a float32 one.
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+
+
+@contextlib.contextmanager
+def reference_only():
+    """Treat the CPU as a device that has no kernels."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delitem(_launch.LAUNCHERS, "cpu")
+        yield
+
+
+def assert_close(actual, expected, tolerance=None, name="result"):
+    actual, expected = torch.as_tensor(actual).detach(), torch.as_tensor(expected).detach()
+    tolerance = TOLERANCE[actual.dtype] if tolerance is None else tolerance
+    scale = expected.abs().max().item() if expected.numel() else 0
+    torch.testing.assert_close(
+        actual.cpu().double(),
+        expected.cpu().double(),
+        rtol=0,
+        atol=tolerance * scale,
+        msg=lambda text: f"{name}: {text}",
+    )
+
+
+def results_and_gradients(op, arguments, constant=("pad", "dropout_mask", "scale")):
+    """The outputs, and the gradients of a fixed weighted sum of them, by name."""
+    leaves = {
+        name: value.detach().requires_grad_()
+        for name, value in arguments.items()
+        if isinstance(value, torch.Tensor) and value.is_floating_point() and name not in constant
+    }
+    outputs = op(**arguments | leaves)
+    outputs = [outputs] if isinstance(outputs, torch.Tensor) else list(outputs)
+    random = torch.Generator().manual_seed(1)
+    # Eighths are exact in every type.
+    weights = [torch.randint(-8, 9, y.shape, generator=random).to(y) / 8 for y in outputs]
+    gradients = torch.autograd.grad(outputs, list(leaves.values()), weights, materialize_grads=True)
+    found = {f"output {i}": y.detach() for i, y in enumerate(outputs)}
+    return found | {f"gradient of {name}": d for name, d in zip(leaves, gradients, strict=True)}
+
+
+def converted(arguments, *to):
+    """Convert the floating-point tensors, and move the others along."""
+
+    def convert(value):
+        if not isinstance(value, torch.Tensor):
+            return value
+        return value.to(*to) if value.is_floating_point() else value.to(value.to(*to).device)
+
+    return {name: convert(value) for name, value in arguments.items()}
+
+
+def assert_matches_float64(op, arguments, device):
+    with reference_only():
+        expected = results_and_gradients(op, converted(arguments, torch.float64))
+    arguments = converted(arguments, device)
+    actual = results_and_gradients(op, arguments)
+    for name in expected:
+        assert_close(actual[name], expected[name], name=name)
+    with torch.no_grad():  # inference is an op of its own
+        outputs = op(**arguments)
+    for i, y in enumerate([outputs] if isinstance(outputs, torch.Tensor) else outputs):
+        assert_close(y, expected[f"output {i}"], name=f"inference output {i}")
+
+
+def assert_same_bits(first, second):
+    assert first.keys() == second.keys()
+    for name in first:
+        assert torch.equal(first[name], second[name]), name
+
+
+def misaligned(tensor):
+    """An equal, contiguous tensor whose address is one element past an aligned one."""
+    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+
+def transposed(tensor):
+    """An equal tensor with its axes in the opposite order in memory."""
+    order = list(reversed(range(tensor.dim())))
+    return tensor.permute(order).contiguous().permute(order)
