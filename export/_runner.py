@@ -2,37 +2,57 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Arrays = dict[str, NDArray[Any]]
 
+Shape = Sequence[int | str]  # a string names a dynamic axis
+UNNAMED = "?"
+
 
 class InputSpec(NamedTuple):
     name: str
     dtype: np.dtype[Any]
-    shape: tuple[int | str, ...] | None  # a string names a dynamic axis
+    shape: Shape | None
 
-    def accept(self, value: ArrayLike) -> NDArray[Any]:
+    def accept(self, value: ArrayLike, sizes: dict[str, int]) -> NDArray[Any]:
+        """`sizes` collects the named axes, on which the inputs must agree."""
         array = np.asarray(value, order="C")
         if array.dtype != self.dtype:
             raise TypeError(f"input {self.name!r} must be {self.dtype}, got {array.dtype}")
-        if self.shape is not None and not fits(array.shape, self.shape):
+        if self.shape is None:
+            return array
+        if not fits(array.shape, self.shape):
             raise ValueError(
                 f"input {self.name!r} must be {shape_text(self.shape)}, got {array.shape}"
+            )
+        expected = tuple(
+            sizes.setdefault(axis, size) if is_named(axis) else size
+            for axis, size in zip(self.shape, array.shape, strict=True)
+        )
+        if array.shape != expected:
+            raise ValueError(
+                f"input {self.name!r} must be {shape_text(self.shape)} = {expected}, "
+                f"got {array.shape}"
             )
         return array
 
 
-def fits(sizes: Sequence[int], shape: Sequence[int | str]) -> bool:
-    return len(sizes) == len(shape) and all(
-        isinstance(axis, str) or axis == size for size, axis in zip(sizes, shape, strict=True)
+def is_named(axis: int | str) -> TypeGuard[str]:
+    return isinstance(axis, str) and axis != UNNAMED
+
+
+def fits(first: Shape, second: Shape) -> bool:
+    return len(first) == len(second) and all(
+        isinstance(a, str) or isinstance(b, str) or a == b
+        for a, b in zip(first, second, strict=True)
     )
 
 
-def shape_text(shape: Sequence[int | str]) -> str:
+def shape_text(shape: Shape) -> str:
     return f"({', '.join(map(str, shape))})"
 
 
@@ -53,7 +73,8 @@ class Runner(ABC):
             )
         if inputs.keys() != self._inputs.keys():
             raise ValueError(f"the inputs must be {list(self._inputs)}, got {list(inputs)}")
-        return self._run({name: spec.accept(inputs[name]) for name, spec in self._inputs.items()})
+        sizes: dict[str, int] = {}
+        return self._run({n: spec.accept(inputs[n], sizes) for n, spec in self._inputs.items()})
 
     @abstractmethod
     def _run(self, inputs: Arrays) -> Arrays: ...

@@ -42,7 +42,9 @@ def poisoned_memory(monkeypatch):
 
     def poisoned(*shape, **options):
         tensor = empty(*shape, **options)
-        return tensor.fill_(torch.nan if tensor.is_floating_point() else 1 if tensor.dtype == torch.bool else -1)
+        return tensor.fill_(
+            torch.nan if tensor.is_floating_point() else 1 if tensor.dtype == torch.bool else -1
+        )
 
     monkeypatch.setattr(torch, "empty", poisoned)
 

@@ -1,6 +1,6 @@
 """Native recurrent kernels for PyTorch, ONNX Runtime and TensorRT.
 
-`trtrnn.nn` and `trtrnn.ops` need PyTorch. `trtrnn.export` loads files and builds engines without it.
+`trtrnn.nn` and `trtrnn.ops` need PyTorch. `trtrnn.export` serves and builds engines without it.
 """
 
 import importlib

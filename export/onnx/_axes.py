@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import onnx
 
-from trtrnn.export.onnx._model import attributes_of, custom_nodes
+from trtrnn.export.onnx._model import attributes_of, custom_nodes, declared_shapes
 from trtrnn.native import core
 
 
@@ -15,14 +15,12 @@ def dimensions(model: onnx.ModelProto) -> Iterator[onnx.TensorShapeProto.Dimensi
 
 
 def name_axes(model: onnx.ModelProto) -> None:
-    values = (*model.graph.input, *model.graph.value_info)
-    shapes = {value.name: value.type.tensor_type.shape.dim for value in values}
+    shapes = declared_shapes(model)
     names: dict[str, str] = {}
     for node in custom_nodes(model):
         op = core().nodes[node.op_type]
         rule = op.rules(attributes_of(node, op))[0][0]
-        for dim, axis in zip(shapes.get(node.input[0], ()), rule.axes, strict=False):
-            symbol = dim.dim_param
+        for symbol, axis in zip(map(str, shapes.get(node.input[0], ())), rule.axes, strict=False):
             if symbol.isidentifier() and symbol not in names and axis.name in ("time", "batch"):
                 # Two sequences of unrelated lengths must not be declared equal.
                 earlier = sum(name.startswith(axis.name) for name in names.values())

@@ -101,8 +101,8 @@ class Builder:
             for i, name in enumerate(results)
         ]
         nodes, self.nodes = self.nodes, outer
-        ports = [[onnx.ValueInfoProto(name=name) for name in side] for side in (names, outputs)]
-        return helper.make_graph(nodes, self._name("graph"), *ports)
+        ins, outs = ([onnx.ValueInfoProto(name=name) for name in side] for side in (names, outputs))
+        return helper.make_graph(nodes, self._name("graph"), ins, outs)
 
     def _name(self, hint: str) -> str:
         return f"{hint.lower()}_{next(self._count)}"

@@ -1,12 +1,12 @@
 """Reading an ONNX file, and finding and checking trtrnn's nodes in it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
 
-from trtrnn.export._runner import InputSpec
+from trtrnn.export._runner import UNNAMED, InputSpec, Shape, fits, shape_text
 from trtrnn.native import DOMAIN, DOMAIN_VERSION, Attributes, Op, core
 
 
@@ -21,23 +21,31 @@ def read_graph(path: Path) -> onnx.ModelProto:
     return model
 
 
+def declared_shapes(model: onnx.ModelProto) -> dict[str, Shape]:
+    """Of those tensors of the main graph that state one."""
+    graph = model.graph
+    typed = [(v.name, v.type.tensor_type) for v in (*graph.input, *graph.value_info, *graph.output)]
+    shapes = {name: tuple(map(_size, t.shape.dim)) for name, t in typed if t.HasField("shape")}
+    return shapes | {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
+
+
+def _size(dim: onnx.TensorShapeProto.Dimension) -> int | str:
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return dim.dim_value
+    return dim.dim_param or UNNAMED
+
+
 def input_specs(model: onnx.ModelProto) -> list[InputSpec]:
-    weights = {tensor.name for tensor in model.graph.initializer}
-    return [_input_spec(value) for value in model.graph.input if value.name not in weights]
-
-
-def _input_spec(value: onnx.ValueInfoProto) -> InputSpec:
-    tensor = value.type.tensor_type
-    if not tensor.elem_type:
-        raise ValueError(
-            f"input {value.name!r} must be a tensor, got {value.type.WhichOneof('value')}"
-        )
-    shape = tuple(
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or "?"
-        for dim in tensor.shape.dim
-    )
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-    return InputSpec(value.name, dtype, shape if tensor.HasField("shape") else None)
+    weights, shapes = {tensor.name for tensor in model.graph.initializer}, declared_shapes(model)
+    specs = []
+    for value in model.graph.input:
+        if not value.type.tensor_type.elem_type:
+            kind = value.type.WhichOneof("value")
+            raise ValueError(f"input {value.name!r} must be a tensor, got {kind}")
+        if value.name not in weights:
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+            specs.append(InputSpec(value.name, dtype, shapes.get(value.name)))
+    return specs
 
 
 def custom_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
@@ -72,22 +80,32 @@ def check_nodes(model: onnx.ModelProto) -> None:
                 f"the file uses version {opset.version} of {DOMAIN}, and this trtrnn knows version "
                 f"{DOMAIN_VERSION}. Upgrade trtrnn."
             )
-    table = core().nodes
+    shapes = declared_shapes(model)
     for node in custom_nodes(model):
-        where = f"node {node.name!r}"
-        if node.op_type not in table:
-            raise ValueError(f"{where}: the op must be one of {list(table)}, got {node.op_type}")
-        op = table[node.op_type]
-        for kind, names, ports in (
-            ("inputs", node.input, op.inputs),
-            ("outputs", node.output, op.outputs),
-        ):
-            if len(names) != len(ports) or not all(names):
-                expected = [port.name for port in ports]
-                raise ValueError(
-                    f"{where}: {op.name} needs the {kind} {expected}, got {list(names)}"
-                )
         try:
-            op.rules(attributes_of(node, op))
+            _check_node(node, shapes)
         except ValueError as error:
-            raise ValueError(f"{where}: {error}") from None
+            raise ValueError(f"node {node.name!r}: {error}") from None
+
+
+def _check_node(node: onnx.NodeProto, shapes: Mapping[str, Shape]) -> None:
+    table = core().nodes
+    if node.op_type not in table:
+        raise ValueError(f"the op must be one of {list(table)}, got {node.op_type}")
+    op = table[node.op_type]
+    for kind, names, ports in (
+        ("inputs", node.input, op.inputs),
+        ("outputs", node.output, op.outputs),
+    ):
+        if len(names) != len(ports) or not all(names):
+            expected = [port.name for port in ports]
+            raise ValueError(f"{op.name} needs the {kind} {expected}, got {list(names)}")
+    rules, _ = op.rules(attributes_of(node, op))
+    for name, port, rule in zip(node.input, op.inputs, rules, strict=True):
+        # Only the sizes that the attributes fix can be judged before a run.
+        wanted = [axis.factor if axis.input < 0 else axis.name for axis in rule.axes]
+        if name in shapes and not fits(shapes[name], wanted):
+            raise ValueError(
+                f"{op.name}: by the attributes, {port.name} must be {shape_text(wanted)}, "
+                f"got {shape_text(shapes[name])}"
+            )

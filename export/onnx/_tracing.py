@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from trtrnn.export.onnx._axes import dimensions
 
-# The most sets of size-1 axes to try on the eager model. Each costs a call that usually fails early.
+# The most sets of size-1 axes to try on the eager model. Each is a call that mostly fails early.
 _MAX_TRIALS = 512
 
 
@@ -34,7 +34,9 @@ def trace(
         example = _grow_unit_axes(model, example)
         axes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call, unused-ignore]
         for tensor in _tensors(example):
-            axes[tensor] = dict.fromkeys(range(tensor.dim()), torch.export.Dim.AUTO)
+            # A size that is still 1 is one that the model does not let grow.
+            free = [axis for axis, size in enumerate(tensor.shape) if size != 1]
+            axes[tensor] = dict.fromkeys(free, torch.export.Dim.AUTO)
         with _quiet():
             program = torch.onnx.export(
                 model,

@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 
 from trtrnn.export._files import PathLike, existing_file, replacing
-from trtrnn.export._runner import InputSpec, fits, shape_text
+from trtrnn.export._runner import InputSpec, fits, is_named, shape_text
 from trtrnn.export.onnx._model import check_nodes, custom_nodes, input_specs, read_graph
 from trtrnn.export.tensorrt._backend import errors, is_rtx, tensorrt
 from trtrnn.export.tensorrt._gpu import require_gpu
@@ -100,7 +100,7 @@ def _checked_ranges(inputs: Sequence[InputSpec], shapes: Ranges) -> Ranges:
             continue
         bounds = _checked_bounds(spec, shapes[spec.name])
         for axis, sizes in zip(spec.shape or (), zip(*bounds, strict=True), strict=False):
-            if isinstance(axis, str) and axis != "?":
+            if is_named(axis):
                 other, expected = shared.setdefault(axis, (spec.name, sizes))
                 if sizes != expected:
                     raise ValueError(

@@ -29,6 +29,10 @@ _TYPE_NAMES = {
 }
 _CORE_TYPES = {name: dtype for dtype, name in _TYPE_NAMES.items()}
 
+# The bindings free a plugin twice if TensorRT discards it unused, as it does when a build fails,
+# unless something else refers to it. They never release one that was used, so this adds no leak.
+_KEPT_ALIVE: list["Plugin"] = []
+
 
 class Plugin:
     """The methods of the plugin. `_plugin_class` adds the bases, which belong to the backend."""
@@ -38,6 +42,7 @@ class Plugin:
     def __init__(self, op: Op, attributes: Attributes) -> None:
         for base in type(self).__bases__[1:]:
             base.__init__(self)  # type: ignore[misc]
+        _KEPT_ALIVE.append(self)
         self.plugin_name, self.plugin_namespace = op.name, DOMAIN
         self.plugin_version = str(DOMAIN_VERSION)
         self.num_outputs = len(op.outputs)

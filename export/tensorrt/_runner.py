@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from trtrnn.export._runner import Arrays, InputSpec, Runner
+from trtrnn.export._runner import UNNAMED, Arrays, InputSpec, Runner
 from trtrnn.export.tensorrt._backend import errors, tensorrt
 from trtrnn.export.tensorrt._gpu import require_gpu, transfer
 from trtrnn.export.tensorrt._plugin import register_plugins
@@ -31,14 +31,15 @@ class EngineRunner(Runner):
         super().__init__(list(map(self._spec, inputs)), [n for n in names if n not in inputs])
 
     def _spec(self, name: str) -> InputSpec:
-        shape = tuple("?" if size < 0 else size for size in self._engine.get_tensor_shape(name))
+        shape = tuple(UNNAMED if size < 0 else size for size in self._engine.get_tensor_shape(name))
         return InputSpec(name, self._dtype(name), shape)
 
     def _dtype(self, name: str) -> np.dtype[Any]:
         dtype = self._engine.get_tensor_dtype(name)
         if dtype == self._trt.DataType.BF16:
             return onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)
-        return np.dtype(self._trt.nptype(dtype))
+        scalar: type[np.generic] = self._trt.nptype(dtype)
+        return np.dtype(scalar)
 
     def _run(self, inputs: Arrays) -> Arrays:
         context: Any = self._context

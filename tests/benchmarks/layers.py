@@ -43,5 +43,10 @@ def training(name, layer, peer_name, peer, shape, target):
     for ours, theirs in zip(step(layer), step(peer), strict=True):
         assert_close(ours, theirs, 1e-3)
     return Contest(
-        f"{name}, forward and backward", shape, lambda: step(layer), peer_name, lambda: step(peer), target
+        f"{name}, forward and backward",
+        shape,
+        lambda: step(layer),
+        peer_name,
+        lambda: step(peer),
+        target,
     )

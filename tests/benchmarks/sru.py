@@ -1,5 +1,6 @@
 """The SRU contests. Shapes are (time, batch, hidden), and the input size is the hidden size."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -25,6 +26,18 @@ def in_training(shape, target=None):
     return training("SRU", ours, "sru 2.6.0", theirs, shape, target)
 
 
+def against_its_products(shape):
+    """Any SRU layer that trains needs these three, so they bound the speed-up over any peer."""
+    contest = in_training(shape)
+    x, weight = torch.randn(shape[0] * shape[1], shape[2]), torch.randn(shape[2], 3 * shape[2])
+
+    def products():
+        u = x @ weight
+        return u @ weight.T, x.T @ u
+
+    return replace(contest, peer_name="its matrix products alone", peer=products)
+
+
 def kernel(shape, backward, device="cuda"):
     """Against a copy of as many bytes as the kernel moves, which is the machine's limit."""
     arguments = sru_arguments(*shape)
@@ -46,6 +59,9 @@ CONTESTS = {
     "cpu": [
         *(partial(in_onnxruntime, *entry) for entry in ONNX_TARGETS.items()),
         *(partial(in_training, *entry) for entry in TRAINING_TARGETS.items()),
+        partial(against_its_products, (128, 32, 512)),
     ],
-    "cuda": [partial(kernel, shape, backward) for backward in (False, True) for shape in GPU_SHAPES],
+    "cuda": [
+        partial(kernel, shape, backward) for backward in (False, True) for shape in GPU_SHAPES
+    ],
 }

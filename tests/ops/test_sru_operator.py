@@ -43,7 +43,9 @@ def test_create_graph_counts_an_input_that_feeds_another_once():
     x, v = arguments["x"].requires_grad_(), arguments["v"].requires_grad_()
     loss = sru(x.repeat(1, 1, 3), v, v, x=x)[0].square().sum()
     plain = torch.autograd.grad(loss, [x, v], retain_graph=True)
-    for found, expected in zip(torch.autograd.grad(loss, [x, v], create_graph=True), plain, strict=True):
+    for found, expected in zip(
+        torch.autograd.grad(loss, [x, v], create_graph=True), plain, strict=True
+    ):
         assert_close(found, expected)
 
 

@@ -38,8 +38,8 @@ cudaError_t simt::launch(const cudaLaunchConfig_t& config, const void* kernel,
                 " " + name_of(kernel) + "\n";
     const bool allowed = within(config.gridDim, {INT32_MAX, 65535, 65535}) &&
                          within(block, {1024, 1024, 64}) && block.x * block.y * block.z <= 1024;
-    last_error = allowed ? run_grid(config.gridDim, block, seed++, thread)
-                         : "invalid launch configuration";
+    last_error =
+        allowed ? run_grid(config.gridDim, block, seed++, thread) : "invalid launch configuration";
     return last_error.empty() ? cudaSuccess : cudaErrorLaunchFailure;
 }
 

@@ -81,10 +81,13 @@ private:
         getcontext(&fiber.context);
         fiber.context.uc_stack = {fiber.stack.get(), 0, kStackBytes};
         fiber.context.uc_link = &scheduler_;
-        makecontext(&fiber.context, [] {
-            running->thread_();
-            running->current_->finished = true;
-        }, 0);
+        makecontext(
+            &fiber.context,
+            [] {
+                running->thread_();
+                running->current_->finished = true;
+            },
+            0);
         return &fiber;
     }
 

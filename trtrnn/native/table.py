@@ -89,7 +89,9 @@ class Op:
 
     def node(self, attributes: Attributes) -> abi.Node:
         lists = [value if isinstance(value, tuple) else (value,) for value in attributes]
-        packed = (abi.Attribute * len(lists))(*((len(v), v[: abi.MAX_RANK]) for v in lists))
+        packed = (abi.Attribute * len(lists))(
+            *(abi.Attribute(len(v), v[: abi.MAX_RANK]) for v in lists)
+        )
         return abi.Node(self._pointer, packed, len(packed))
 
 

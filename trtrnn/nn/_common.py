@@ -30,5 +30,5 @@ def zero_padding(x: Tensor, pad: Tensor) -> Tensor:
 
 
 def drop_in_state(state: Tensor, dtype: torch.dtype) -> Tensor:
-    """Callers expect the input's type. An exported graph keeps float32, or streaming would stall."""
+    """Callers expect the input's type. An exported graph keeps float32, for streaming."""
     return state if exporting_to_onnx() else cast(state, dtype)

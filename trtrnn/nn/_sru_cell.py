@@ -144,10 +144,12 @@ class SRUCell(nn.Module):
         if not self.amp_recurrence_fp16 and given.under_autocast():
             u = cast(u, state_type(u.dtype))
 
+        # Beside a V, the package reads weight_c in V's order: (direction, unit, forget | reset).
+        v = self.weight_c if v_step is None else self.weight_c.view(-1, 2).T.flatten()
         skips_input = self.has_skip_term and self.num_matrices == 3
         h, c = sru(
             u,
-            self.weight_c,
+            v,
             self.bias,
             c0,
             x=sequence if skips_input else None,

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import mmap
 from collections.abc import Callable, Sequence
 
 import torch
@@ -24,6 +25,11 @@ Inputs = Sequence[Tensor | None]
 TORCH_TYPES: dict[int, torch.dtype] = {dtype: getattr(torch, dtype.name.lower()) for dtype in DType}
 _CORE_TYPES = {torch_type: dtype for dtype, torch_type in TORCH_TYPES.items()}
 
+# Twice a huge page, so that a whole one lies inside the tensor wherever it starts.
+_HUGE_PAGES_FROM_BYTES = 4 << 20
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
 
 def core_type(op: Op, port: int, dtype: torch.dtype) -> int:
     if dtype not in _CORE_TYPES:
@@ -33,11 +39,11 @@ def core_type(op: Op, port: int, dtype: torch.dtype) -> int:
 
 def launch(name: str, inputs: Inputs, attributes: Attributes) -> list[Tensor]:
     op = core().ops[name]
-    device = common_device(op, inputs)
+    device = _common_device(op, inputs)
     return LAUNCHERS[device.type](op, inputs, attributes, device)
 
 
-def common_device(op: Op, inputs: Inputs) -> torch.device:
+def _common_device(op: Op, inputs: Inputs) -> torch.device:
     if inputs[0] is None:
         raise ValueError(f"{op.name}: input {op.inputs[0].name} is required, got none")
     device = inputs[0].device
@@ -80,12 +86,22 @@ def _run(
     outputs = [
         torch.empty(shape, dtype=TORCH_TYPES[dtype], device=device) for dtype, shape in plan.outputs
     ]
+    if kind == Device.CPU:
+        for output in outputs:
+            _prefer_huge_pages(output)
     workspace = None
     if plan.workspace_bytes:
         workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=device)
     *addresses, scratch = [0 if t is None else t.data_ptr() for t in (*dense, *outputs, workspace)]
     plan.run(addresses, scratch, executor)
     return outputs
+
+
+def _prefer_huge_pages(tensor: Tensor) -> None:
+    """Faulting a large new tensor in 4 KB at a time can take four times as long as the kernel."""
+    if tensor.nbytes >= _HUGE_PAGES_FROM_BYTES:
+        offset = -tensor.data_ptr() % mmap.PAGESIZE
+        _madvise(tensor.data_ptr() + offset, tensor.nbytes - offset, mmap.MADV_HUGEPAGE)
 
 
 @functools.lru_cache(maxsize=1024)

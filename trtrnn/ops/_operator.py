@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from trtrnn.native import core
-from trtrnn.ops._launch import LAUNCHERS, common_device
+from trtrnn.ops._launch import LAUNCHERS
 from trtrnn.ops._registry import define, emit_node, exporting_to_onnx
 
 
@@ -38,11 +38,10 @@ class Operator:
         if exporting_to_onnx():
             return emit_node(self._node, arguments)
         inputs = arguments[: self._input_count]
-        if arguments[0].device.type not in LAUNCHERS or _in_forward_mode():
-            common_device(self._node, inputs)
-            return self._reference(*arguments)
         outputs: Sequence[Tensor]
-        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
+        if arguments[0].device.type not in LAUNCHERS or _in_forward_mode():
+            outputs = self._reference(*arguments)
+        elif torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
             outputs = self._train(*arguments)[: self._output_count]
         else:
             outputs = self._infer(*arguments)

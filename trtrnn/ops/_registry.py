@@ -51,10 +51,27 @@ def emit_node(op: Op, arguments: Sequence[Any]) -> Sequence[Tensor]:
     """Put the op's node in the graph that torch.onnx.export is tracing."""
     inputs, attributes = split_arguments(op, arguments)
     attributes = tuple(tuple(map(int, v)) if isinstance(v, tuple) else int(v) for v in attributes)
-    first = arguments[0]
+    named: dict[str, Any] = {
+        spec.name: v for spec, v in zip(op.attributes, attributes, strict=True)
+    }
+    outputs = _outputs(op, inputs, attributes)
+    return torch.onnx.ops.symbolic_multi_out(
+        f"{DOMAIN}::{op.name}",
+        node_inputs(op, inputs, attributes),
+        # Without a namespace, TensorRT builds the function and ignores the plugin.
+        {**named, "plugin_namespace": DOMAIN},
+        dtypes=[dtype for dtype, _ in outputs],
+        shapes=[shape for _, shape in outputs],
+        version=DOMAIN_VERSION,
+    )
+
+
+def node_inputs(op: Op, inputs: Inputs, attributes: Attributes) -> list[Tensor]:
+    """With constants for the absent ones: TensorRT cannot omit an input of a function's node."""
+    first = inputs[0]
+    assert first is not None
     dtype, shapes = core_type(op, 0, first.dtype), _shapes(inputs)
-    # TensorRT cannot parse a node that has both a function and omitted inputs.
-    filled = [
+    return [
         first.new_full(
             rule.placeholder_shape(shapes), rule.fill, dtype=TORCH_TYPES[op.dtype_of(port, dtype)]
         )
@@ -62,19 +79,6 @@ def emit_node(op: Op, arguments: Sequence[Any]) -> Sequence[Tensor]:
         else tensor
         for tensor, port, rule in zip(inputs, op.inputs, op.rules(attributes)[0], strict=True)
     ]
-    named: dict[str, Any] = {
-        spec.name: v for spec, v in zip(op.attributes, attributes, strict=True)
-    }
-    outputs = _outputs(op, inputs, attributes)
-    return torch.onnx.ops.symbolic_multi_out(
-        f"{DOMAIN}::{op.name}",
-        filled,
-        # Without a namespace, TensorRT builds the function and ignores the plugin.
-        {**named, "plugin_namespace": DOMAIN},
-        dtypes=[dtype for dtype, _ in outputs],
-        shapes=[shape for _, shape in outputs],
-        version=DOMAIN_VERSION,
-    )
 
 
 def _shapes(inputs: Inputs) -> list[torch.Size | None]:

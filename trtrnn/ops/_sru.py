@@ -43,7 +43,8 @@ def reference(
         return alpha * s + m * r * (g(c) - alpha * s), c
 
     def planes(tensor: Tensor) -> tuple[Tensor, ...]:
-        return tensor.to(v.dtype).unflatten(-1, (len(v_f), tensor.shape[-1] // len(v_f))).unbind(-1)
+        width = len(v_f)
+        return torch.unflatten(tensor.to(v.dtype), 2, (width, tensor.shape[2] // width)).unbind(3)
 
     us = planes(u)
     zero = torch.zeros_like(us[0])

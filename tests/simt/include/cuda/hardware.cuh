@@ -31,7 +31,9 @@ struct Format {
         const int magnitude = bits & 0x7FFF, exponent = std::max(magnitude >> kFraction, 1);
         const int significand = magnitude - ((exponent - 1) << kFraction);
         const float finite = std::ldexp(float(significand), exponent - kBias - kFraction);
-        const float value = magnitude < kInfinity ? finite : magnitude == kInfinity ? INFINITY : NAN;
+        const float value = magnitude < kInfinity    ? finite
+                            : magnitude == kInfinity ? INFINITY
+                                                     : NAN;
         return bits >> 15 ? -value : value;
     }
 

@@ -1,0 +1,33 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import trtrnn
+from tests.support.cases import random_pad
+
+
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory):
+    """Two bidirectional layers with a state and a mask, exported from one step of one row."""
+    torch.manual_seed(0)
+    model = trtrnn.nn.SRU(5, 7, bidirectional=True, rescale=True).eval()
+    path = tmp_path_factory.mktemp("exported") / "sru.onnx"
+
+    def example(steps, batch):
+        return torch.randn(steps, batch, 5), torch.randn(2, batch, 14), random_pad(steps, batch)
+
+    def inputs(steps, batch):
+        return dict(
+            zip(["x", "c0", "pad"], map(torch.Tensor.numpy, example(steps, batch)), strict=True)
+        )
+
+    trtrnn.export.to_onnx(
+        model, example(1, 1), path, input_names=["x", "c0", "pad"], output_names=["h", "c"]
+    )
+    shapes = {
+        "x": [(1, 1, 5), (8, 2, 5), (64, 4, 5)],
+        "c0": [(2, 1, 14), (2, 2, 14), (2, 4, 14)],
+        "pad": [(1, 1), (8, 2), (64, 4)],
+    }
+    return SimpleNamespace(model=model, path=path, example=example, inputs=inputs, shapes=shapes)

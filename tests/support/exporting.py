@@ -1,0 +1,79 @@
+"""Exporting a model, and holding the file to PyTorch's results."""
+
+import json
+
+import onnx
+import onnxruntime
+import torch
+
+import trtrnn
+from tests.support.compare import assert_close
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *tensors):
+        return self.function(*tensors)
+
+
+def run(runner, *tensors):
+    arrays = (tensor.detach().numpy() for tensor in tensors)
+    return list(runner.run(dict(zip(runner.input_names, arrays, strict=True))).values())
+
+
+def assert_file_matches(path, model, examples, tolerance=None):
+    """On the native kernels and on the fallback functions."""
+    onnx.checker.check_model(path, full_check=True)
+    for native in (True, False):
+        runner = trtrnn.export.load(path, native=native)
+        for example in examples:
+            with torch.no_grad():
+                expected = torch.utils._pytree.tree_leaves(model(*example))
+            for i, pair in enumerate(zip(run(runner, *example), expected, strict=True)):
+                assert_close(*pair, tolerance, f"output {i}, native={native}, {example[0].shape}")
+
+
+def declared_shapes(path):
+    graph = onnx.load(path).graph
+    return {
+        value.name: [dim.dim_param or dim.dim_value for dim in value.type.tensor_type.shape.dim]
+        for value in (*graph.input, *graph.output)
+    }
+
+
+def custom_op_types(path):
+    return [node.op_type for node in onnx.load(path).graph.node if node.domain == "ai.trtrnn"]
+
+
+def operators_run(path, inputs, *, native):
+    """What a session of the user's own executes, by its profile."""
+    options = onnxruntime.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(path.with_name("profile"))
+    if native:
+        trtrnn.export.register_ops(options)
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    session.run(None, inputs)
+    events = json.loads(path.with_name(session.end_profiling().split("/")[-1]).read_text())
+    return {event["args"]["op_name"] for event in events if event["cat"] == "Node"}
+
+
+def edited(source, target, edit):
+    """A copy of the file in which `edit(node)` has changed the first custom node."""
+    model = onnx.load(source)
+    edit(next(node for node in model.graph.node if node.domain == "ai.trtrnn"))
+    onnx.save(model, target)
+    return target
+
+
+def set_attribute(name, value):
+    """An edit. None removes the attribute."""
+
+    def edit(node):
+        node.attribute.remove(next(entry for entry in node.attribute if entry.name == name))
+        if value is not None:
+            node.attribute.append(onnx.helper.make_attribute(name, value))
+
+    return edit

@@ -1,0 +1,43 @@
+"""The samples run as a user runs them."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SAMPLES = Path(__file__).parents[1] / "samples"
+
+
+def run_sample(name, *arguments):
+    command = [sys.executable, SAMPLES / name, *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_the_character_model_beats_a_bigram_and_ships(tmp_path):
+    result = run_sample("char_lm.py", "--steps", "80", "--output", tmp_path)
+    assert result.returncode == 0, result.stderr
+    ours, bigram = map(float, re.search(r"SRU (\S+), bigram (\S+)", result.stdout).groups())
+    assert ours < bigram - 0.2
+    differences = re.findall(r"ONNX Runtime.*differs from PyTorch by (\S+)", result.stdout)
+    assert [float(difference) < 1e-3 for difference in differences] == [True, True]
+    assert "2 plugin layers" in result.stdout
+    assert re.search("The engine was built and not run|TensorRT: .* ms", result.stdout)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "Cannot read"),
+        (b"short", "at least 1280 characters, got 5"),
+        (b"\xff" * 9999, "not UTF-8"),
+    ],
+)
+def test_a_bad_text_is_named(tmp_path, content, message):
+    if content:
+        (tmp_path / "text").write_bytes(content)
+    result = run_sample("char_lm.py", "--text", tmp_path / "text")
+    assert result.returncode == 1
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr
