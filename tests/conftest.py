@@ -68,3 +68,11 @@ def backend(request, monkeypatch, poisoned_memory):
 def device(request):
     """The real devices, with the library as it is installed."""
     return request.param
+
+
+@pytest.fixture(params=[1, 3, 8], ids="{} threads".format)
+def any_thread_count(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)

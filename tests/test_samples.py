@@ -41,3 +41,10 @@ def test_a_bad_text_is_named(tmp_path, content, message):
     assert result.returncode == 1
     assert message in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_the_digit_classifier_learns_and_its_file_matches(tmp_path):
+    result = run_sample("digits_qrnn.py", "--epochs", "8", "--output", tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert [float(a) > 0.9 for a in re.findall(r"accuracy ([\d.]+)", result.stdout)] == [True, True]
+    assert float(re.search(r"norm of (\S+)", result.stdout)[1]) > 0.1

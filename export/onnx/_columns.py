@@ -97,3 +97,53 @@ def sru(
     )
     r = g("Mul", dropout_mask, gate(v_r, before, g("Add", u2, b_r)))
     return g("CastLike", g("Where", padded, zero, _blend(g, r, squashed, s)), u), c
+
+
+def _time_major(g: Builder, *sequences: str) -> Values:
+    """Also the way back."""
+    return g.choose(
+        "batch_first",
+        lambda: sequences,
+        lambda: [g("Transpose", x, perm=[1, 0, 2]) for x in sequences],
+    )
+
+
+def _pool(g: Builder, x: str, f: str, c0: str, padded: str) -> Values:
+    def advance(c: str, leak: str, offset: str) -> str:
+        # In this order a gate of 1 is exact, and a tiny one is not rounded against 1.
+        return g("Add", g("Sub", c, g("Mul", leak, c)), offset)
+
+    state, _, after = _walk(g, advance, c0, [f, g("Mul", f, x)], padded)
+    return after, state
+
+
+def forget_mult(g: Builder, *, x: str, f: str, h0: str, pad: str) -> Values:
+    padded = _padded(g, pad)
+    wide_x, wide_f = _time_major(g, g("CastLike", x, h0), g("CastLike", f, h0))
+    h, state = _pool(g, wide_x, wide_f, h0, padded)
+    return g("CastLike", *_time_major(g, g("Where", padded, g.number(0, like=h0), h)), x), state
+
+
+def qrnn(g: Builder, *, gates: str, bias: str, c0: str, pad: str, forget_scale: str) -> Values:
+    padded = _padded(g, pad)
+    summed, scale = _time_major(g, g("Add", g("CastLike", gates, bias), bias), forget_scale)
+
+    def split(count: int) -> Values:
+        def one(x: str) -> Values:
+            return g.many(count, "Split", x, axis=2, num_outputs=count)
+
+        def both() -> Values:
+            pairs = zip(*map(one, g.halves(summed, 2)), strict=True)
+            return [g("Concat", *pair, axis=2) for pair in pairs]
+
+        return g.choose("direction", lambda: one(summed), lambda: one(summed), both)
+
+    def with_output_gate() -> Values:
+        z, f, o = split(3)
+        return z, f, g("Sigmoid", o)
+
+    one = g("Unsqueeze", g.number(1, like=bias), g.ints(0, 1, 2))
+    z, f, o = g.choose("output_gate", lambda: (*split(2), one), with_output_gate)
+    c, state = _pool(g, g("Tanh", z), g("Mul", scale, g("Sigmoid", f)), c0, padded)
+    h = g("Where", padded, g.number(0, like=bias), g("Mul", o, c))
+    return g("CastLike", *_time_major(g, h), gates), state

@@ -5,11 +5,21 @@ from collections.abc import Callable
 import onnx
 
 from trtrnn.export.onnx import _columns
-from trtrnn.export.onnx._function import Values, make_function
+from trtrnn.export.onnx._function import Builder, Values, make_function
 from trtrnn.export.onnx._model import custom_nodes
 from trtrnn.native import core
 
-FALLBACKS: dict[str, Callable[..., Values]] = {"SruRecurrence": _columns.sru}
+
+def _tile(g: Builder, *, x: str) -> Values:
+    return [g("Tile", x, g.attribute("reps", is_list=True))]
+
+
+FALLBACKS: dict[str, Callable[..., Values]] = {
+    "SruRecurrence": _columns.sru,
+    "ForgetMultRecurrence": _columns.forget_mult,
+    "QrnnRecurrence": _columns.qrnn,
+    "TileCopies": _tile,
+}
 
 
 def attach_functions(model: onnx.ModelProto) -> None:

@@ -13,7 +13,8 @@
 //
 // A cell with kLinear has a drive that composes (`then`, `identity`), so time can be split. One
 // with kSums > 0 adds to `sums` in emit; the schedule totals each over time and batch into
-// total(k), in a fixed order.
+// total(k, column), in a fixed order. One with kPackable interleaves no planes, so a GPU thread
+// can load several units at once.
 #pragma once
 
 #include "cells/math.h"
@@ -31,17 +32,38 @@ inline int64_t column_width(const Rules& rules) {
     return direction_count(rules) * rules.attribute("hidden_size");
 }
 
+// The time and batch axes of an op's sequences, which are those of its input `lead`.
+struct SequenceAxes {
+    bool batch_first;
+    Axis time, batch;
+
+    SequenceAxes(const Rules& rules, const char* lead, bool is_batch_first)
+        : batch_first(is_batch_first),
+          time(rules.axis("time", lead, batch_first)),
+          batch(rules.axis("batch", lead, !batch_first)) {}
+
+    std::array<Axis, 3> with(Axis width) const {
+        return {batch_first ? batch : time, batch_first ? time : batch, width};
+    }
+};
+
 // The workspace of a cell with sums: (batch, sums, width), where `state` is (batch, width).
 inline size_t row_sums_bytes(const Plan& plan, const char* state, int sums) {
     const trtrnn_tensor& tensor = plan.shape_of(state);
     return tensor.shape[0] * sums * tensor.shape[1] * size_of(tensor.dtype);
 }
 
+// What lanes of type L give for elements of type T. It converts to their R.
+template <class L, class T>
+using LoadedBy = decltype(std::declval<L>().load(std::declval<const T*>()));
+
 struct Site {
     int64_t row, column;  // column = direction * hidden + unit
+    int direction;
 };
 
-// A (time, batch, width * planes) tensor with the planes fastest. An axis of size 1 broadcasts.
+// A tensor whose first two axes are time and batch, in the order that its rule gives. Either
+// broadcasts if its size is 1. The last axis is (width, planes), with the planes fastest.
 template <class T>
 struct Sequence {
     T* data;
@@ -49,15 +71,24 @@ struct Sequence {
     int planes;
 
     Sequence(const Call& call, const char* name, int plane_count = 1)
-        : data(call.data<T>(name)), planes(plane_count) {
-        const trtrnn_tensor& tensor = call.shape_of(name);
-        const int64_t row = tensor.rank == 3 ? tensor.shape[2] : 1;
-        time_stride = tensor.shape[0] == 1 ? 0 : tensor.shape[1] * row;
-        row_stride = tensor.shape[1] == 1 ? 0 : row;
-    }
+        : data(call.data<T>(name)),
+          time_stride(call.stride(name, "time")),
+          row_stride(call.stride(name, "batch")),
+          planes(plane_count) {}
 
     TRTRNN_INLINE T* at(int64_t t, Site site) const {
         return data + t * time_stride + (site.row * row_stride + site.column * planes);
+    }
+
+    template <class L>
+    TRTRNN_INLINE LoadedBy<L, T> load_or_zero(L lanes, int64_t t, Site site) const {
+        return data ? lanes.load(at(t, site)) : LoadedBy<L, T>{};
+    }
+
+    template <class L>
+    TRTRNN_INLINE void store_if_present(L lanes, int64_t t, Site site,
+                                        typename L::Real value) const {
+        if (data) lanes.store(at(t, site), value);
     }
 };
 
@@ -67,10 +98,8 @@ struct Rows {
     T* data;
     int64_t stride;
 
-    Rows(const Call& call, const char* name) : data(call.data<T>(name)) {
-        const trtrnn_tensor& tensor = call.shape_of(name);
-        stride = tensor.shape[0] == 1 ? 0 : tensor.shape[1];
-    }
+    Rows(const Call& call, const char* name)
+        : data(call.data<T>(name)), stride(call.stride(name, "batch")) {}
 
     TRTRNN_INLINE T* at(Site site) const { return data + site.row * stride + site.column; }
 
@@ -83,18 +112,21 @@ struct Rows {
 
 // What every column cell starts from: its extent, its order in time, and its padding.
 struct Columns {
-    int64_t steps, batch, hidden, width;
+    static constexpr bool kLinear = false, kPackable = false;
+    static constexpr int kSums = 0;
+
     int directions;
+    int64_t steps, batch, width, hidden;
     bool first_descends;  // a second direction runs the other way
     Sequence<const int32_t> pad;
 
-    // `lead` is a sequence that does not broadcast. A gradient runs `against_time`.
-    Columns(const Call& call, const char* lead, bool against_time)
-        : steps(call.shape_of(lead).shape[0]),
-          batch(call.shape_of(lead).shape[1]),
-          hidden(call.attribute("hidden_size")),
-          width(column_width(call)),
-          directions(direction_count(call)),
+    // `whole` is a sequence of one plane that does not broadcast. A gradient runs `against_time`.
+    Columns(const Call& call, const char* whole, bool against_time)
+        : directions(direction_count(call)),
+          steps(call.size(whole, "time")),
+          batch(call.size(whole, "batch")),
+          width(call.shape_of(whole).shape[2]),
+          hidden(width / directions),
           first_descends((Direction(call.attribute("direction")) == Direction::reverse) !=
                          against_time),
           pad(call, "pad") {}
@@ -105,7 +137,7 @@ struct Columns {
 
     // Left as the integer that was loaded, so that a GPU does not wait for it here.
     TRTRNN_INLINE int32_t padded(int64_t t, int64_t row) const {
-        return pad.data ? *pad.at(t, {row, 0}) : 0;
+        return pad.data ? *pad.at(t, {row, 0, 0}) : 0;
     }
 };
 
@@ -119,9 +151,47 @@ struct Affine {
     TRTRNN_INLINE Affine then(Affine next) const { return {next.gain * gain, next.apply(offset)}; }
 };
 
+// A number, and what rounding has dropped from it.
+template <class R>
+struct Compensated {
+    R value, error;
+};
+
+// The drive carried -> (1 - leak) * carried + offset, for a leak that may be tiny. Rounding then
+// swallows a fixed share of each small step, which would add up to 1e-3 at a leak of 1e-4; so the
+// leak is never subtracted from 1, and the rounding error is carried along.
+template <class R>
+struct Leaky {
+    R leak, offset;
+
+    static TRTRNN_INLINE Leaky identity() { return {0, 0}; }
+
+    TRTRNN_INLINE Compensated<R> apply(Compensated<R> carried) const {
+        const R kept = 1 - leak, old = carried.value;
+        const R change = (offset - leak * old) + kept * carried.error;
+        const R sum = old + change, taken = sum - old;
+        const R error = (old - (sum - taken)) + (change - taken);
+        // From a leak of 1/2 the plain form loses nothing, and it is exact at 1.
+        return {if_less(leak, R(0.5), sum, kept * old + offset),
+                if_less(leak, R(0.5), error, R(0))};
+    }
+
+    TRTRNN_INLINE Leaky then(Leaky next) const {
+        return {(leak - next.leak * leak) + next.leak, (offset - next.leak * offset) + next.offset};
+    }
+};
+
 template <class R, int N>
 struct Sums {
-    R values[N > 0 ? N : 1];
+    R values[N];
+
+    TRTRNN_INLINE void add(const R (&terms)[N]) {
+        TRTRNN_UNROLL
+        for (int i = 0; i < N; ++i) values[i] = values[i] + terms[i];
+    }
 };
+
+template <class R>
+struct Sums<R, 0> {};
 
 }  // namespace trtrnn

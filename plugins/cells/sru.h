@@ -61,7 +61,7 @@ struct SruInputs : Columns {
     Rows<const Scalar> mask;
 
     SruInputs(const Call& call, bool against_time)
-        : Columns(call, "u", against_time),
+        : Columns(call, against_time ? "entering" : "h", against_time),
           activation(Activation(call.attribute("activation"))),
           skip_form(SruSkip(call.attribute("skip"))),
           u(call, "u", skip_form == SruSkip::projected ? 4 : 3),
@@ -82,7 +82,7 @@ struct SruInputs : Columns {
 
     template <class L>
     TRTRNN_INLINE auto fetch(L lanes, Site site, int64_t t) const {
-        SruFetched<decltype(lanes.load(u.data))> in{};
+        SruFetched<LoadedBy<L, T>> in{};
         lanes.unzip(u.at(t, site), u.planes, in.u);
         in.skip = lanes.load_last(skip.at(t, site), skip.planes);
         if constexpr (kPerStepV) lanes.unzip(v_step.at(t, site), 2, in.v);
@@ -104,8 +104,6 @@ struct SruInputs : Columns {
 template <class T, bool kPerStepV>
 struct SruForward : SruInputs<T, kPerStepV> {
     using Scalar = State<T>;
-    static constexpr bool kLinear = false;
-    static constexpr int kSums = 0;
 
     Rows<const Scalar> c0;
     Sequence<T> h;
@@ -126,17 +124,17 @@ struct SruForward : SruInputs<T, kPerStepV> {
 
     template <class L, class R>
     TRTRNN_INLINE void emit(L lanes, Site site, int64_t t, const SruConstants<R>& k,
-                            const SruStep<R>& step, R before, R after, Sums<R, kSums>&) const {
+                            const SruStep<R>& step, R before, R after, Sums<R, 0>&) const {
         const R squashed = activate(this->activation, after);
         lanes.store(h.at(t, site),
                     step.skip + k.mask * step.reset(before) * (squashed - step.skip));
-        if (entering.data) lanes.store(entering.at(t, site), before);
+        entering.store_if_present(lanes, t, site, before);
     }
 
     template <class L>
     TRTRNN_INLINE void blank(L lanes, Site site, int64_t t) const {
         lanes.store(h.at(t, site), 0);
-        if (entering.data) lanes.store(entering.at(t, site), 0);
+        entering.store_if_present(lanes, t, site, 0);
     }
 
     template <class L, class R>
@@ -172,11 +170,11 @@ struct SruBackward : SruInputs<T, kPerStepV> {
           d_bias(call.data<Scalar>("d_bias")),
           d_c0(call, "d_c0") {}
 
-    template <class Loaded, class LoadedState>
+    template <class L>
     struct Fetched {
-        SruFetched<Loaded> inputs;
-        LoadedState c;
-        Loaded d_h;
+        SruFetched<LoadedBy<L, T>> inputs;
+        LoadedBy<L, Scalar> c;
+        LoadedBy<L, T> d_h;
     };
 
     template <class R>
@@ -193,16 +191,13 @@ struct SruBackward : SruInputs<T, kPerStepV> {
     }
 
     template <class L>
-    TRTRNN_INLINE auto fetch(L lanes, Site site, int64_t t) const {
-        Fetched<decltype(lanes.load(d_h.data)), decltype(lanes.load(entering.data))> in{
-            Inputs::fetch(lanes, site, t), lanes.load(entering.at(t, site)), {}};
-        if (d_h.data) in.d_h = lanes.load(d_h.at(t, site));
-        return in;
+    TRTRNN_INLINE Fetched<L> fetch(L lanes, Site site, int64_t t) const {
+        return {Inputs::fetch(lanes, site, t), lanes.load(entering.at(t, site)),
+                d_h.load_or_zero(lanes, t, site)};
     }
 
-    template <class R, class Loaded, class LoadedState>
-    TRTRNN_INLINE Step<R> prepare(const SruConstants<R>& k,
-                                  const Fetched<Loaded, LoadedState>& in) const {
+    template <class R, class L>
+    TRTRNN_INLINE Step<R> prepare(const SruConstants<R>& k, const Fetched<L>& in) const {
         const SruStep<R> step = Inputs::prepare(k, in.inputs);
         const R c = in.c, dh = in.d_h;
         const R f = step.drive.forget(c), r = step.reset(c);
@@ -228,9 +223,7 @@ struct SruBackward : SruInputs<T, kPerStepV> {
         const R d_vs[2] = {d_forget * step.c, step.d_reset * step.c};
         store(lanes, site, t, {d_state * step.to_candidate, d_forget, step.d_reset, step.d_skip},
               d_vs);
-        const R terms[kSums] = {d_vs[0], d_vs[1], d_forget, step.d_reset};
-        TRTRNN_UNROLL
-        for (int i = 0; i < kSums; ++i) sums.values[i] = sums.values[i] + terms[i];
+        sums.add({d_vs[0], d_vs[1], d_forget, step.d_reset});
     }
 
     template <class L>
@@ -243,8 +236,8 @@ struct SruBackward : SruInputs<T, kPerStepV> {
         lanes.store(d_c0.at(site), gradient);
     }
 
-    TRTRNN_INLINE Scalar* total(int k) const {
-        return (k < 2 ? d_v : d_bias) + k % 2 * this->width;
+    TRTRNN_INLINE Scalar* total(int k, int64_t column) const {
+        return (k < 2 ? d_v : d_bias) + k % 2 * this->width + column;
     }
 
 private:
@@ -252,7 +245,7 @@ private:
     TRTRNN_INLINE void store(L lanes, Site site, int64_t t, const typename L::Real (&d_us)[4],
                              const typename L::Real (&d_vs)[2]) const {
         lanes.zip(d_u.at(t, site), d_u.planes, d_us);
-        if (d_x.data) lanes.store(d_x.at(t, site), d_us[3]);
+        d_x.store_if_present(lanes, t, site, d_us[3]);
         if constexpr (kPerStepV) lanes.zip(d_v_step.at(t, site), 2, d_vs);
     }
 };

@@ -33,6 +33,15 @@ void launch(const Call& call) {
     }
 }
 
+// The Kernel of a cell whose only template argument is the element type.
+template <template <class> class Cell>
+struct KernelOf {
+    template <class Schedule>
+    static void with_cell(const Call& call, Schedule&& schedule) {
+        with_type(call.dtype(), [&]<class T>(T) { schedule(Cell<T>(call)); });
+    }
+};
+
 inline size_t no_workspace(const Plan&) { return 0; }
 
 struct Op : trtrnn_op {

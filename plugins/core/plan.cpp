@@ -110,6 +110,29 @@ const trtrnn_tensor& Plan::shape_of(const char* name) const {
     return port < 0 ? kAbsent : tensors_[port];
 }
 
+int Plan::find_axis(const char* port, const char* axis) const {
+    const int index = find_port(op(), port);
+    if (index < 0 || tensors_[index].dtype == TRTRNN_ABSENT) return -1;
+    const trtrnn_rule& rule = (*this)[index];
+    for (int a = 0; a < rule.rank; ++a)
+        if (std::strcmp(rule.axes[a].name, axis) == 0) return a;
+    fail(TRTRNN_FAILED, "the op table gives ", port, " no axis ", axis);
+}
+
+int64_t Plan::size(const char* port, const char* axis) const {
+    const int found = find_axis(port, axis);
+    return found < 0 ? 0 : shape_of(port).shape[found];
+}
+
+int64_t Plan::stride(const char* port, const char* axis) const {
+    const int found = find_axis(port, axis);
+    if (found < 0) return 0;
+    const trtrnn_tensor& tensor = shape_of(port);
+    int64_t elements = tensor.shape[found] != 1;
+    for (int a = found + 1; a < tensor.rank; ++a) elements *= tensor.shape[a];
+    return elements;
+}
+
 void Plan::check_type(int port) const {
     const auto& [name, role] = op().inputs[port];
     const int32_t given = tensors_[port].dtype, expected = role_dtype(role, dtype());
@@ -159,6 +182,12 @@ Call::Call(const trtrnn_problem& problem, void* const* data, void* scratch, size
     const size_t given = scratch ? scratch_bytes : 0;
     require(given >= needed, "the workspace must have ", needed, " bytes, got ", given);
     require(needed == 0 || is_aligned(scratch, 16), "the workspace must be aligned to 16 bytes");
+}
+
+bool Call::is_aligned_to(int64_t bytes) const {
+    for (int i = 0; i < port_count(op()); ++i)
+        if (port_at(op(), i).role != kMask && !is_aligned(data_[i], bytes)) return false;
+    return true;
 }
 
 }  // namespace trtrnn

@@ -17,8 +17,12 @@ public:
     const trtrnn_tensor& tensor_at(int port) const { return tensors_[port]; }
     // Absent, with a rank of 0, if the op has no such port.
     const trtrnn_tensor& shape_of(const char* name) const;
+    // Along the axis that the port's rule calls `axis`. The stride is 0 where the size is 1.
+    int64_t size(const char* port, const char* axis) const;
+    int64_t stride(const char* port, const char* axis) const;
 
 private:
+    int find_axis(const char* port, const char* axis) const;
     void check_type(int port) const;
     void check_shape(int port) const;
     int64_t size(const trtrnn_axis& axis) const;
@@ -38,6 +42,9 @@ public:
         const int port = find_port(op(), name);
         return port < 0 ? nullptr : static_cast<T*>(data_[port]);
     }
+
+    // Whether every tensor but the masks starts at a multiple of `bytes`.
+    bool is_aligned_to(int64_t bytes) const;
 
     void* const workspace;
     const trtrnn_executor executor;

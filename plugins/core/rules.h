@@ -24,6 +24,7 @@ int find_port(const trtrnn_op& op, const char* name, const char* prefix = "");
 
 struct Axis : trtrnn_axis {
     static Axis fixed(const char* name, int64_t size) { return {{name, size, -1, 0, 0}}; }
+    Axis times(int64_t scale) const { return {{name, factor * scale, input, axis, broadcasts}}; }
     Axis or_one() const { return {{name, factor, input, axis, 1}}; }
 };
 

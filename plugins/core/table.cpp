@@ -4,9 +4,16 @@ namespace trtrnn {
 
 // Each is declared in its own file under ops/.
 extern const Op kSruRecurrence, kSruTraining, kSruBackward;
+extern const Op kForgetMultRecurrence, kForgetMultTraining, kForgetMultBackward;
+extern const Op kQrnnRecurrence, kQrnnTraining, kQrnnBackward;
+extern const Op kTileCopies, kTileBackward;
 
 std::span<const Op* const> op_table() {
-    static constexpr const Op* kTable[] = {&kSruRecurrence, &kSruTraining, &kSruBackward};
+    static constexpr const Op* kTable[] = {
+        &kSruRecurrence,      &kSruTraining,        &kSruBackward,    &kForgetMultRecurrence,
+        &kForgetMultTraining, &kForgetMultBackward, &kQrnnRecurrence, &kQrnnTraining,
+        &kQrnnBackward,       &kTileCopies,         &kTileBackward,
+    };
     return kTable;
 }
 

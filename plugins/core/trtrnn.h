@@ -128,7 +128,7 @@ typedef struct {
 } trtrnn_problem;
 
 /* Checks the problem, and writes its outputs' types and shapes and the workspace that it needs.
- * The workspace never shrinks when an input grows. */
+ * A node's workspace never shrinks when an input grows. */
 TRTRNN_API trtrnn_status trtrnn_plan(const trtrnn_problem* problem, trtrnn_tensor* outputs,
                                      size_t* workspace_bytes, trtrnn_error* error);
 

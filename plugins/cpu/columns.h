@@ -30,7 +30,7 @@ class ColumnSchedule {
     struct Slot {
         [[no_unique_address]] decltype(std::declval<Cell>().constants(Whole{}, Site{})) constants;
         decltype(std::declval<Cell>().initial(Whole{}, Site{})) carried;
-        Sums<R, Cell::kSums> sums;
+        [[no_unique_address]] Sums<R, Cell::kSums> sums;
     };
     static constexpr int64_t kSlots = kPatchBytes / sizeof(Slot);
 
@@ -42,7 +42,7 @@ class ColumnSchedule {
 public:
     static void run(const Cell& cell, const Call& call) {
         S* const row_sums = static_cast<S*>(call.workspace);
-        if (cell.batch > 0) sweep_all(cell, row_sums, call.executor);
+        if (cell.batch * cell.width > 0) sweep_all(cell, row_sums, call.executor);
         if constexpr (Cell::kSums > 0) total(cell, row_sums);
     }
 
@@ -74,19 +74,12 @@ private:
         });
     }
 
-    // Where part i begins when `count` is dealt evenly into `parts`.
-    static int64_t share(int64_t count, int64_t parts, int64_t i) {
-        return count / parts * i + std::min(i, count % parts);
-    }
-
     // Calls visit(lanes, site, slot) along one row of the patch, and returns the next row's slots.
     template <class Visit>
     static TRTRNN_INLINE Slot* along(const Patch& patch, int64_t row, Slot* slot, Visit visit) {
-        int64_t column = patch.first_column;
-        for (; column + N <= patch.end_column; column += N)
-            visit(Whole{}, Site{row, column}, *slot++);
-        if (column < patch.end_column)
-            visit(Lanes<S, false>{int(patch.end_column - column)}, Site{row, column}, *slot++);
+        for_vectors<S>(patch.first_column, patch.end_column, [&](auto lanes, int64_t column) {
+            visit(lanes, Site{row, column, patch.direction}, *slot++);
+        });
         return slot;
     }
 
@@ -118,20 +111,21 @@ private:
         }
         across(patch, slots, [&](auto lanes, Site site, Slot& slot) {
             cell.finish(lanes, site, slot.carried);
-            for (int k = 0; k < Cell::kSums; ++k)
-                lanes.store(row_sums + (site.row * Cell::kSums + k) * cell.width + site.column,
-                            slot.sums.values[k]);
+            if constexpr (Cell::kSums > 0)
+                for (int k = 0; k < Cell::kSums; ++k)
+                    lanes.store(row_sums + (site.row * Cell::kSums + k) * cell.width + site.column,
+                                slot.sums.values[k]);
         });
     }
 
-    static void total(const Cell& cell, const S* row_sums) {
-        for (int k = 0; k < Cell::kSums; ++k) {
-            S* const sum = cell.total(k);
-            std::fill_n(sum, cell.width, S(0));
-            for (int64_t row = 0; row < cell.batch; ++row)
-                for (int64_t column = 0; column < cell.width; ++column)
-                    sum[column] += row_sums[(row * Cell::kSums + k) * cell.width + column];
-        }
+    static void total(const Cell& cell, S* row_sums) {
+        const int64_t length = Cell::kSums * cell.width;
+        for (int64_t row = 1; row < cell.batch; ++row)
+            for (int64_t i = 0; i < length; ++i) row_sums[i] += row_sums[row * length + i];
+        for (int k = 0; k < Cell::kSums; ++k)
+            for (int64_t column = 0; column < cell.width; ++column)
+                if (S* const sum = cell.total(k, column))
+                    *sum = cell.batch > 0 ? row_sums[k * cell.width + column] : 0;
     }
 };
 

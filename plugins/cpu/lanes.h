@@ -80,5 +80,13 @@ private:
     }
 };
 
+// Calls visit(lanes, i) for each vector's worth of elements from `begin` to `end`.
+template <class S, class Visit>
+TRTRNN_INLINE void for_vectors(int64_t begin, int64_t end, Visit&& visit) {
+    constexpr int N = Vec<S>::kLanes;
+    for (; begin + N <= end; begin += N) visit(Lanes<S, true>{}, begin);
+    if (begin < end) visit(Lanes<S, false>{int(end - begin)}, begin);
+}
+
 }  // namespace TRTRNN_LEVEL
 }  // namespace trtrnn::cpu

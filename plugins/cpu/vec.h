@@ -39,6 +39,12 @@ struct Vec {
     Vec() = default;
     TRTRNN_INLINE Vec(S value) : values(value - Values{}) {}
     TRTRNN_INLINE Vec(Values native) : values(native) {}
+    // Were these trivial, GCC would copy structs of vectors through the stack, 16 bytes at a time.
+    TRTRNN_INLINE Vec(const Vec& other) : values(other.values) {}
+    TRTRNN_INLINE Vec& operator=(const Vec& other) {
+        values = other.values;
+        return *this;
+    }
 
     friend TRTRNN_INLINE Vec operator+(Vec a, Vec b) { return a.values + b.values; }
     friend TRTRNN_INLINE Vec operator-(Vec a, Vec b) { return a.values - b.values; }

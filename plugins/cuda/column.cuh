@@ -11,6 +11,7 @@ struct Column {
     using L = Lanes<typename Cell::Scalar, N>;
     using R = typename L::Real;
     using Constants = decltype(std::declval<Cell>().constants(L{}, Site{}));
+    using Carried = decltype(std::declval<Cell>().initial(L{}, Site{}));
     using Inputs = decltype(std::declval<Cell>().fetch(L{}, Site{}, 0));
     using Step = decltype(std::declval<Cell>().prepare(Constants{}, Inputs{}));
     using Drive = decltype(Step::drive);
@@ -34,7 +35,7 @@ struct Column {
           site(locate(of, exists ? index : 0)),
           constants(of.constants(L{}, site)) {}
 
-    TRTRNN_INLINE R initial() const { return cell.initial(L{}, site); }
+    TRTRNN_INLINE Carried initial() const { return cell.initial(L{}, site); }
 
     // Clamping the step keeps the loads free of branches, so that they issue back to back. It
     // needs a sequence of at least one step.
@@ -52,20 +53,21 @@ struct Column {
         return padded || step >= cell.steps;
     }
 
-    TRTRNN_INLINE void emit(int64_t step, int32_t padded, const Step& values, R before, R after) {
+    TRTRNN_INLINE void emit(int64_t step, int32_t padded, const Step& values, Carried before,
+                            Carried after) {
         if (!exists || step >= cell.steps) return;
         const int64_t t = cell.time(step, blockIdx.y);
         if (padded) return cell.blank(L{}, site, t);
         cell.emit(L{}, site, t, constants, values, before, after, sums);
     }
 
-    TRTRNN_INLINE void finish(R carried) const {
+    TRTRNN_INLINE void finish(Carried carried) const {
         if (exists) cell.finish(L{}, site, carried);
     }
 
 private:
     static TRTRNN_INLINE Site locate(const Cell& of, int64_t index) {
-        return {index / of.hidden, blockIdx.y * of.hidden + index % of.hidden};
+        return {index / of.hidden, blockIdx.y * of.hidden + index % of.hidden, int(blockIdx.y)};
     }
 };
 

@@ -13,8 +13,9 @@ namespace trtrnn::cuda {
 constexpr int64_t kPrefetchFromColumns = 120;
 // A shorter sequence does not repay filling and draining the pipeline.
 constexpr int64_t kPipelineFromSteps = 32;
-// With fewer packs than this to a multiprocessor, the scan needs its threads along time.
-constexpr int64_t kWideScanFromPacks = 64;
+// With fewer loads than this across a step for each multiprocessor, a scan needs more of its
+// threads along time: one figure for loads of one unit, and one for those of a pack.
+constexpr int64_t kWideScanFromUnits = 64, kWideScanFromPacks = 4;
 
 template <class Cell>
 Grid column_grid(const Cell& cell, int columns_in_block) {
@@ -41,12 +42,24 @@ void enqueue_scan(const Cell& cell, const Call& call) {
 }
 
 template <class Cell>
-void run_scan(const Cell& cell, const Call& call) {
-    if (cell.batch * cell.width < kWideScanFromPacks * multiprocessors()) {
-        enqueue_scan<1, 8, 32>(cell, call);
-    } else {
-        enqueue_scan<1, 32, 4>(cell, call);
+void choose_scan(const Cell& cell, const Call& call) {
+    const int64_t columns = cell.batch * cell.width;
+    if constexpr (Cell::kPackable) {
+        constexpr int N = 16 / sizeof(typename Cell::Scalar);
+        if (cell.hidden % N == 0 && call.is_aligned_to(16)) {
+            if (columns < N * kWideScanFromPacks * multiprocessors())
+                return enqueue_scan<N, 2, 64>(cell, call);
+            return enqueue_scan<N, 8, 16>(cell, call);
+        }
+    } else if (columns >= kWideScanFromUnits * multiprocessors()) {
+        return enqueue_scan<1, 32, 4>(cell, call);
     }
+    enqueue_scan<1, 8, 32>(cell, call);
+}
+
+template <class Cell>
+void run_scan(const Cell& cell, const Call& call) {
+    choose_scan(cell, call);
     if constexpr (Cell::kSums > 0)
         enqueue(total<Cell>, {divide_up(cell.width, kTotalThreads), Cell::kSums}, kTotalThreads,
                 call, cell, static_cast<const typename Cell::Scalar*>(call.workspace));

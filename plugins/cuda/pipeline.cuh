@@ -19,7 +19,7 @@ struct PipelineShared {
         int32_t holds;
     };
     Link links[2][kTile][kWarp];
-    typename Column<Cell>::R states[2][kTile + 1][kWarp];
+    typename Column<Cell>::Carried states[2][kTile + 1][kWarp];
 };
 
 // Each helper takes kSteps steps of a tile. Needs a sequence of at least one step.

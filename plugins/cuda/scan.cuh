@@ -10,7 +10,7 @@ namespace trtrnn::cuda {
 template <class Cell, int N, int kLanes, int kChunks>
 struct ScanShared {
     typename Column<Cell, N>::Drive folded[kChunks][kLanes];
-    typename Column<Cell, N>::R passed[kChunks][kLanes];
+    typename Column<Cell, N>::Carried passed[kChunks][kLanes];
 };
 
 // `row_sums` is (batch, Cell::kSums, width).
@@ -59,12 +59,12 @@ __global__ void __launch_bounds__(kLanes* kChunks)
     if constexpr (Cell::kSums > 0) {
         TRTRNN_UNROLL
         for (int k = 0; k < Cell::kSums; ++k) {
-            passed[chunk][lane] = column.sums.values[k];
+            folded[chunk][lane].offset = column.sums.values[k];  // free by now, and of this type
             __syncthreads();
             if (chunk == 0 && column.exists) {
                 typename C::R sum = 0;
-                for (int c = 0; c < kChunks; ++c) sum = sum + passed[c][lane];
-                const auto [row, at] = column.site;
+                for (int c = 0; c < kChunks; ++c) sum = sum + folded[c][lane].offset;
+                const int64_t row = column.site.row, at = column.site.column;
                 typename C::L{}.store(row_sums + (row * Cell::kSums + k) * cell.width + at, sum);
             }
             __syncthreads();
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kTotalThreads)
     typename Cell::Scalar sum = 0;
     for (int64_t row = 0; row < cell.batch; ++row)
         sum += row_sums[(row * Cell::kSums + blockIdx.y) * cell.width + column];
-    cell.total(blockIdx.y)[column] = sum;
+    if (auto* const result = cell.total(blockIdx.y, column)) *result = sum;
 }
 
 }  // namespace trtrnn::cuda

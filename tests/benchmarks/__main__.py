@@ -6,11 +6,11 @@ import warnings
 
 import torch
 
-from tests.benchmarks import sru, timing
+from tests.benchmarks import qrnn, sru, timing
 from tests.benchmarks.layers import THREADS
 from trtrnn.native import core
 
-SUITES = {"sru": sru}
+SUITES = {"sru": sru, "qrnn": qrnn}
 COLUMNS = ["Work", "Shape", "trtrnn, ms", "Peer", "Peer, ms", "Speed-up (range)", "Target"]
 
 

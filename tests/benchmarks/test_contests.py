@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.benchmarks import sru
+from tests.benchmarks import qrnn, sru
 from tests.support.compare import assert_close
 from tests.support.sru_package import IGNORE_ITS_WARNINGS
 
@@ -23,3 +23,12 @@ def test_the_gpu_contests_copy_as_much_as_the_kernel_moves():
         contest = sru.kernel(SHAPE, backward, device="cpu")
         assert contest.ours()[0].shape[:2] == SHAPE[:2]
         assert 2 * contest.peer().numel() == tensors * 6 * 2 * 8
+
+
+def test_the_qrnn_and_tile_contenders_do_the_same_work():
+    contest = qrnn.in_onnxruntime(SHAPE)
+    assert_close(contest.ours()["y"], contest.peer()["y"])
+    contest = qrnn.tile((3, 4), (2, 5), against_sum=True)
+    assert_close(contest.ours()[0].sum(), contest.peer(), 1e-4)
+    contest = qrnn.forget_mult(SHAPE, backward=True)
+    assert [gradient.shape for gradient in contest.ours()] == [contest.peer().shape] * 2

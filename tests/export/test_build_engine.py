@@ -6,7 +6,6 @@ import torch
 import trtrnn
 from tests.support.exporting import edited, set_attribute
 from trtrnn.export import build_engine
-from trtrnn.export.tensorrt import _builder
 
 
 def test_each_node_becomes_a_plugin_layer(exported, tmp_path):
@@ -17,27 +16,11 @@ def test_each_node_becomes_a_plugin_layer(exported, tmp_path):
     assert b"hidden_size" in plan
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_16_bit_models_build(tmp_path, dtype):
-    path = tmp_path / "model.onnx"
-    model, x = trtrnn.nn.SRU(8, 8).to(dtype), torch.zeros(3, 2, 8, dtype=dtype)
-    trtrnn.export.to_onnx(model, x, path, input_names=["x"])
-    shapes = {"x": [(1, 1, 8), (4, 2, 8), (32, 8, 8)]}
-    assert len(build_engine(path, tmp_path / "model.engine", shapes=shapes).plugin_layers) == 2
-
-
 def test_a_node_that_would_become_a_loop_fails_the_build(exported, tmp_path):
     path = edited(exported.path, tmp_path / "loop.onnx", set_attribute("plugin_namespace", None))
     with pytest.raises(RuntimeError, match="did not all become plugin layers"):
         build_engine(path, tmp_path / "loop.engine", shapes=exported.shapes)
     assert not (tmp_path / "loop.engine").exists()
-
-
-def test_tensorrt_can_build_the_fallback_function(exported, tmp_path, monkeypatch):
-    path = edited(exported.path, tmp_path / "loop.onnx", set_attribute("plugin_namespace", None))
-    monkeypatch.setattr(_builder, "custom_nodes", lambda model: [])
-    summary = build_engine(path, tmp_path / "loop.engine", shapes=exported.shapes)
-    assert len(summary.plugin_layers) == 1
 
 
 @pytest.mark.parametrize(

@@ -1,29 +1,10 @@
-"""The TensorRT plugin: serialize, recreate and enqueue, on the emulated CUDA kernels."""
+"""The TensorRT plugin's fields, types and errors."""
 
 import pytest
 import torch
 
-from tests.simt.emulator import Emulator
-from tests.support.cases import SRU_OPTIONS, sru_arguments
-from tests.support.compare import assert_close, converted, reference_only
-from tests.support.plugin import STREAM, bounded, describe, recreated, through_the_plugin
+from tests.support.plugin import bounded, describe, recreated
 from trtrnn.native import core
-from trtrnn.ops import sru
-
-each_type = pytest.mark.parametrize(
-    "dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str
-)
-
-
-@each_type
-@pytest.mark.parametrize("options", SRU_OPTIONS.values(), ids=SRU_OPTIONS)
-def test_a_recreated_sru_plugin_matches_float64(options, dtype):
-    emulator, arguments = Emulator(), sru_arguments(40, 3, 5, dtype, **options)
-    with reference_only():
-        expected = sru(**converted(arguments, torch.float64))
-    for pair in zip(through_the_plugin(emulator, sru, arguments), expected, strict=True):
-        assert_close(*pair)
-    assert [launch.stream for launch in emulator.launches()] == [STREAM]
 
 
 def test_the_serialized_fields_are_a_stored_format():

@@ -7,9 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-import trtrnn
-from tests.support.cases import SRU_OPTIONS, sru_arguments
 from tests.support.exporting import (
+    SIZES,
     Function,
     assert_file_matches,
     custom_op_types,
@@ -17,8 +16,6 @@ from tests.support.exporting import (
 )
 from trtrnn.export import to_onnx
 from trtrnn.nn import SRU
-
-SIZES = [(1, 1), (37, 1), (1, 6), (50, 3), (0, 2), (4, 0)]
 
 
 def test_each_layer_is_one_node_beside_one_function(exported):
@@ -66,31 +63,6 @@ def test_the_graph_does_not_depend_on_the_examples_length(tmp_path):
         graphs.append([node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node])
     assert graphs[0] == graphs[1]
     assert len(graphs[0]) < 10
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64], ids=str)
-def test_differently_configured_nodes_share_one_function(tmp_path, dtype):
-    def arguments(steps, batch):
-        return [
-            sru_arguments(steps, batch, 3, dtype, **options) for options in SRU_OPTIONS.values()
-        ]
-
-    layout = arguments(2, 2)
-
-    def tensors(cases):
-        return tuple(v for case in cases for v in case.values() if isinstance(v, torch.Tensor))
-
-    def all_of_them(*flat):
-        given = iter(flat)
-        return [
-            trtrnn.ops.sru(**{k: v if isinstance(v, str) else next(given) for k, v in case.items()})
-            for case in layout
-        ]
-
-    path = tmp_path / "model.onnx"
-    to_onnx(Function(all_of_them), tensors(layout), path)
-    assert custom_op_types(path) == ["SruRecurrence"] * len(SRU_OPTIONS)
-    assert_file_matches(path, all_of_them, [tensors(arguments(*size)) for size in SIZES])
 
 
 def test_a_half_model_streams_its_state_in_float32(tmp_path):

@@ -1,4 +1,4 @@
-"""The SRU kernels' values, on every CPU level, the emulator and a GPU."""
+"""What is particular to the SRU kernels, on every CPU level, the emulator and a GPU."""
 
 import itertools
 import math
@@ -11,11 +11,9 @@ from tests.support.compare import (
     DTYPES,
     assert_close,
     assert_matches_float64,
-    assert_same_bits,
     converted,
     misaligned,
     reference_only,
-    results_and_gradients,
     transposed,
 )
 from trtrnn.ops import sru
@@ -61,76 +59,12 @@ def test_the_reference_follows_the_equations(options):
         assert_close(result, expected)
 
 
-# On a GPU the first shape takes the prefetch schedule, the second the pipeline.
-@pytest.mark.parametrize("shape", [(19, 3, 21), (133, 2, 19)], ids=str)
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@each_option
-def test_each_option_matches_float64(backend, options, dtype, shape):
-    assert_matches_float64(sru, sru_arguments(*shape, dtype, **options), backend)
-
-
-@pytest.mark.parametrize(
-    "shape",
-    [
-        (1, 1, 1),
-        (32, 1, 16),
-        (64, 2, 32),
-        (1100, 1, 3),
-        (3, 700, 2),  # many rows in one CPU task
-        (9, 1, 2501),  # one row in many
-        (35, 33, 257),  # columns enough for a large GPU's prefetch and wide scan
-    ],
-    ids=str,
-)
-def test_each_size_matches_float64(backend, shape):
-    assert_matches_float64(sru, sru_arguments(*shape, **SRU_OPTIONS["padded"]), backend)
-
-
-@pytest.mark.parametrize(("steps", "batch"), [(0, 3), (4, 0), (0, 0)])
-def test_an_empty_input_returns_the_initial_state(backend, steps, batch):
-    arguments = converted(sru_arguments(steps, batch, 5, **SRU_OPTIONS["padded"]), backend)
-    leaves = [arguments[name].requires_grad_() for name in ("c0", "v", "bias")]
-    h, c = sru(**arguments)
-    d_c0, d_v, d_bias = torch.autograd.grad(h.sum() + 2 * c.sum(), leaves)
-    assert h.shape == (steps, batch, 10)
-    assert torch.equal(c, arguments["c0"])
-    assert torch.equal(d_c0, torch.full_like(c, 2))
-    assert not d_v.any()
-    assert not d_bias.any()
-
-
-@pytest.mark.parametrize("steps", [7, 70])
-def test_nan_in_padding_has_no_effect(backend, steps):
-    clean = converted(sru_arguments(steps, 4, 9, **SRU_OPTIONS["per-step-v"]), backend)
-    pad = clean["pad"][..., None]
-    dirty = clean | {name: clean[name].masked_fill(pad, math.nan) for name in ("u", "x", "v_step")}
-    found = results_and_gradients(sru, dirty)
-    assert_same_bits(found, results_and_gradients(sru, clean))
-    for name in ("output 0", "gradient of u", "gradient of x", "gradient of v_step"):
-        assert not found[name].masked_select(pad).any()
-
-
-@pytest.mark.parametrize("steps", [7, 70])
-def test_a_row_of_length_zero_returns_its_initial_state(backend, steps):
-    arguments = converted(sru_arguments(steps, 3, 9, **SRU_OPTIONS["padded"]), backend)
-    assert arguments["pad"][:, -1].all()
-    assert torch.equal(sru(**arguments)[1][-1], arguments["c0"][-1])
-
-
 def test_nan_in_a_live_step_stays_in_its_column(backend):
     arguments = converted(sru_arguments(40, 2, 9, activation="relu"), backend)
     arguments["u"][5, 1, 3 * 4 + 1] = math.nan
     expected = torch.zeros(40, 2, 9, dtype=torch.bool)
     expected[5:, 1, 4] = True
     assert torch.equal(sru(**arguments)[0].isnan().cpu(), expected)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("relaid", [misaligned, transposed])
-def test_layout_and_alignment_do_not_matter(backend, relaid, dtype):
-    plain = converted(sru_arguments(40, 3, 16, dtype, **SRU_OPTIONS["per-step-v"]), backend)
-    odd = {name: relaid(v) if isinstance(v, torch.Tensor) else v for name, v in plain.items()}
-    assert_same_bits(results_and_gradients(sru, odd), results_and_gradients(sru, plain))
 
 
 def test_an_expanded_state_and_odd_gradients_equal_contiguous_ones(backend):
@@ -143,11 +77,6 @@ def test_an_expanded_state_and_odd_gradients_equal_contiguous_ones(backend):
     assert torch.equal(torch.autograd.grad(h.sum() + c.sum(), u, retain_graph=True)[0], expected)
     odd = [misaligned(torch.ones_like(h)), transposed(torch.ones_like(c))]
     assert torch.equal(torch.autograd.grad([h, c], u, odd)[0], expected)
-
-
-@pytest.mark.parametrize("used", [0, 1], ids=["h", "c"])
-def test_one_output_alone_matches_float64(backend, used):
-    assert_matches_float64(lambda **a: sru(**a)[used], sru_arguments(9, 2, 5), backend)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -197,20 +126,3 @@ def test_every_16_bit_value_converts_as_torch_does(backend, dtype):
     for scale in (1.0, 0.3, 1.5):  # exact, rounded, and with ties and overflow
         h, _ = sru(u, zero, zero, x=x, scale=scale, dropout_mask=torch.zeros_like(x[0]))
         assert torch.equal(h, (x.float() * scale).to(dtype))
-
-
-def test_runs_repeat_bit_for_bit(backend):
-    arguments = converted(sru_arguments(150, 5, 40, **SRU_OPTIONS["padded"]), backend)
-    assert_same_bits(results_and_gradients(sru, arguments), results_and_gradients(sru, arguments))
-
-
-@pytest.mark.parametrize("threads", [1, 3, 8])
-@pytest.mark.parametrize("batch", [1, 2, 7, 50])
-def test_any_thread_count_matches_float64(threads, batch, poisoned_memory):
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        arguments = sru_arguments(1 + 200 // batch, batch, 171, **SRU_OPTIONS["padded"])
-        assert_matches_float64(sru, arguments, "cpu")
-    finally:
-        torch.set_num_threads(before)

@@ -1,4 +1,4 @@
-"""trtrnn.ops.sru as a citizen of PyTorch, and its errors."""
+"""The PyTorch binding, through trtrnn.ops.sru, and that op's errors."""
 
 import multiprocessing
 
@@ -15,27 +15,12 @@ from tests.support.compare import (
 )
 from trtrnn.ops import sru
 
-each_option = pytest.mark.parametrize("options", SRU_OPTIONS.values(), ids=SRU_OPTIONS)
 
-
-def as_function(arguments):
-    names = [name for name in ("u", "v", "bias", "c0", "x", "v_step", "scale") if name in arguments]
-
-    def function(*tensors):
-        return sru(**arguments | dict(zip(names, tensors, strict=True)))
-
-    return function, [arguments[name].requires_grad_() for name in names]
-
-
-@each_option
-def test_gradcheck(device, options):
-    arguments = converted(sru_arguments(4, 2, 2, torch.float64, **options), device)
-    assert torch.autograd.gradcheck(*as_function(arguments), check_forward_ad=True)
-
-
-def test_second_derivatives_are_right():
-    arguments = sru_arguments(3, 2, 2, torch.float64, **SRU_OPTIONS["padded"])
-    assert torch.autograd.gradgradcheck(*as_function(arguments))
+def test_a_learned_scale_gets_its_gradient():
+    arguments = sru_arguments(4, 3, 2, torch.float64, **SRU_OPTIONS["padded"])
+    arguments["x"].masked_fill_(arguments["pad"][..., None], torch.nan)
+    scale = arguments.pop("scale").requires_grad_()
+    assert torch.autograd.gradcheck(lambda alpha: sru(**arguments, scale=alpha), scale)
 
 
 def test_create_graph_counts_an_input_that_feeds_another_once():
@@ -47,48 +32,6 @@ def test_create_graph_counts_an_input_that_feeds_another_once():
         torch.autograd.grad(loss, [x, v], create_graph=True), plain, strict=True
     ):
         assert_close(found, expected)
-
-
-@pytest.mark.parametrize("name", ["sru_recurrence", "sru_training", "sru_backward"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_opcheck(device, name, dtype):
-    a = converted(sru_arguments(5, 3, 4, dtype, **SRU_OPTIONS["padded"]), device)
-    for key in ("u", "x", "v", "bias", "c0"):
-        a[key].requires_grad_(name == "sru_training")
-    leading, attributes = (a["u"], a["x"], a["v"], None, a["bias"]), (4, 2, 1, 1, 0)
-    masks = (a["pad"].int(), a["scale"], a["dropout_mask"])
-    if name == "sru_backward":
-        inputs = (*leading, *masks, torch.randn_like(a["x"]).float(), a["x"] + 1, a["c0"])
-    else:
-        inputs = (*leading, a["c0"], *masks)
-    report = torch.library.opcheck(getattr(torch.ops.trtrnn, name), (*inputs, *attributes))
-    assert set(report.values()) == {"SUCCESS"}
-
-
-def test_compiles_whole_with_dynamic_sizes_and_one_tensor_passed_twice(device):
-    def tied(v, bias, **others):
-        return sru(v=v, bias=v, **others)
-
-    compiled = torch.compile(tied, fullgraph=True, dynamic=True, backend="aot_eager")
-    for steps, batch in [(5, 3), (9, 2)]:
-        arguments = converted(sru_arguments(steps, batch, 4, **SRU_OPTIONS["padded"]), device)
-        expected = results_and_gradients(tied, arguments)
-        for name, found in results_and_gradients(compiled, arguments).items():
-            assert_close(found, expected[name], name=name)
-
-
-def test_autocast_follows_the_projection(device):
-    arguments = converted(sru_arguments(6, 2, 8, torch.bfloat16), device)
-    with torch.autocast(device, torch.bfloat16):
-        h, c = sru(**arguments | {"x": arguments["x"].float()})
-    assert (h.dtype, c.dtype) == (torch.bfloat16, torch.float32)
-    assert torch.equal(h, sru(**arguments)[0])
-
-
-def test_a_device_without_kernels_uses_the_reference():
-    found = results_and_gradients(sru, converted(sru_arguments(5, 3, 4, pad=True), "meta"))
-    assert found["output 0"].shape == (5, 3, 4)
-    assert found["gradient of u"].is_meta
 
 
 def test_inference_keeps_nothing_for_a_backward_pass():

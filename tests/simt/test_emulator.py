@@ -4,11 +4,12 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from tests.simt.emulator import SOURCE, Emulator, sanitizer_environment
-from tests.support.cases import SRU_OPTIONS, sru_arguments
-from tests.support.compare import DTYPES, assert_matches_float64
-from trtrnn.ops import sru
+from tests.support.cases import RECURRENCES, SRU_OPTIONS, each, sru_arguments
+from tests.support.compare import DTYPES, assert_matches_float64, misaligned
+from trtrnn.ops import sru, tile
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -21,6 +22,20 @@ def test_each_sru_schedule_matches_float64(
     assert_matches_float64(sru, sru_arguments(70, 3, 23, dtype, **SRU_OPTIONS[options]), "cpu")
     # One launch serves both directions.
     assert [launch.kernel for launch in emulator.launches()] == [forward, "scan", "total", forward]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@each({name: RECURRENCES[name] for name in ("forget_mult-batch-first", "qrnn-padded")})
+def test_the_wide_scan_schedule_matches_float64(monkeypatch, poisoned_memory, case, dtype):
+    emulator = Emulator(multiprocessors=1).install(monkeypatch)
+    assert_matches_float64(case.op, case.arguments(150, 3, 20, dtype), "cpu")
+    assert emulator.launches()[0].kernel == "scan"
+
+
+def test_a_misaligned_load_is_caught(monkeypatch):
+    Emulator("unchecked_alignment").install(monkeypatch)
+    with pytest.raises(RuntimeError, match="misaligned address"):
+        tile(misaligned(torch.zeros(16)), (2,))
 
 
 def test_a_removed_barrier_is_caught(monkeypatch):
@@ -44,7 +59,9 @@ def run_sanitized(library, selection):
 
 
 def test_the_kernels_are_clean_under_address_sanitizer():
-    result = run_sanitized("sanitized", "(emulated and (each_size or empty)) or schedule_matches")
+    result = run_sanitized(
+        "sanitized", "(emulated and (each_size or empty) and not 4100) or schedule_matches"
+    )
     assert result.returncode == 0, result.stdout + result.stderr
 
 

@@ -1,6 +1,13 @@
 """Random arguments for the ops."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import pytest
 import torch
+
+from trtrnn import ops
 
 # Between them, these use every option with every other that shares code with it.
 SRU_OPTIONS = {
@@ -57,3 +64,93 @@ def sru_arguments(
     if pad:
         arguments["pad"] = random_pad(steps, batch)
     return arguments
+
+
+FORGET_MULT_OPTIONS = {
+    "bare": {"state": False},
+    "reverse": {"reverse": True, "pad": True},
+    "batch-first": {"batch_first": True, "pad": True},
+    "reverse-batch-first": {"reverse": True, "batch_first": True},
+}
+
+
+def forget_mult_arguments(
+    steps,
+    batch,
+    width,
+    dtype=torch.float32,
+    *,
+    state=True,
+    pad=False,
+    reverse=False,
+    batch_first=False,
+):
+    shape = (batch, steps, width) if batch_first else (steps, batch, width)
+    arguments = {"x": torch.randn(shape).to(dtype), "f": torch.rand(shape).to(dtype)}
+    if state:
+        arguments["h0"] = torch.randn(batch, width, dtype=torch.promote_types(dtype, torch.float32))
+    if pad:
+        arguments["pad"] = random_pad(steps, batch)
+    return arguments | {"reverse": reverse, "batch_first": batch_first}
+
+
+QRNN_OPTIONS = {
+    "bare": {"state": False, "output_gate": False},
+    "padded": {"direction": "both", "pad": True, "zoneout": "mask"},
+    "batch-first": {"direction": "reverse", "batch_first": True, "pad": True, "zoneout": "mask"},
+    "no-output-gate": {"direction": "both", "output_gate": False, "zoneout": 0.75},
+}
+
+
+def qrnn_arguments(
+    steps, batch, hidden, dtype=torch.float32, *, state=True, pad=False, zoneout=None, **options
+):
+    width = hidden * (2 if options.get("direction") == "both" else 1)
+    size = width * (3 if options.get("output_gate", True) else 2)
+    wide = torch.promote_types(dtype, torch.float32)
+    leading = (batch, steps) if options.get("batch_first") else (steps, batch)
+    arguments = {
+        "gates": torch.randn(*leading, size).to(dtype),
+        "bias": torch.randn(size, dtype=wide),
+    }
+    if state:
+        arguments["c0"] = torch.randn(batch, width, dtype=wide)
+    if pad:
+        arguments["pad"] = random_pad(steps, batch)
+    if zoneout == "mask":
+        zoneout = (torch.rand(*leading, width) < 0.7).to(wide) / 0.7
+    return arguments | options | {"forget_scale": zoneout}
+
+
+def tile_arguments(steps, batch, width, dtype=torch.float32, *, reps):
+    return {"x": torch.randn(steps, batch, width).to(dtype), "reps": reps}
+
+
+TILE_OPTIONS = {"outer": {"reps": (3, 1, 1)}, "all": {"reps": (2, 3, 2)}, "short": {"reps": (2,)}}
+
+
+class Case(NamedTuple):
+    """An op with some options. `arguments(steps, batch, hidden, dtype)` draws the rest."""
+
+    op: Callable
+    arguments: Callable
+
+
+def cases_of(op, arguments, options):
+    return {
+        f"{op.__name__}-{name}": Case(op, partial(arguments, **o)) for name, o in options.items()
+    }
+
+
+RECURRENCES = (
+    cases_of(ops.sru, sru_arguments, SRU_OPTIONS)
+    | cases_of(ops.forget_mult, forget_mult_arguments, FORGET_MULT_OPTIONS)
+    | cases_of(ops.qrnn, qrnn_arguments, QRNN_OPTIONS)
+)
+ALL_CASES = RECURRENCES | cases_of(ops.tile, tile_arguments, TILE_OPTIONS)
+# One for each op, with padding and as much else as it has.
+PADDED = {name: ALL_CASES[name] for name in ("sru-padded", "forget_mult-reverse", "qrnn-padded")}
+
+
+def each(cases):
+    return pytest.mark.parametrize("case", cases.values(), ids=cases)

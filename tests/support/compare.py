@@ -10,6 +10,7 @@ from trtrnn.ops import _launch
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 # Of the largest expected value. A 16-bit result is one rounding away from a float32 one.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+CONSTANT = ("dropout_mask", "scale", "forget_scale")
 
 
 @contextlib.contextmanager
@@ -33,15 +34,23 @@ def assert_close(actual, expected, tolerance=None, name="result"):
     )
 
 
-def results_and_gradients(op, arguments, constant=("pad", "dropout_mask", "scale")):
-    """The outputs, and the gradients of a fixed weighted sum of them, by name."""
-    leaves = {
+def as_list(outputs):
+    return [outputs] if isinstance(outputs, torch.Tensor) else list(outputs)
+
+
+def differentiable(arguments):
+    """New leaves for the arguments that have a gradient."""
+    return {
         name: value.detach().requires_grad_()
         for name, value in arguments.items()
-        if isinstance(value, torch.Tensor) and value.is_floating_point() and name not in constant
+        if isinstance(value, torch.Tensor) and value.is_floating_point() and name not in CONSTANT
     }
-    outputs = op(**arguments | leaves)
-    outputs = [outputs] if isinstance(outputs, torch.Tensor) else list(outputs)
+
+
+def results_and_gradients(op, arguments):
+    """The outputs, and the gradients of a fixed weighted sum of them, by name."""
+    leaves = differentiable(arguments)
+    outputs = as_list(op(**arguments | leaves))
     random = torch.Generator().manual_seed(1)
     # Eighths are exact in every type.
     weights = [torch.randint(-8, 9, y.shape, generator=random).to(y) / 8 for y in outputs]
@@ -70,7 +79,7 @@ def assert_matches_float64(op, arguments, device):
         assert_close(actual[name], expected[name], name=name)
     with torch.no_grad():  # inference is an op of its own
         outputs = op(**arguments)
-    for i, y in enumerate([outputs] if isinstance(outputs, torch.Tensor) else outputs):
+    for i, y in enumerate(as_list(outputs)):
         assert_close(y, expected[f"output {i}"], name=f"inference output {i}")
 
 

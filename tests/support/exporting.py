@@ -5,9 +5,13 @@ import json
 import onnx
 import onnxruntime
 import torch
+from torch.utils._pytree import tree_leaves
 
 import trtrnn
 from tests.support.compare import assert_close
+
+# Of time and batch.
+SIZES = [(1, 1), (37, 1), (1, 6), (50, 3), (0, 2), (4, 0)]
 
 
 class Function(torch.nn.Module):
@@ -20,7 +24,7 @@ class Function(torch.nn.Module):
 
 
 def run(runner, *tensors):
-    arrays = (tensor.detach().numpy() for tensor in tensors)
+    arrays = (tensor.detach().numpy() for tensor in tree_leaves(tensors))
     return list(runner.run(dict(zip(runner.input_names, arrays, strict=True))).values())
 
 
@@ -31,7 +35,7 @@ def assert_file_matches(path, model, examples, tolerance=None):
         runner = trtrnn.export.load(path, native=native)
         for example in examples:
             with torch.no_grad():
-                expected = torch.utils._pytree.tree_leaves(model(*example))
+                expected = tree_leaves(model(*example))
             for i, pair in enumerate(zip(run(runner, *example), expected, strict=True)):
                 assert_close(*pair, tolerance, f"output {i}, native={native}, {example[0].shape}")
 

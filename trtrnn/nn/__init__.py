@@ -4,7 +4,9 @@ from trtrnn._extras import require as _require
 
 _require("torch", extra="torch", purpose="trtrnn.nn")
 
-from trtrnn.nn._sru import SRU  # noqa: E402
-from trtrnn.nn._sru_cell import SRUCell  # noqa: E402
+from trtrnn.nn._qrnn import QRNN
+from trtrnn.nn._sru import SRU
+from trtrnn.nn._sru_cell import SRUCell
+from trtrnn.nn._tile import Tile
 
-__all__ = ["SRU", "SRUCell"]
+__all__ = ["QRNN", "SRU", "SRUCell", "Tile"]

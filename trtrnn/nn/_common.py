@@ -1,10 +1,14 @@
 """What the layers share."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from trtrnn.ops._arguments import cast
 from trtrnn.ops._registry import exporting_to_onnx
+
+Lengths = Tensor | Sequence[int]
 
 
 def check_sizes(layer: str, **sizes: int) -> None:
@@ -17,6 +21,26 @@ def check_rates(layer: str, **rates: float) -> None:
     for name, rate in rates.items():
         if not 0 <= rate < 1:
             raise ValueError(f"{layer}: {name} must be at least 0 and below 1, got {rate!r}")
+
+
+def checked_lengths(
+    layer: str, lengths: Lengths, steps: int, batch: int, device: torch.device
+) -> Tensor:
+    """As int64 on the device. A traced graph cannot refuse a value, so there they are clamped."""
+    tensor = lengths if isinstance(lengths, Tensor) else torch.tensor(lengths)
+    if tensor.shape != (batch,):
+        raise ValueError(
+            f"{layer}: lengths must be (batch) = ({batch},), got {tuple(tensor.shape)}"
+        )
+    if (tensor.is_floating_point() or tensor.dtype == torch.bool) and batch > 0:
+        raise TypeError(f"{layer}: lengths must be integers, got {tensor.dtype}")
+    tensor = tensor.long()
+    if torch.compiler.is_compiling() or tensor.is_meta:
+        return tensor.clamp(min=0).clamp(max=steps).to(device)
+    for row, length in enumerate(tensor.tolist()):
+        if not 0 <= length <= steps:
+            raise ValueError(f"{layer}: lengths[{row}] must be from 0 to {steps}, got {length}")
+    return tensor.to(device)
 
 
 def padding_mask(lengths: Tensor, steps: int, device: torch.device) -> Tensor:

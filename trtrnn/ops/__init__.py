@@ -4,6 +4,9 @@ from trtrnn._extras import require as _require
 
 _require("torch", extra="torch", purpose="trtrnn.ops")
 
-from trtrnn.ops._sru import sru  # noqa: E402
+from trtrnn.ops._forget_mult import forget_mult
+from trtrnn.ops._qrnn import qrnn
+from trtrnn.ops._sru import sru
+from trtrnn.ops._tile import tile
 
-__all__ = ["sru"]
+__all__ = ["forget_mult", "qrnn", "sru", "tile"]

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-_FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 Choice = TypeVar("Choice")
 
@@ -26,7 +26,7 @@ class Arguments:
     def __init__(self, caller: str, name: str, first: Tensor, axes: Sequence[str] | None) -> None:
         self.caller, self._first_name = caller, name
         self._check_is_tensor(name, first)
-        if first.dtype not in _FLOAT_TYPES:
+        if first.dtype not in FLOAT_TYPES:
             raise TypeError(
                 f"{caller}: {name} must be float32, float16, bfloat16 or float64, got {first.dtype}"
             )

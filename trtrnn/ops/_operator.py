@@ -39,7 +39,7 @@ class Operator:
             return emit_node(self._node, arguments)
         inputs = arguments[: self._input_count]
         outputs: Sequence[Tensor]
-        if arguments[0].device.type not in LAUNCHERS or _in_forward_mode():
+        if not has_kernels(arguments[0]):
             outputs = self._reference(*arguments)
         elif torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
             outputs = self._train(*arguments)[: self._output_count]
@@ -106,6 +106,6 @@ class Operator:
         return dict(zip(wanted, results, strict=True))
 
 
-def _in_forward_mode() -> bool:
-    """The kernels have no forward-mode derivative, and PyTorch would take it to be zero."""
-    return forward_ad._current_level >= 0
+def has_kernels(tensor: Tensor) -> bool:
+    # The kernels have no forward-mode derivative, and PyTorch would take it to be zero.
+    return tensor.device.type in LAUNCHERS and forward_ad._current_level < 0

@@ -1,7 +1,7 @@
 """An op of the table as a torch.library operator, and as an ONNX node."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,17 +13,17 @@ from trtrnn.ops._launch import LAUNCHERS, TORCH_TYPES, Inputs, core_type, launch
 _LIBRARY = torch.library.Library("trtrnn", "DEF")
 
 
-def define(op: Op) -> Any:
+def define(op: Op, fake: Callable[..., list[Tensor]] | None = None) -> Any:
     """Register SruBackward as torch.ops.trtrnn.sru_backward, and so on."""
     name = re.sub(r"(?<!^)(?=[A-Z])", "_", op.name).lower()
     parameters = [f"Tensor? {port.name}" for port in op.inputs]
-    parameters += [f"int{'[]' * spec.is_list} {spec.name}" for spec in op.attributes]
+    parameters += [f"{'SymInt[]' if spec.is_list else 'int'} {spec.name}" for spec in op.attributes]
     _LIBRARY.define(f"{name}({', '.join(parameters)}) -> Tensor[]")
 
     def real(*arguments: Any) -> list[Tensor]:
         return launch(op.name, *split_arguments(op, arguments))
 
-    def fake(*arguments: Any) -> list[Tensor]:
+    def by_the_rules(*arguments: Any) -> list[Tensor]:
         inputs, attributes = split_arguments(op, arguments)
         return [
             arguments[0].new_empty(shape, dtype=dtype)
@@ -32,7 +32,7 @@ def define(op: Op) -> Any:
 
     for device in LAUNCHERS:
         _LIBRARY.impl(name, real, device.upper())
-    torch.library.register_fake(f"trtrnn::{name}", fake, lib=_LIBRARY)
+    torch.library.register_fake(f"trtrnn::{name}", fake or by_the_rules, lib=_LIBRARY)
     return getattr(torch.ops.trtrnn, name).default
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from trtrnn.ops._arguments import Arguments, cast, state_type
-from trtrnn.ops._columns import DIRECTIONS, walk
+from trtrnn.ops._columns import DIRECTIONS, Direction, walk
 from trtrnn.ops._operator import Operator
 
 _ACTIVATIONS = {"identity": 0, "tanh": 1, "relu": 2}
@@ -50,8 +50,7 @@ def reference(
     zero = torch.zeros_like(us[0])
     s = us[3] if skip == _PROJECTED_SKIP else zero if x is None else x.to(v.dtype)
     vs = (zero, zero) if v_step is None else planes(v_step)
-    state = zero.new_zeros(zero.shape[1:]) + (0 if c0 is None else c0)
-    h, c = walk(step, state, [*us[:3], s, *vs], pad, direction)
+    h, c = walk(step, c0, [*us[:3], s, *vs], pad, direction)
     return h.to(u.dtype), c
 
 
@@ -71,7 +70,7 @@ def sru(
     v_step: Tensor | None = None,
     dropout_mask: Tensor | None = None,
     pad: Tensor | None = None,
-    direction: Literal["forward", "reverse", "both"] = "forward",
+    direction: Direction = "forward",
     activation: Literal["identity", "tanh", "relu"] = "identity",
 ) -> tuple[Tensor, Tensor]:
     """Run the SRU recurrence over a projected input, and return all h and the final c.

@@ -6,6 +6,7 @@
 #include <tuple>
 
 #define __global__
+#define __grid_constant__
 #define __launch_bounds__(...)
 #define CUDART_VERSION 13000
 

@@ -1,0 +1,65 @@
+// The table entries of ForgetMult. docs/operators.md describes the tensors.
+#include "cells/forget_mult.h"
+
+#include "core/op.h"
+
+namespace trtrnn {
+namespace {
+
+constexpr trtrnn_attribute_spec kAttributes[] = {
+    {"direction", false, 0, int(Direction::reverse)},
+    {"batch_first", false, 0, 1},
+};
+
+constexpr trtrnn_port kInputs[] = {{"x", kData}, {"f", kData}, {"h0", kState}, {"pad", kMask}};
+
+constexpr trtrnn_port kOutputs[] = {{"h", kData}, {"state", kState}, {"entering", kState}};
+
+constexpr trtrnn_port kBackwardInputs[] = {
+    {"x", kData},         {"f", kData},   {"pad", kMask},
+    {"entering", kState}, {"d_h", kData}, {"d_state", kState},
+};
+
+constexpr trtrnn_port kBackwardOutputs[] = {{"d_x", kData}, {"d_f", kData}, {"d_h0", kState}};
+
+void shapes(Rules& rules) {
+    const SequenceAxes axes(rules, "x", rules.attribute("batch_first"));
+    const Axis width = rules.axis("width", "x", 2);
+
+    for (const char* name : {"x", "f", "h", "entering"}) rules.tensor(name, axes.with(width));
+    rules.optional("h0", {axes.batch.or_one(), width});
+    rules.optional("pad", {axes.time.or_one(), axes.batch.or_one()});
+    rules.tensor("state", {axes.batch, width});
+}
+
+}  // namespace
+
+extern constexpr Op kForgetMultRecurrence = make_op({
+    .name = "ForgetMultRecurrence",
+    .is_node = true,
+    .inputs = kInputs,
+    .outputs = std::span(kOutputs).first(2),
+    .attributes = kAttributes,
+    .shapes = shapes,
+    .run = launch<KernelOf<ForgetMultForward>>,
+});
+
+extern constexpr Op kForgetMultTraining = make_op({
+    .name = "ForgetMultTraining",
+    .inputs = kInputs,
+    .outputs = kOutputs,
+    .attributes = kAttributes,
+    .shapes = shapes,
+    .run = launch<KernelOf<ForgetMultForward>>,
+});
+
+extern constexpr Op kForgetMultBackward = make_op({
+    .name = "ForgetMultBackward",
+    .inputs = kBackwardInputs,
+    .outputs = kBackwardOutputs,
+    .attributes = kAttributes,
+    .shapes = shapes,
+    .run = launch<KernelOf<ForgetMultBackward>>,
+});
+
+}  // namespace trtrnn

@@ -1,0 +1,82 @@
+// The table entries of QRNN's pooling. docs/operators.md describes the tensors.
+#include "cells/qrnn.h"
+
+#include "core/op.h"
+
+namespace trtrnn {
+namespace {
+
+constexpr trtrnn_attribute_spec kAttributes[] = {
+    {"hidden_size", false, 1, 1 << 30},
+    {"direction", false, 0, int(Direction::both)},
+    {"output_gate", false, 0, 1},
+    {"batch_first", false, 0, 1},
+};
+
+constexpr trtrnn_port kInputs[] = {
+    {"gates", kData}, {"bias", kState}, {"c0", kState}, {"pad", kMask}, {"forget_scale", kState},
+};
+
+constexpr trtrnn_port kOutputs[] = {{"h", kData}, {"c", kState}, {"entering", kState}};
+
+constexpr trtrnn_port kBackwardInputs[] = {
+    {"gates", kData},     {"bias", kState}, {"pad", kMask},  {"forget_scale", kState},
+    {"entering", kState}, {"d_h", kData},   {"d_c", kState},
+};
+
+constexpr trtrnn_port kBackwardOutputs[] = {
+    {"d_gates", kData}, {"d_bias", kState}, {"d_c0", kState}};
+
+void shapes(Rules& rules) {
+    const SequenceAxes axes(rules, "gates", rules.attribute("batch_first"));
+    const int64_t columns = column_width(rules);
+    const Axis width = Axis::fixed("directions * hidden_size", columns);
+    const Axis gates = rules.attribute("output_gate")
+                           ? Axis::fixed("directions * 3 * hidden_size", 3 * columns)
+                           : Axis::fixed("directions * 2 * hidden_size", 2 * columns);
+
+    rules.tensor("gates", axes.with(gates));
+    rules.tensor("bias", {gates});
+    rules.optional("c0", {axes.batch.or_one(), width});
+    rules.optional("pad", {axes.time.or_one(), axes.batch.or_one()});
+    const auto [first, second, _] = axes.with(width);
+    rules.optional("forget_scale", {first.or_one(), second.or_one(), width}, 1);
+    rules.tensor("h", axes.with(width));
+    rules.tensor("c", {axes.batch, width});
+    rules.tensor("entering", axes.with(width));
+}
+
+size_t backward_workspace(const Plan& plan) { return row_sums_bytes(plan, "d_c0", kQrnnGates); }
+
+}  // namespace
+
+extern constexpr Op kQrnnRecurrence = make_op({
+    .name = "QrnnRecurrence",
+    .is_node = true,
+    .inputs = kInputs,
+    .outputs = std::span(kOutputs).first(2),
+    .attributes = kAttributes,
+    .shapes = shapes,
+    .run = launch<KernelOf<QrnnForward>>,
+});
+
+extern constexpr Op kQrnnTraining = make_op({
+    .name = "QrnnTraining",
+    .inputs = kInputs,
+    .outputs = kOutputs,
+    .attributes = kAttributes,
+    .shapes = shapes,
+    .run = launch<KernelOf<QrnnForward>>,
+});
+
+extern constexpr Op kQrnnBackward = make_op({
+    .name = "QrnnBackward",
+    .inputs = kBackwardInputs,
+    .outputs = kBackwardOutputs,
+    .attributes = kAttributes,
+    .shapes = shapes,
+    .workspace = backward_workspace,
+    .run = launch<KernelOf<QrnnBackward>>,
+});
+
+}  // namespace trtrnn

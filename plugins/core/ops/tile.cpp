@@ -1,0 +1,72 @@
+// The table entries of Tile.
+#include "cells/tile.h"
+
+#include "core/op.h"
+
+namespace trtrnn {
+namespace {
+
+// One for each axis of x.
+constexpr trtrnn_attribute_spec kAttributes[] = {{"reps", true, 0, INT64_MAX}};
+
+constexpr trtrnn_port kInputs[] = {{"x", kData}};
+constexpr trtrnn_port kOutputs[] = {{"y", kData}};
+
+// Only the shape of x is read.
+constexpr trtrnn_port kBackwardInputs[] = {{"x", kData}, {"d_y", kData}};
+constexpr trtrnn_port kBackwardOutputs[] = {{"d_x", kData}};
+
+void shapes(Rules& rules) {
+    static constexpr const char* kNames[TRTRNN_MAX_RANK] = {"axis 0", "axis 1", "axis 2", "axis 3",
+                                                            "axis 4", "axis 5", "axis 6", "axis 7"};
+    const auto reps = rules.list("reps");
+    // Even around an empty x, the number of copies must be a number.
+    int64_t copies = 1;
+    for (const int64_t times : reps)
+        require(!__builtin_mul_overflow(copies, std::max<int64_t>(times, 1), &copies),
+                "the result is too large to index: the product of reps exceeds 64 bits");
+    Axis x[TRTRNN_MAX_RANK], y[TRTRNN_MAX_RANK];
+    for (size_t a = 0; a < reps.size(); ++a) {
+        x[a] = rules.axis(kNames[a], "x", int(a));
+        y[a] = x[a].times(reps[a]);
+    }
+    rules.tensor("x", std::span(x, reps.size()));
+    rules.tensor("y", std::span(y, reps.size()));
+}
+
+size_t backward_workspace(const Plan& plan) {
+    const Tiling tiling(plan);
+    const int64_t parts = tile_parts(plan);
+    if (parts == 1) return 0;
+    return parts * tiling.rows * tiling.run * size_of(role_dtype(kState, plan.dtype()));
+}
+
+void run_backward(const Call& call) {
+    // Other ops take a missing gradient to be zero; this one has nothing else to work on.
+    require(call.shape_of("d_y").dtype != TRTRNN_ABSENT, "input d_y is required, got none");
+    launch<KernelOf<TileBackward>>(call);
+}
+
+}  // namespace
+
+extern constexpr Op kTileCopies = make_op({
+    .name = "TileCopies",
+    .is_node = true,
+    .inputs = kInputs,
+    .outputs = kOutputs,
+    .attributes = kAttributes,
+    .shapes = shapes,
+    .run = launch<KernelOf<TileForward>>,
+});
+
+extern constexpr Op kTileBackward = make_op({
+    .name = "TileBackward",
+    .inputs = kBackwardInputs,
+    .outputs = kBackwardOutputs,
+    .attributes = kAttributes,
+    .shapes = shapes,
+    .workspace = backward_workspace,
+    .run = run_backward,
+});
+
+}  // namespace trtrnn

@@ -1,0 +1,99 @@
+// The CPU schedules of Tile.
+#pragma once
+
+#include "cells/tile.h"
+#include "cpu/lanes.h"
+#include "cpu/parallel.h"
+
+namespace trtrnn::cpu {
+inline namespace TRTRNN_LEVEL {
+
+// Elements that repay waking a thread.
+constexpr int64_t kTileGrain = 32 << 10;
+// The most that is copied or summed as one piece: it stays in L1, and is long enough to stream.
+constexpr int64_t kTileStripBytes = 8 << 10;
+
+// Calls task(begin, end) for even shares of `count` items that come to `elements` in all.
+template <class Task>
+void for_shares(const Call& call, int64_t count, int64_t elements, Task task) {
+    const int64_t threads = std::min(useful_threads(call.executor, elements, kTileGrain), count);
+    parallel_for(call.executor, threads, threads,
+                 [&](int64_t i) { task(share(count, threads, i), share(count, threads, i + 1)); });
+}
+
+template <class T>
+void run(const TileForward<T>& tile, const Call& call) {
+    const int64_t pieces = tile.rows * tile.copies, run = tile.run;
+    if (pieces * run == 0) return;
+    const int64_t most = std::max<int64_t>(kTileStripBytes / (run * sizeof(T)), 1);
+    for_shares(call, pieces, pieces * run, [&](int64_t begin, int64_t end) {
+        while (begin < end) {
+            const int64_t count = std::min(tile.repeats - begin % tile.repeats, end - begin);
+            T* const to = tile.y + begin * run;
+            std::memcpy(to, tile.x + tile.row_of(begin / tile.repeats) * run, run * sizeof(T));
+            // Doubling what is there keeps the calls few when rows are short.
+            for (int64_t done = 1, more; done < count; done += more) {
+                more = std::min({done, count - done, most});
+                std::memcpy(to + done * run, to, more * run * sizeof(T));
+            }
+            begin += count;
+        }
+    });
+}
+
+// sums[i] += from[i + k * stride], for i < length and k < kCount.
+template <int kCount, class S, class In>
+TRTRNN_INLINE void add_pieces(S* sums, const In* from, int64_t length, int64_t stride) {
+    const auto add = [&](auto lanes, int64_t i) {
+        Vec<S> sum = lanes.load(from + i);
+        TRTRNN_UNROLL
+        for (int k = 1; k < kCount; ++k) sum = sum + lanes.load(from + i + k * stride);
+        store(sums + i, load(sums + i) + sum);
+    };
+    for_vectors<S>(0, length, add);
+}
+
+template <class In, class Out>
+TRTRNN_FLATTEN void sum_strip(const TileSum<In, Out>& tile, int64_t part, int64_t row,
+                              int64_t first, int64_t length) {
+    using S = State<In>;
+    constexpr int64_t N = Vec<S>::kLanes;
+    // Short rows would waste lanes, so N neighbouring copies are summed as one and folded last.
+    const int64_t group = tile.run < 4 * N && tile.run % N != 0 ? N : 1, stride = group * tile.run;
+    S sums[kTileStripBytes / sizeof(S)];
+    std::fill_n(sums, divide_up(group * length, N) * N, S(0));
+
+    const int64_t begin = share(tile.copies, tile.parts, part);
+    const int64_t end = share(tile.copies, tile.parts, part + 1);
+    tile.for_copies(row, begin, end, [&](int64_t offset, int64_t count) {
+        const In* from = tile.tiled + offset + first;
+        for (; count >= 4 * group; count -= 4 * group, from += 4 * stride)
+            add_pieces<4>(sums, from, group * length, stride);
+        for (; count > 0; count -= group, from += stride)
+            add_pieces<1>(sums, from, std::min(count, group) * length, 0);
+    });
+    for (int64_t copy = 1; copy < std::min(group, tile.repeats); ++copy)
+        for (int64_t i = 0; i < length; ++i) sums[i] += sums[copy * length + i];
+
+    Out* const to = tile.sums + (part * tile.rows + row) * tile.run + first;
+    for_vectors<S>(0, length, [&](auto lanes, int64_t i) { lanes.store(to + i, load(sums + i)); });
+}
+
+template <class T>
+void run(const TileBackward<T>& backward, const Call& call) {
+    constexpr int64_t kStrip = kTileStripBytes / sizeof(State<T>);
+    backward.for_passes(call, [&](const auto& tile) {
+        const int64_t strips = divide_up(tile.run, kStrip);
+        for_shares(call, tile.parts * tile.rows * strips, tile.rows * tile.run * tile.copies,
+                   [&](int64_t begin, int64_t end) {
+                       for (int64_t i = begin; i < end; ++i) {
+                           const int64_t line = i / strips, first = i % strips * kStrip;
+                           sum_strip(tile, line / tile.rows, line % tile.rows, first,
+                                     std::min(kStrip, tile.run - first));
+                       }
+                   });
+    });
+}
+
+}  // namespace TRTRNN_LEVEL
+}  // namespace trtrnn::cpu

@@ -1,0 +1,121 @@
+"""Every op with all its options, as nodes of one file, on each route."""
+
+import functools
+
+import onnx
+import pytest
+import torch
+
+import trtrnn
+from tests.simt.emulator import Emulator
+from tests.support.cases import ALL_CASES, each
+from tests.support.compare import as_list, assert_close, converted, reference_only
+from tests.support.exporting import (
+    SIZES,
+    Function,
+    assert_file_matches,
+    custom_op_types,
+    declared_shapes,
+    operators_run,
+)
+from tests.support.plugin import STREAM, through_the_plugin
+from trtrnn.export.tensorrt import _builder
+from trtrnn.native import core
+
+OPS = list(dict.fromkeys(case.op for case in ALL_CASES.values()))
+each_op = pytest.mark.parametrize("op", OPS)
+
+
+class AllOptions:
+    """One model that calls an op once for each of its cases."""
+
+    def __init__(self, op, dtype):
+        self.cases, self.dtype = [case for case in ALL_CASES.values() if case.op is op], dtype
+        self.layouts = [case.arguments(2, 2, 5, dtype) for case in self.cases]
+
+    def example(self, steps, batch):
+        drawn = (case.arguments(steps, batch, 5, self.dtype) for case in self.cases)
+        return tuple(v for values in drawn for v in values.values() if isinstance(v, torch.Tensor))
+
+    def __call__(self, *tensors):
+        given = iter(tensors)
+        return [
+            case.op(
+                **{k: next(given) if isinstance(v, torch.Tensor) else v for k, v in layout.items()}
+            )
+            for case, layout in zip(self.cases, self.layouts, strict=True)
+        ]
+
+
+@pytest.fixture(scope="module")
+def export(tmp_path_factory):
+    @functools.cache
+    def export(op, dtype):
+        model, path = AllOptions(op, dtype), tmp_path_factory.mktemp("nodes") / "model.onnx"
+        trtrnn.export.to_onnx(Function(model), model.example(2, 3), path)
+        return model, path
+
+    return export
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64], ids=str)
+@each_op
+def test_onnx_runtime_matches_pytorch(export, op, dtype):
+    model, path = export(op, dtype)
+    assert len(custom_op_types(path)) == len(model.cases)
+    assert len(onnx.load(path).functions) == 1
+    assert_file_matches(path, model, [model.example(*size) for size in SIZES])
+
+
+def test_the_cases_reach_every_node_and_its_native_kernel(export):
+    reached = set()
+    for op in OPS:
+        model, path = export(op, torch.float32)
+        arrays = map(torch.Tensor.numpy, model.example(3, 2))
+        reached |= operators_run(
+            path, dict(zip(declared_shapes(path), arrays, strict=False)), native=True
+        )
+    assert reached >= core().nodes.keys()
+
+
+def ranges(model, path):
+    examples = [model.example(*size) for size in [(1, 1), (8, 2), (64, 4)]]
+    bounds = ([tensor.shape for tensor in tensors] for tensors in zip(*examples, strict=True))
+    return dict(zip(declared_shapes(path), bounds, strict=False))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@each_op
+def test_tensorrt_builds_plugin_layers(export, op, dtype):
+    model, path = export(op, dtype)
+    engine = trtrnn.export.build_engine(
+        path, path.with_suffix(".engine"), shapes=ranges(model, path)
+    )
+    assert len(engine.plugin_layers) == len(model.cases)
+
+
+@each_op
+def test_tensorrt_builds_the_fallback_functions(export, op, tmp_path, monkeypatch):
+    model, path = export(op, torch.float32)
+    proto = onnx.load(path)
+    for node in proto.graph.node:
+        if node.domain == "ai.trtrnn":
+            node.attribute.remove(next(a for a in node.attribute if a.name == "plugin_namespace"))
+    onnx.save(proto, tmp_path / "loops.onnx")
+    monkeypatch.setattr(_builder, "custom_nodes", lambda model: [])
+    engine = trtrnn.export.build_engine(
+        tmp_path / "loops.onnx", tmp_path / "loops.engine", shapes=ranges(model, path)
+    )
+    assert engine.plugin_layers == ()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@each(ALL_CASES)
+def test_a_recreated_plugin_matches_float64_in_the_emulator(case, dtype):
+    emulator, arguments = Emulator(), case.arguments(40, 3, 5, dtype)
+    with reference_only():
+        expected = case.op(**converted(arguments, torch.float64))
+    found = through_the_plugin(emulator, case.op, arguments)
+    for pair in zip(as_list(found), as_list(expected), strict=True):
+        assert_close(*pair)
+    assert {launch.stream for launch in emulator.launches()} == {STREAM}

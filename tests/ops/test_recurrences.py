@@ -1,0 +1,113 @@
+"""What every recurrence promises, on every CPU level, the emulator and a GPU."""
+
+import math
+
+import pytest
+import torch
+
+from tests.support.cases import PADDED, RECURRENCES, each
+from tests.support.compare import (
+    DTYPES,
+    as_list,
+    assert_matches_float64,
+    assert_same_bits,
+    converted,
+    misaligned,
+    results_and_gradients,
+    transposed,
+)
+
+
+# On a GPU, SRU takes the prefetch schedule at the first shape and the pipeline at the second; the
+# others load single units at the first and packs at the second.
+@pytest.mark.parametrize("shape", [(19, 3, 21), (263, 2, 20)], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@each(RECURRENCES)
+def test_each_option_matches_float64(backend, case, dtype, shape):
+    assert_matches_float64(case.op, case.arguments(*shape, dtype), backend)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (1, 1, 1),
+        (32, 1, 16),
+        (64, 2, 32),
+        (1100, 1, 3),
+        (3, 700, 2),  # many rows in one CPU task
+        (9, 1, 4100),  # one row in many
+        (35, 33, 260),  # columns enough for a large GPU's wide schedules
+    ],
+    ids=str,
+)
+@each(PADDED)
+def test_each_size_matches_float64(backend, case, shape):
+    assert_matches_float64(case.op, case.arguments(*shape), backend)
+
+
+@pytest.mark.parametrize(("steps", "batch"), [(0, 3), (4, 0), (0, 0)])
+@each(PADDED)
+def test_an_empty_input_matches_float64(backend, case, steps, batch):
+    arguments = case.arguments(steps, batch, 5)
+    assert_matches_float64(case.op, arguments, backend)
+    h, *states = as_list(case.op(**converted(arguments, backend)))
+    assert h.shape[:2] == (steps, batch)
+    assert all(torch.equal(state.cpu(), arguments["c0"]) for state in states)
+
+
+@pytest.mark.parametrize("steps", [7, 70])
+@each(PADDED | {"sru-per-step-v": RECURRENCES["sru-per-step-v"]})
+def test_nan_in_padding_has_no_effect(backend, case, steps):
+    clean = converted(case.arguments(steps, 4, 12), backend)
+    pad = clean["pad"][..., None]
+    sequences = [name for name, value in clean.items() if getattr(value, "ndim", 0) == 3]
+    dirty = clean | {name: clean[name].masked_fill(pad, math.nan) for name in sequences}
+    found = results_and_gradients(case.op, dirty)
+    assert_same_bits(found, results_and_gradients(case.op, clean))
+    assert not any(value.masked_select(pad).any() for value in found.values() if value.ndim == 3)
+
+
+@pytest.mark.parametrize("steps", [7, 70])
+@each({name: case for name, case in PADDED.items() if "forget_mult" not in name})
+def test_a_row_of_length_zero_returns_its_initial_state(backend, case, steps):
+    arguments = converted(case.arguments(steps, 3, 9), backend)
+    assert arguments["pad"][:, -1].all()
+    assert torch.equal(case.op(**arguments)[1][-1], arguments["c0"][-1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("relaid", [misaligned, transposed])
+@each(PADDED)
+def test_any_layout_and_alignment_matches_float64(backend, case, relaid, dtype):
+    def with_odd_tensors(**arguments):
+        odd = {
+            name: relaid(v) if isinstance(v, torch.Tensor) else v for name, v in arguments.items()
+        }
+        outputs = as_list(case.op(**odd))
+        for output in outputs:
+            if output.requires_grad:
+                output.register_hook(relaid)
+        return outputs
+
+    assert_matches_float64(with_odd_tensors, case.arguments(40, 3, 16, dtype), backend)
+
+
+@pytest.mark.parametrize("used", [0, -1], ids=["sequence", "state"])
+@each(PADDED)
+def test_the_sum_of_one_output_matches_float64(backend, case, used):
+    """The gradient arrives expanded, and the other output's not at all."""
+    assert_matches_float64(
+        lambda **a: as_list(case.op(**a))[used].sum(0), case.arguments(9, 2, 8), backend
+    )
+
+
+@each(PADDED)
+def test_runs_repeat_bit_for_bit(backend, case):
+    arguments = converted(case.arguments(150, 5, 40), backend)
+    assert_same_bits(*(results_and_gradients(case.op, arguments) for _ in range(2)))
+
+
+@pytest.mark.parametrize("batch", [1, 2, 7, 50])
+@each(PADDED)
+def test_any_thread_count_matches_float64(case, batch, any_thread_count, poisoned_memory):
+    assert_matches_float64(case.op, case.arguments(1 + 400 // batch, batch, 171), "cpu")

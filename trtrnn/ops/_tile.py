@@ -1,0 +1,96 @@
+"""Tile. It and the sum of its copies are each other's gradient, so all derivatives are native."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trtrnn.native import core
+from trtrnn.native.abi import MAX_RANK
+from trtrnn.ops._arguments import FLOAT_TYPES
+from trtrnn.ops._operator import has_kernels
+from trtrnn.ops._registry import define, emit_node, exporting_to_onnx
+
+_NODE = core().ops["TileCopies"]
+
+
+def _tiled_shape(x: Tensor, reps: Sequence[int]) -> list[int]:
+    return [size * times for size, times in zip(x.shape, reps, strict=True)]
+
+
+# The table's shape rules need the repeats as numbers; under torch.compile they may be symbols.
+_COPY = define(_NODE, fake=lambda x, reps: [x.new_empty(_tiled_shape(x, reps))])
+_SUM = define(core().ops["TileBackward"], fake=lambda x, d_y, reps: [x.new_empty(x.shape)])
+
+
+def _remember(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    ctx.shape, ctx.reps = inputs[0].shape, inputs[-1]
+
+
+def _copy_gradient(ctx: Any, d_outputs: Sequence[Tensor]) -> tuple[Tensor, None]:
+    return _SUM(d_outputs[0].new_empty(ctx.shape), d_outputs[0], ctx.reps)[0], None
+
+
+def _sum_gradient(ctx: Any, d_outputs: Sequence[Tensor]) -> tuple[None, Tensor, None]:
+    return None, _COPY(d_outputs[0], ctx.reps)[0], None
+
+
+torch.library.register_autograd(_COPY, _copy_gradient, setup_context=_remember)
+torch.library.register_autograd(_SUM, _sum_gradient, setup_context=_remember)
+
+
+def checked_reps(caller: str, reps: Sequence[int]) -> list[int]:
+    try:
+        counts = [r if isinstance(r, int | torch.SymInt) else operator.index(r) for r in reps]
+    except TypeError:
+        raise TypeError(f"{caller}: reps must be a sequence of integers, got {reps!r}") from None
+    if any(count < 0 for count in counts):
+        raise ValueError(f"{caller}: reps must not be negative, got {tuple(counts)}")
+    return counts  # type: ignore[return-value]
+
+
+def tile(x: Tensor, reps: Sequence[int]) -> Tensor:
+    """`torch.tile`, with a backward pass that reads the gradient once.
+
+    Constant repeats export as trtrnn's node, and those that depend on a dynamic size as standard
+    `Tile`. Types other than the four floating-point ones go to `torch.tile`.
+    """
+    if not isinstance(x, Tensor):
+        raise TypeError(f"tile: x must be a tensor, got {type(x).__name__}")
+    reps = checked_reps("tile", reps)
+    exporting = exporting_to_onnx()
+    if x.dtype not in FLOAT_TYPES or (exporting and not all(isinstance(r, int) for r in reps)):
+        return torch.tile(x, reps)
+    if not exporting and not has_kernels(x):
+        return torch.tile(x, reps)
+
+    reps = [1] * (x.dim() - len(reps)) + reps
+    if x.dim() < len(reps):
+        x = x[(None,) * (len(reps) - x.dim())]
+    shape = _tiled_shape(x, reps)
+    if not exporting and any(size >= 2**63 for size in (*shape, *reps)):
+        raise ValueError(f"tile: the result is too large to index: {tuple(shape)}")
+    fits = 0 < x.dim() <= MAX_RANK
+    if not fits:
+        x, reps = _merged(x, reps)
+    y: Tensor = (emit_node(_NODE, (x, reps)) if exporting else _COPY(x, reps))[0]
+    return y if fits else y.view(shape)
+
+
+def _merged(x: Tensor, reps: Sequence[int]) -> tuple[Tensor, list[int]]:
+    """The same tiling on as few axes as possible, and at least one."""
+    sizes, counts = [1], [1]
+    for size, times in zip(x.shape, reps, strict=True):
+        if times != 1 and sizes[-1] != 1:
+            sizes.append(1)
+            counts.append(1)
+        sizes[-1] *= size
+        counts[-1] *= times
+    if len(sizes) > MAX_RANK:
+        raise ValueError(
+            f"tile: at most {MAX_RANK} axes may remain once adjacent ones are merged, got "
+            f"{len(sizes)} for x of shape {tuple(x.shape)} and reps {tuple(reps)}"
+        )
+    return x.reshape(sizes), counts
