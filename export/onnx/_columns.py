@@ -70,17 +70,20 @@ def sru(
     dropout_mask: str,
 ) -> Values:
     wide, zero, padded = g("CastLike", u, v), g.number(0, like=v), _padded(g, pad)
-    u0, u1, u2, s = g.choose(
+    # TensorRT checks idle branches too, so no branch may assume a number of planes.
+    planes = g("Add", g.ints(3), g("Div", g.attribute("skip"), g.ints(2)))
+    u0, u1, u2 = (g.plane(wide, g.ints(k), planes) for k in range(3))
+    [s] = g.choose(
         "skip",
-        lambda: [*g.planes(wide, 3), g("Unsqueeze", zero, g.ints(0, 1, 2))],
-        lambda: [*g.planes(wide, 3), g("Mul", g("CastLike", x, v), scale)],
-        lambda: g.planes(wide, 4),
+        lambda: [g("Unsqueeze", zero, g.ints(0, 1, 2))],
+        lambda: [g("Mul", g("CastLike", x, v), scale)],
+        lambda: [g.plane(wide, g("Sub", planes, g.ints(1)), planes)],
     )
     b_f, b_r = g.halves(bias, 0)
     vs = g.halves(g("Unsqueeze", v, g.ints(0, 1)), 2)
 
     def with_v_step() -> Values:
-        extras = g.planes(g("CastLike", v_step, v), 2)
+        extras = (g.plane(g("CastLike", v_step, v), g.ints(k), g.ints(2)) for k in range(2))
         return [g("Add", *pair) for pair in zip(vs, extras, strict=True)]
 
     v_f, v_r = g.choose("per_step_v", lambda: vs, with_v_step)

@@ -50,10 +50,9 @@ class Builder:
         """As a vector of one."""
         return self("Gather", self("Shape", x), self.ints(axis))
 
-    def planes(self, x: str, count: int) -> Values:
-        """Split a sequence whose last axis interleaves `count` planes."""
-        end, axis, step = self.ints(_END), self.ints(2), self.ints(count)
-        return [self("Slice", x, self.ints(k), end, axis, step) for k in range(count)]
+    def plane(self, x: str, index: str, count: str) -> str:
+        """Of a sequence whose last axis interleaves `count` planes."""
+        return self("Slice", x, index, self.ints(_END), self.ints(2), count)
 
     def halves(self, x: str, axis: int) -> Values:
         return self.many(2, "Split", x, axis=axis, num_outputs=2)

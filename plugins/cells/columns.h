@@ -14,7 +14,8 @@
 // A cell with kLinear has a drive that composes (`then`, `identity`), so time can be split. One
 // with kSums > 0 adds to `sums` in emit; the schedule totals each over time and batch into
 // total(k, column), in a fixed order. One with kPackable interleaves no planes, so a GPU thread
-// can load several units at once.
+// can load several units at once. One with kMemoryBound does too little arithmetic to hide its
+// loads.
 #pragma once
 
 #include "cells/math.h"
@@ -112,7 +113,7 @@ struct Rows {
 
 // What every column cell starts from: its extent, its order in time, and its padding.
 struct Columns {
-    static constexpr bool kLinear = false, kPackable = false;
+    static constexpr bool kLinear = false, kPackable = false, kMemoryBound = false;
     static constexpr int kSums = 0;
 
     int directions;
@@ -131,8 +132,10 @@ struct Columns {
                          against_time),
           pad(call, "pad") {}
 
+    TRTRNN_INLINE bool descends(int direction) const { return first_descends != (direction == 1); }
+
     TRTRNN_INLINE int64_t time(int64_t step, int direction) const {
-        return first_descends != (direction == 1) ? steps - 1 - step : step;
+        return descends(direction) ? steps - 1 - step : step;
     }
 
     // Left as the integer that was loaded, so that a GPU does not wait for it here.

@@ -57,6 +57,8 @@ struct NoConstants {};
 
 template <class T>
 struct ForgetMultForward : LeakyColumns<T> {
+    static constexpr bool kMemoryBound = true;
+
     Sequence<const T> x, f;
     Sequence<T> h;
 
@@ -104,6 +106,8 @@ struct ForgetMultForward : LeakyColumns<T> {
 
 template <class T>
 struct ForgetMultBackward : LeakyColumns<T> {
+    static constexpr bool kMemoryBound = true;
+
     Sequence<const T> x, f, d_h;
     Sequence<T> d_x, d_f;
 

@@ -47,6 +47,11 @@ struct Tiling {
     TRTRNN_INLINE int64_t first_block(int64_t row) const { return spread(row, sizes, nullptr); }
     TRTRNN_INLINE int64_t block_distance(int64_t n) const { return spread(n, reps, sizes); }
 
+    // How many rows from this one on have their blocks side by side.
+    int64_t neighbours(int64_t row) const {
+        return outer == 0 ? 1 : sizes[outer - 1] - row % sizes[outer - 1];
+    }
+
     // Calls visit(offset, count) for each stretch of neighbouring copies of a row, among its
     // copies from `begin` to `end`. The offset is in elements of the tiled tensor.
     template <class Visit>

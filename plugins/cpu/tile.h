@@ -44,54 +44,77 @@ void run(const TileForward<T>& tile, const Call& call) {
 // sums[i] += from[i + k * stride], for i < length and k < kCount.
 template <int kCount, class S, class In>
 TRTRNN_INLINE void add_pieces(S* sums, const In* from, int64_t length, int64_t stride) {
+    // The next pieces, or the next page: the hardware prefetcher stops at each page's end.
+    const int64_t ahead = std::max<int64_t>(kCount * stride, 4096 / sizeof(In));
     const auto add = [&](auto lanes, int64_t i) {
         Vec<S> sum = lanes.load(from + i);
         TRTRNN_UNROLL
         for (int k = 1; k < kCount; ++k) sum = sum + lanes.load(from + i + k * stride);
+        TRTRNN_UNROLL
+        for (int k = 0; k < kCount; ++k) __builtin_prefetch(from + i + k * stride + ahead);
         store(sums + i, load(sums + i) + sum);
     };
     for_vectors<S>(0, length, add);
 }
 
+// Sums one part's copies of `rows` neighbouring rows, over `length` elements from `first`.
 template <class In, class Out>
-TRTRNN_FLATTEN void sum_strip(const TileSum<In, Out>& tile, int64_t part, int64_t row,
-                              int64_t first, int64_t length) {
+struct Strips {
     using S = State<In>;
-    constexpr int64_t N = Vec<S>::kLanes;
+    static constexpr int64_t N = Vec<S>::kLanes, kSize = kTileStripBytes / sizeof(S);
+
+    const TileSum<In, Out>& tile;
     // Short rows would waste lanes, so N neighbouring copies are summed as one and folded last.
-    const int64_t group = tile.run < 4 * N && tile.run % N != 0 ? N : 1, stride = group * tile.run;
-    S sums[kTileStripBytes / sizeof(S)];
-    std::fill_n(sums, divide_up(group * length, N) * N, S(0));
+    const int64_t group = tile.run < 4 * N && tile.run % N != 0 ? N : 1;
+    const int64_t pitch = divide_up(group * std::min(tile.run, kSize), N) * N;
 
-    const int64_t begin = share(tile.copies, tile.parts, part);
-    const int64_t end = share(tile.copies, tile.parts, part + 1);
-    tile.for_copies(row, begin, end, [&](int64_t offset, int64_t count) {
-        const In* from = tile.tiled + offset + first;
-        for (; count >= 4 * group; count -= 4 * group, from += 4 * stride)
-            add_pieces<4>(sums, from, group * length, stride);
-        for (; count > 0; count -= group, from += stride)
-            add_pieces<1>(sums, from, std::min(count, group) * length, 0);
-    });
-    for (int64_t copy = 1; copy < std::min(group, tile.repeats); ++copy)
-        for (int64_t i = 0; i < length; ++i) sums[i] += sums[copy * length + i];
+    TRTRNN_FLATTEN void sum(int64_t part, int64_t row, int64_t rows, int64_t first,
+                            int64_t length) const {
+        S sums[kSize];
+        std::fill_n(sums, rows * pitch, S(0));
+        const int64_t stride = group * tile.run, block = tile.repeats * tile.run;
+        const int64_t begin = share(tile.copies, tile.parts, part);
+        const int64_t end = share(tile.copies, tile.parts, part + 1);
+        tile.for_copies(row, begin, end, [&](int64_t offset, int64_t count) {
+            for (int64_t r = 0; r < rows; ++r) {
+                const In* from = tile.tiled + offset + r * block + first;
+                int64_t left = count;
+                for (; left >= 4 * group; left -= 4 * group, from += 4 * stride)
+                    add_pieces<4>(sums + r * pitch, from, group * length, stride);
+                for (; left > 0; left -= group, from += stride)
+                    add_pieces<1>(sums + r * pitch, from, std::min(left, group) * length, stride);
+            }
+        });
+        for (int64_t r = 0; r < rows; ++r) {
+            S* const line = sums + r * pitch;
+            for (int64_t copy = 1; copy < std::min(group, tile.repeats); ++copy)
+                for (int64_t i = 0; i < length; ++i) line[i] += line[copy * length + i];
+            Out* const to = tile.sums + (part * tile.rows + row + r) * tile.run + first;
+            for_vectors<S>(0, length,
+                           [&](auto lanes, int64_t i) { lanes.store(to + i, load(line + i)); });
+        }
+    }
 
-    Out* const to = tile.sums + (part * tile.rows + row) * tile.run + first;
-    for_vectors<S>(0, length, [&](auto lanes, int64_t i) { lanes.store(to + i, load(sums + i)); });
-}
+    void run(const Call& call) const {
+        const int64_t strips = divide_up(tile.run, kSize),
+                      elements = tile.rows * tile.run * tile.copies;
+        for_shares(
+            call, tile.parts * tile.rows * strips, elements, [&](int64_t begin, int64_t end) {
+                // Short rows go several at a time, which makes the reads long and sequential.
+                for (int64_t i = begin, rows; i < end; i += rows) {
+                    const int64_t line = i / strips, row = line % tile.rows,
+                                  first = i % strips * kSize;
+                    rows = std::min({tile.neighbours(row), kSize / pitch, end - i});
+                    sum(line / tile.rows, row, rows, first, std::min(kSize, tile.run - first));
+                }
+            });
+    }
+};
 
 template <class T>
 void run(const TileBackward<T>& backward, const Call& call) {
-    constexpr int64_t kStrip = kTileStripBytes / sizeof(State<T>);
-    backward.for_passes(call, [&](const auto& tile) {
-        const int64_t strips = divide_up(tile.run, kStrip);
-        for_shares(call, tile.parts * tile.rows * strips, tile.rows * tile.run * tile.copies,
-                   [&](int64_t begin, int64_t end) {
-                       for (int64_t i = begin; i < end; ++i) {
-                           const int64_t line = i / strips, first = i % strips * kStrip;
-                           sum_strip(tile, line / tile.rows, line % tile.rows, first,
-                                     std::min(kStrip, tile.run - first));
-                       }
-                   });
+    backward.for_passes(call, [&]<class In, class Out>(const TileSum<In, Out>& tile) {
+        Strips<In, Out>{tile}.run(call);
     });
 }
 

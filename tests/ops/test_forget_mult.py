@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.cases import FORGET_MULT_OPTIONS, forget_mult_arguments, qrnn_arguments
-from tests.support.compare import assert_close, converted, results_and_gradients
+from tests.support.compare import assert_close, assert_same_bits, converted, results_and_gradients
 from trtrnn.ops import forget_mult, qrnn
 
 
@@ -39,6 +39,17 @@ def test_a_gate_of_one_forgets_a_huge_state_exactly(backend):
     assert torch.equal(forget_mult(x, f)[1::2], x[1::2])
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("slow", [slice(0), slice(None), slice(700, 1300)], ids=str)
+def test_sharing_time_between_threads_changes_no_bit(any_thread_count, reverse, slow):
+    """Where gates are tiny, a thread's guess of its starting state is wrong."""
+    arguments = forget_mult_arguments(2000, 2, 21, reverse=reverse)
+    arguments["f"][slow, 1, 20] *= 1e-3
+    found = results_and_gradients(forget_mult, arguments)
+    torch.set_num_threads(1)
+    assert_same_bits(found, results_and_gradients(forget_mult, arguments))
+
+
 def sequential_float64(x, f):
     """h, and the gradients of its sum. NumPy, since 100,000 steps of autograd take minutes."""
     x, f = x.double().numpy(), f.double().numpy()
@@ -56,7 +67,7 @@ def sequential_float64(x, f):
 
 @pytest.fixture(scope="module")
 def long_sequence():
-    """Columns: uniform gates; random gates near 1e-4; and 1e-4 throughout, where rounding is biased."""
+    """Columns of uniform gates, of gates near 1e-4, and of 1e-4 itself, which biases rounding."""
     random = torch.Generator().manual_seed(0)
     x, f = (
         torch.randn(100_000, 1, 4, generator=random) + 1,

@@ -33,7 +33,8 @@ class _Projection(nn.Module):
 class QRNN(nn.Module):
     """A stack of quasi-recurrent layers.
 
-        z, f, o = linear(window)        c = forget_mult(tanh(z), sigmoid(f))        h = sigmoid(o) * c
+        z, f, o = linear(window)
+        c = forget_mult(tanh(z), sigmoid(f))        h = sigmoid(o) * c
 
     Args:
         window: 1, or 2 for [x[t], x[t - 1]]; in reverse, [x[t], x[t + 1]].
@@ -140,7 +141,8 @@ class QRNN(nn.Module):
             pad = padding_mask(lengths, steps, x.device)
             x = zero_padding(x, pad.T if self.batch_first else pad)
 
-        finals, last_inputs = [], []
+        finals: list[Tensor] = []
+        last_inputs: list[Tensor] = []
         for i, projections in enumerate(self._projections()):
             if i > 0:
                 x = nn.functional.dropout(x, self.dropout, self.training)
@@ -176,7 +178,8 @@ class QRNN(nn.Module):
         sizes = [layer[0].input_size for layer in self._projections() if layer[0].window == 2]
         if state is None:
             return None, [None] * len(sizes)
-        c, *inputs = state if isinstance(state, tuple | list) and state else [state]
+        parts: Sequence[Any] = state if isinstance(state, tuple | list) and state else [state]
+        c, *inputs = parts
         if len(inputs) not in (0, len(sizes)):
             raise ValueError(
                 f"QRNN: state must be c, or c and {len(sizes)} previous inputs, got {len(inputs)}"

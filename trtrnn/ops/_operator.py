@@ -54,7 +54,7 @@ class Operator:
         ctx.mark_non_differentiable(*output[self._output_count :])
         ctx.set_materialize_grads(False)
 
-    def _gradients(self, ctx: Any, d_outputs: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    def _gradients(self, ctx: Any, *d_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         wanted = [
             name

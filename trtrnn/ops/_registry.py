@@ -13,22 +13,26 @@ from trtrnn.ops._launch import LAUNCHERS, TORCH_TYPES, Inputs, core_type, launch
 _LIBRARY = torch.library.Library("trtrnn", "DEF")
 
 
-def define(op: Op, fake: Callable[..., list[Tensor]] | None = None) -> Any:
+def define(op: Op, fake: Callable[..., Tensor] | None = None) -> Any:
     """Register SruBackward as torch.ops.trtrnn.sru_backward, and so on."""
     name = re.sub(r"(?<!^)(?=[A-Z])", "_", op.name).lower()
     parameters = [f"Tensor? {port.name}" for port in op.inputs]
     parameters += [f"{'SymInt[]' if spec.is_list else 'int'} {spec.name}" for spec in op.attributes]
-    _LIBRARY.define(f"{name}({', '.join(parameters)}) -> Tensor[]")
+    # Returning Tensor[] would send every call with autograd through pytree.
+    _LIBRARY.define(
+        f"{name}({', '.join(parameters)}) -> ({', '.join(['Tensor'] * len(op.outputs))})"
+    )
 
-    def real(*arguments: Any) -> list[Tensor]:
-        return launch(op.name, *split_arguments(op, arguments))
+    def real(*arguments: Any) -> Tensor | tuple[Tensor, ...]:
+        outputs = launch(op.name, *split_arguments(op, arguments))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    def by_the_rules(*arguments: Any) -> list[Tensor]:
+    def by_the_rules(*arguments: Any) -> tuple[Tensor, ...]:
         inputs, attributes = split_arguments(op, arguments)
-        return [
+        return tuple(
             arguments[0].new_empty(shape, dtype=dtype)
             for dtype, shape in _outputs(op, inputs, attributes)
-        ]
+        )
 
     for device in LAUNCHERS:
         _LIBRARY.impl(name, real, device.upper())

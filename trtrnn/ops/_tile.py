@@ -1,5 +1,6 @@
 """Tile. It and the sum of its copies are each other's gradient, so all derivatives are native."""
 
+import contextlib
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -21,20 +22,26 @@ def _tiled_shape(x: Tensor, reps: Sequence[int]) -> list[int]:
 
 
 # The table's shape rules need the repeats as numbers; under torch.compile they may be symbols.
-_COPY = define(_NODE, fake=lambda x, reps: [x.new_empty(_tiled_shape(x, reps))])
-_SUM = define(core().ops["TileBackward"], fake=lambda x, d_y, reps: [x.new_empty(x.shape)])
+_COPY = define(_NODE, fake=lambda x, reps: x.new_empty(_tiled_shape(x, reps)))
+_SUM = define(core().ops["TileBackward"], fake=lambda x, d_y, reps: x.new_empty(x.shape))
 
 
-def _remember(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+def _remember(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     ctx.shape, ctx.reps = inputs[0].shape, inputs[-1]
 
 
-def _copy_gradient(ctx: Any, d_outputs: Sequence[Tensor]) -> tuple[Tensor, None]:
-    return _SUM(d_outputs[0].new_empty(ctx.shape), d_outputs[0], ctx.reps)[0], None
+def _copy_gradient(ctx: Any, d_y: Tensor) -> tuple[Tensor, None]:
+    # Unless this pass is itself differentiated, _SUM's autograd wrapper would only cost 20 µs.
+    with (
+        contextlib.nullcontext()
+        if torch.is_grad_enabled()
+        else torch._C._AutoDispatchBelowAutograd()
+    ):
+        return _SUM(d_y.new_empty(ctx.shape), d_y, ctx.reps), None
 
 
-def _sum_gradient(ctx: Any, d_outputs: Sequence[Tensor]) -> tuple[None, Tensor, None]:
-    return None, _COPY(d_outputs[0], ctx.reps)[0], None
+def _sum_gradient(ctx: Any, d_sum: Tensor) -> tuple[None, Tensor, None]:
+    return None, _COPY(d_sum, ctx.reps), None
 
 
 torch.library.register_autograd(_COPY, _copy_gradient, setup_context=_remember)
@@ -48,7 +55,7 @@ def checked_reps(caller: str, reps: Sequence[int]) -> list[int]:
         raise TypeError(f"{caller}: reps must be a sequence of integers, got {reps!r}") from None
     if any(count < 0 for count in counts):
         raise ValueError(f"{caller}: reps must not be negative, got {tuple(counts)}")
-    return counts  # type: ignore[return-value]
+    return counts
 
 
 def tile(x: Tensor, reps: Sequence[int]) -> Tensor:
@@ -75,7 +82,7 @@ def tile(x: Tensor, reps: Sequence[int]) -> Tensor:
     fits = 0 < x.dim() <= MAX_RANK
     if not fits:
         x, reps = _merged(x, reps)
-    y: Tensor = (emit_node(_NODE, (x, reps)) if exporting else _COPY(x, reps))[0]
+    y: Tensor = emit_node(_NODE, (x, reps))[0] if exporting else _COPY(x, reps)
     return y if fits else y.view(shape)
 
 
