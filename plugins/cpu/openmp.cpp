@@ -14,7 +14,8 @@ bool forked = false;
 
 extern "C" TRTRNN_API int32_t trtrnn_openmp_for(void*, int32_t threads, trtrnn_task task,
                                                 void* closure, size_t count) {
-#pragma omp parallel for schedule(dynamic) num_threads(threads) if (!forked)
+    // Static, so that a task meets the data that its thread left in the cache at the last call.
+#pragma omp parallel for schedule(static) num_threads(threads) if (!forked)
     for (size_t i = 0; i < count; ++i) task(closure, i);
     return 0;
 }

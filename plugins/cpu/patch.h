@@ -9,8 +9,9 @@
 namespace trtrnn::cpu {
 inline namespace TRTRNN_LEVEL {
 
-// What a task keeps for its columns. Larger patches stream better; this much stays in L1.
-constexpr int64_t kPatchBytes = 24 << 10;
+// What a task keeps for its columns, on its stack. The first size stays in L1. A cell that memory
+// bounds gains more from longer runs of addresses than it loses by going to L2.
+constexpr int64_t kPatchBytes = 24 << 10, kMemoryBoundPatchBytes = 64 << 10;
 
 struct Extent {
     int direction;
@@ -33,7 +34,8 @@ private:
     };
 
 public:
-    static constexpr int64_t kMaxVectors = kPatchBytes / sizeof(Slot);
+    static constexpr int64_t kMaxVectors =
+        (Cell::kMemoryBound ? kMemoryBoundPatchBytes : kPatchBytes) / sizeof(Slot);
 
     Patch(const Cell& cell, Extent extent) : cell_(cell), extent_(extent) {
         across([&](auto lanes, Site site, Slot& slot) {
