@@ -27,6 +27,7 @@ format: .venv/.requirements
 
 bench: install
 	$(BIN)/python -m tests.benchmarks $(ARGS)
+	$(BIN)/python -m tests.benchmarks.memory
 
 install: .venv/.installed
 

@@ -48,3 +48,11 @@ def test_the_digit_classifier_learns_and_its_file_matches(tmp_path):
     assert result.returncode == 0, result.stderr
     assert [float(a) > 0.9 for a in re.findall(r"accuracy ([\d.]+)", result.stdout)] == [True, True]
     assert float(re.search(r"norm of (\S+)", result.stdout)[1]) > 0.1
+
+
+def test_the_streamed_denoiser_learns_and_equals_the_whole_sequence(tmp_path):
+    result = run_sample("streaming_lstm.py", "--steps", "100", "--output", tmp_path)
+    assert result.returncode == 0, result.stderr
+    before, after = map(float, re.search(r"(\S+) before, (\S+) after", result.stdout).groups())
+    assert after < before / 3
+    assert float(re.search(r"whole sequence by (\S+)", result.stdout)[1]) < 1e-5

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-from onnx import TensorProto
-
 from trtrnn.export.onnx._function import Builder, Values
 
 
@@ -17,7 +15,7 @@ def _walk(
     """
     lead = sequences[0]
     state = g("Expand", c0, g("Concat", g.size(lead, 1), g.size(lead, 2), axis=0))
-    holds = _over_time(g, padded, lead)
+    holds = g.over_time(padded, lead)
 
     def step(c: str, hold: str, *now: str) -> Values:
         after = g("Where", hold, c, advance(c, *now))
@@ -27,7 +25,9 @@ def _walk(
         return g.scan(step, [state], [holds, *sequences], reverse=reverse)
 
     def both() -> Values:
-        first, second = zip(g.halves(state, -1), *(g.halves(x, -1) for x in sequences), strict=True)
+        first, second = zip(
+            g.split(state, 2, axis=-1), *(g.split(x, 2, axis=-1) for x in sequences), strict=True
+        )
         pairs = zip(scan(*first, reverse=False), scan(*second, reverse=True), strict=True)
         return [g("Concat", *pair, axis=-1) for pair in pairs]
 
@@ -43,19 +43,6 @@ def _walk(
     )
 
 
-def _over_time(g: Builder, x: str, lead: str) -> str:
-    return g("Expand", x, g("Concat", g.size(lead, 0), g.ints(1, 1), axis=0))
-
-
-def _padded(g: Builder, pad: str) -> str:
-    return g("Unsqueeze", g("Cast", pad, to=TensorProto.BOOL), g.ints(2))
-
-
-def _blend(g: Builder, share: str, chosen: str, other: str) -> str:
-    """share * chosen + (1 - share) * other"""
-    return g("Add", other, g("Mul", share, g("Sub", chosen, other)))
-
-
 def sru(
     g: Builder,
     *,
@@ -69,7 +56,7 @@ def sru(
     scale: str,
     dropout_mask: str,
 ) -> Values:
-    wide, zero, padded = g("CastLike", u, v), g.number(0, like=v), _padded(g, pad)
+    wide, zero, padded = g("CastLike", u, v), g.number(0, like=v), g.padded(pad)
     # TensorRT checks idle branches too, so no branch may assume a number of planes.
     planes = g("Add", g.ints(3), g("Div", g.attribute("skip"), g.ints(2)))
     u0, u1, u2 = (g.plane(wide, g.ints(k), planes) for k in range(3))
@@ -79,8 +66,8 @@ def sru(
         lambda: [g("Mul", g("CastLike", x, v), scale)],
         lambda: [g.plane(wide, g("Sub", planes, g.ints(1)), planes)],
     )
-    b_f, b_r = g.halves(bias, 0)
-    vs = g.halves(g("Unsqueeze", v, g.ints(0, 1)), 2)
+    b_f, b_r = g.split(bias, 2, axis=0)
+    vs = g.split(g("Unsqueeze", v, g.ints(0, 1)), 2, axis=2)
 
     def with_v_step() -> Values:
         extras = (g.plane(g("CastLike", v_step, v), g.ints(k), g.ints(2)) for k in range(2))
@@ -92,14 +79,14 @@ def sru(
         return g("Sigmoid", g("Add", g("Mul", weight, c), offset))
 
     def advance(c: str, candidate: str, weight: str, offset: str) -> str:
-        return _blend(g, gate(weight, c, offset), c, candidate)
+        return g.blend(gate(weight, c, offset), c, candidate)
 
-    c, before, after = _walk(g, advance, c0, [u0, _over_time(g, v_f, u), g("Add", u1, b_f)], padded)
+    c, before, after = _walk(g, advance, c0, [u0, g.over_time(v_f, u), g("Add", u1, b_f)], padded)
     [squashed] = g.choose(
         "activation", lambda: [after], lambda: [g("Tanh", after)], lambda: [g("Relu", after)]
     )
     r = g("Mul", dropout_mask, gate(v_r, before, g("Add", u2, b_r)))
-    return g("CastLike", g("Where", padded, zero, _blend(g, r, squashed, s)), u), c
+    return g("CastLike", g("Where", padded, zero, g.blend(r, squashed, s)), u), c
 
 
 def _time_major(g: Builder, *sequences: str) -> Values:
@@ -121,32 +108,30 @@ def _pool(g: Builder, x: str, f: str, c0: str, padded: str) -> Values:
 
 
 def forget_mult(g: Builder, *, x: str, f: str, h0: str, pad: str) -> Values:
-    padded = _padded(g, pad)
+    padded = g.padded(pad)
     wide_x, wide_f = _time_major(g, g("CastLike", x, h0), g("CastLike", f, h0))
     h, state = _pool(g, wide_x, wide_f, h0, padded)
     return g("CastLike", *_time_major(g, g("Where", padded, g.number(0, like=h0), h)), x), state
 
 
 def qrnn(g: Builder, *, gates: str, bias: str, c0: str, pad: str, forget_scale: str) -> Values:
-    padded = _padded(g, pad)
+    padded = g.padded(pad)
     summed, scale = _time_major(g, g("Add", g("CastLike", gates, bias), bias), forget_scale)
 
-    def split(count: int) -> Values:
-        def one(x: str) -> Values:
-            return g.many(count, "Split", x, axis=2, num_outputs=count)
+    # Sizes are computed rather than branched on, since an idle branch's shapes must be valid too.
+    width, hidden = g.size(c0, 1), g("Unsqueeze", g.attribute("hidden_size"), g.ints(0))
+    count = g("Div", g.size(bias, 0), width)
+    leading = g("Concat", g.size(summed, 0), g.size(summed, 1), axis=0)
+    layout = g("Concat", leading, g("Div", width, hidden), count, hidden, axis=0)
+    stacked = g("Reshape", summed, layout, allowzero=1)
 
-        def both() -> Values:
-            pairs = zip(*map(one, g.halves(summed, 2)), strict=True)
-            return [g("Concat", *pair, axis=2) for pair in pairs]
+    def gate(index: str) -> str:
+        chosen = g("Gather", stacked, index, axis=3)
+        return g("Reshape", chosen, g("Concat", leading, width, axis=0), allowzero=1)
 
-        return g.choose("direction", lambda: one(summed), lambda: one(summed), both)
-
-    def with_output_gate() -> Values:
-        z, f, o = split(3)
-        return z, f, g("Sigmoid", o)
-
+    z, f = gate(g.ints(0)), gate(g.ints(1))
     one = g("Unsqueeze", g.number(1, like=bias), g.ints(0, 1, 2))
-    z, f, o = g.choose("output_gate", lambda: (*split(2), one), with_output_gate)
+    [o] = g.choose("output_gate", lambda: [one], lambda: [g("Sigmoid", gate(g.ints(-1)))])
     c, state = _pool(g, g("Tanh", z), g("Mul", scale, g("Sigmoid", f)), c0, padded)
     h = g("Where", padded, g.number(0, like=bias), g("Mul", o, c))
     return g("CastLike", *_time_major(g, h), gates), state

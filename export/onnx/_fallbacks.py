@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import onnx
 
-from trtrnn.export.onnx import _columns
+from trtrnn.export.onnx import _columns, _dense
 from trtrnn.export.onnx._function import Builder, Values, make_function
 from trtrnn.export.onnx._model import custom_nodes
 from trtrnn.native import core
@@ -19,6 +19,9 @@ FALLBACKS: dict[str, Callable[..., Values]] = {
     "ForgetMultRecurrence": _columns.forget_mult,
     "QrnnRecurrence": _columns.qrnn,
     "TileCopies": _tile,
+    "LstmRecurrence": _dense.lstm,
+    "GruRecurrence": _dense.gru,
+    "ElmanRecurrence": _dense.elman,
 }
 
 

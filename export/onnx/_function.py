@@ -54,8 +54,20 @@ class Builder:
         """Of a sequence whose last axis interleaves `count` planes."""
         return self("Slice", x, index, self.ints(_END), self.ints(2), count)
 
-    def halves(self, x: str, axis: int) -> Values:
-        return self.many(2, "Split", x, axis=axis, num_outputs=2)
+    def split(self, x: str, count: int, *, axis: int) -> Values:
+        return self.many(count, "Split", x, axis=axis, num_outputs=count)
+
+    def blend(self, share: str, chosen: str, other: str) -> str:
+        """share * chosen + (1 - share) * other"""
+        return self("Add", other, self("Mul", share, self("Sub", chosen, other)))
+
+    def padded(self, pad: str) -> str:
+        """The mask as booleans, with a third axis."""
+        return self("Unsqueeze", self("Cast", pad, to=onnx.TensorProto.BOOL), self.ints(2))
+
+    def over_time(self, x: str, lead: str) -> str:
+        """Broadcast to as many steps as `lead` has."""
+        return self("Expand", x, self("Concat", self.size(lead, 0), self.ints(1, 1), axis=0))
 
     def branch(self, condition: str, then: Branch, otherwise: Branch) -> Values:
         first, second = self._subgraph(then), self._subgraph(otherwise)

@@ -7,7 +7,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from trtrnn.export._runner import UNNAMED, InputSpec, Shape, fits, shape_text
-from trtrnn.native import DOMAIN, DOMAIN_VERSION, Attributes, Op, core
+from trtrnn.native import DOMAIN, DOMAIN_VERSION, Attributes, DType, Op, core
 
 
 def read_graph(path: Path) -> onnx.ModelProto:
@@ -80,10 +80,11 @@ def check_nodes(model: onnx.ModelProto) -> None:
                 f"the file uses version {opset.version} of {DOMAIN}, and this trtrnn knows version "
                 f"{DOMAIN_VERSION}. Upgrade trtrnn."
             )
-    shapes = declared_shapes(model)
+    shapes, types = declared_shapes(model), _declared_types(model)
     for node in custom_nodes(model):
         try:
             _check_node(node, shapes)
+            _check_types(node, types)
         except ValueError as error:
             raise ValueError(f"node {node.name!r}: {error}") from None
 
@@ -109,3 +110,23 @@ def _check_node(node: onnx.NodeProto, shapes: Mapping[str, Shape]) -> None:
                 f"{op.name}: by the attributes, {port.name} must be {shape_text(wanted)}, "
                 f"got {shape_text(shapes[name])}"
             )
+
+
+def _declared_types(model: onnx.ModelProto) -> dict[str, int]:
+    graph = model.graph
+    values = (*graph.input, *graph.value_info, *graph.output)
+    types = {value.name: value.type.tensor_type.elem_type for value in values}
+    return types | {tensor.name: tensor.data_type for tensor in graph.initializer}
+
+
+def _check_types(node: onnx.NodeProto, types: Mapping[str, int]) -> None:
+    op, first = core().nodes[node.op_type], types.get(node.input[0])
+    if not first:
+        return
+    text = onnx.TensorProto.DataType.Name
+    floats = [dtype for dtype in DType if dtype != DType.INT32]
+    for name, port in zip(node.input, op.inputs, strict=True):
+        allowed = floats if port is op.inputs[0] else [op.dtype_of(port, first)]
+        if types.get(name) and types[name] not in allowed:
+            expected = " or ".join(map(text, allowed))
+            raise ValueError(f"{op.name}: {port.name} must be {expected}, got {text(types[name])}")

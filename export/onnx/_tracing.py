@@ -9,6 +9,7 @@ from typing import Any
 
 import onnx
 import torch
+from onnxscript import ir
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
@@ -40,14 +41,14 @@ def trace(
         with _quiet():
             program = torch.onnx.export(
                 model,
-                example,
-                input_names=input_names,
-                output_names=output_names,
+                # A dict that ends the arguments is taken for the keyword arguments.
+                (*example, {}) if example and isinstance(example[-1], dict) else example,
                 dynamic_shapes=axes.dynamic_shapes(model, example),
                 verbose=False,
             )
     assert program is not None
     assert program.exported_program is not None
+    _name_values(program.model.graph, input_names or (), output_names or ())
     proto: onnx.ModelProto = program.model_proto
     _write_frozen_axes(proto, program.exported_program)
     return proto
@@ -79,6 +80,24 @@ def _check_names(
         raise ValueError(
             f"input_names and output_names must be distinct and not empty, got {given}"
         )
+
+
+def _name_values(graph: ir.Graph, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    """The exporter would give these names even where an inner value has one of them already."""
+    wanted = dict(zip(graph.inputs, inputs, strict=False)) | dict(
+        zip(graph.outputs, outputs, strict=False)
+    )
+    made = (value for node in graph.all_nodes() for value in node.outputs)
+    values = dict.fromkeys([*graph.inputs, *graph.initializers.values(), *made])
+    taken = {value.name for value in values} | set(wanted.values())
+    for value in values:
+        if value not in wanted and value.name in wanted.values():
+            value.name = next(
+                name for n in itertools.count(1) if (name := f"{value.name}_{n}") not in taken
+            )
+            taken.add(value.name)
+    for value, name in wanted.items():
+        value.name = name
 
 
 def _grow_unit_axes(model: nn.Module, example: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -84,6 +84,8 @@ def _refuse_float64(model: onnx.ModelProto) -> None:
 
 def _checked_ranges(inputs: Sequence[InputSpec], shapes: Ranges) -> Ranges:
     names = [spec.name for spec in inputs]
+    if not isinstance(shapes, Mapping):
+        raise TypeError(f"shapes must be a dict by input name, got {type(shapes).__name__}")
     for name in shapes:
         if name not in names:
             raise ValueError(f"the keys of shapes must be among the inputs {names}, got {name!r}")

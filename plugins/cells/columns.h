@@ -123,10 +123,13 @@ struct Columns {
 
     // `whole` is a sequence of one plane that does not broadcast. A gradient runs `against_time`.
     Columns(const Call& call, const char* whole, bool against_time)
+        : Columns(call, whole, call.shape_of(whole).shape[2], against_time) {}
+
+    Columns(const Call& call, const char* whole, int64_t columns, bool against_time)
         : directions(direction_count(call)),
           steps(call.size(whole, "time")),
           batch(call.size(whole, "batch")),
-          width(call.shape_of(whole).shape[2]),
+          width(columns),
           hidden(width / directions),
           first_descends((Direction(call.attribute("direction")) == Direction::reverse) !=
                          against_time),
@@ -143,6 +146,9 @@ struct Columns {
         return pad.data ? *pad.at(t, {row, 0, 0}) : 0;
     }
 };
+
+template <class R>
+struct NoConstants {};
 
 // The drive carried -> gain * carried + offset.
 template <class R>

@@ -52,9 +52,6 @@ struct LeakyColumns : Columns {
     }
 };
 
-template <class R>
-struct NoConstants {};
-
 template <class T>
 struct ForgetMultForward : LeakyColumns<T> {
     static constexpr bool kMemoryBound = true;

@@ -5,10 +5,12 @@
 #if defined(__CUDACC__)
 #define TRTRNN_INLINE __device__ __forceinline__
 #define TRTRNN_UNROLL _Pragma("unroll")
+#define TRTRNN_KEEP_LOOP _Pragma("unroll 1")
 #elif defined(TRTRNN_QUICK_BUILD)  // for tests, where compiling takes longer than running
 #define TRTRNN_INLINE inline
 #define TRTRNN_FLATTEN
 #define TRTRNN_UNROLL
+#define TRTRNN_KEEP_LOOP
 #else
 #define TRTRNN_INLINE inline __attribute__((always_inline))
 #define TRTRNN_FLATTEN __attribute__((flatten))

@@ -71,6 +71,20 @@ trtrnn_status trtrnn_run(const trtrnn_problem* problem, void* const* data, void*
     });
 }
 
+trtrnn_status trtrnn_prepare(const trtrnn_problem* problem, void* const* data, void* prepared,
+                             size_t* bytes, trtrnn_error* error) {
+    return guarded(problem ? &problem->node : nullptr, error, [&] {
+        require(bytes != nullptr, "bytes is null");
+        const Call call(*problem, data, prepared);
+        const Op& op = table_entry(&call.op());
+        const size_t needed = op.prepared_bytes(call);
+        require(!prepared || *bytes >= needed, "prepared must have ", needed, " bytes, got ",
+                *bytes);
+        if (prepared && needed > 0) op.run(call);
+        *bytes = needed;
+    });
+}
+
 const char* trtrnn_cpu_level(void) {
     try {
         return name_of(cpu_level());

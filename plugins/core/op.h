@@ -47,6 +47,7 @@ inline size_t no_workspace(const Plan&) { return 0; }
 struct Op : trtrnn_op {
     void (*shapes)(Rules&);
     size_t (*workspace)(const Plan&);
+    size_t (*prepared_bytes)(const Plan&);
     void (*run)(const Call&);
 };
 
@@ -58,15 +59,19 @@ struct OpSpec {
     void (*shapes)(Rules&);
     size_t (*workspace)(const Plan&) = no_workspace;
     void (*run)(const Call&);
+    // `run` gets a call with `preparing` set if, and only if, this gives a size above 0.
+    size_t (*prepared_bytes)(const Plan&) = no_workspace;
+    uint32_t prepared_inputs = 0;
 };
 
 consteval Op make_op(const OpSpec& spec) {
     if (spec.inputs.size() + spec.outputs.size() > kMaxPorts) throw "raise kMaxPorts";
     return {{spec.name, spec.is_node, int(spec.inputs.size()), int(spec.outputs.size()),
              int(spec.attributes.size()), spec.inputs.data(), spec.outputs.data(),
-             spec.attributes.data()},
+             spec.attributes.data(), spec.prepared_inputs},
             spec.shapes,
             spec.workspace,
+            spec.prepared_bytes,
             spec.run};
 }
 

@@ -168,9 +168,22 @@ int64_t Plan::size(const trtrnn_axis& axis) const {
 Call::Call(const trtrnn_problem& problem, void* const* data, void* scratch, size_t scratch_bytes,
            const trtrnn_executor& where)
     : Plan(problem), workspace(scratch), executor(where) {
+    bind(data, ~0u);
+    const size_t needed = table_entry(&op()).workspace(*this);
+    const size_t given = scratch ? scratch_bytes : 0;
+    require(given >= needed, "the workspace must have ", needed, " bytes, got ", given);
+    require(needed == 0 || is_aligned(scratch, 16), "the workspace must be aligned to 16 bytes");
+}
+
+Call::Call(const trtrnn_problem& problem, void* const* data, void* prepared)
+    : Plan(problem), preparing(prepared) {
+    bind(data, op().prepared_inputs);
+}
+
+void Call::bind(void* const* data, uint32_t ports) {
     require(data != nullptr, "data is null");
     for (int i = 0; i < port_count(op()); ++i) {
-        if (!holds_data(tensor_at(i))) continue;
+        if (!(ports >> i & 1) || !holds_data(tensor_at(i))) continue;
         const char* name = port_at(op(), i).name;
         const int64_t element = size_of(tensor_at(i).dtype);
         require(data[i] != nullptr, "the address of ", name, " is null");
@@ -178,10 +191,6 @@ Call::Call(const trtrnn_problem& problem, void* const* data, void* scratch, size
                 element);
         data_[i] = data[i];
     }
-    const size_t needed = table_entry(&op()).workspace(*this);
-    const size_t given = scratch ? scratch_bytes : 0;
-    require(given >= needed, "the workspace must have ", needed, " bytes, got ", given);
-    require(needed == 0 || is_aligned(scratch, 16), "the workspace must be aligned to 16 bytes");
 }
 
 bool Call::is_aligned_to(int64_t bytes) const {

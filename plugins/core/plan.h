@@ -35,6 +35,8 @@ class Call : public Plan {
 public:
     Call(const trtrnn_problem& problem, void* const* data, void* workspace, size_t workspace_bytes,
          const trtrnn_executor& executor);
+    // A call that only prepares the constant inputs, into `prepared`.
+    Call(const trtrnn_problem& problem, void* const* data, void* prepared);
 
     // Null if the tensor is absent or empty, or the op has no such port.
     template <class T>
@@ -46,10 +48,13 @@ public:
     // Whether every tensor but the masks starts at a multiple of `bytes`.
     bool is_aligned_to(int64_t bytes) const;
 
-    void* const workspace;
-    const trtrnn_executor executor;
+    void* const workspace = nullptr;
+    void* const preparing = nullptr;
+    const trtrnn_executor executor{};
 
 private:
+    void bind(void* const* data, uint32_t ports);
+
     std::array<void*, kMaxPorts> data_{};
 };
 

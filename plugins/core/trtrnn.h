@@ -69,6 +69,7 @@ typedef struct {
     const trtrnn_port* inputs;
     const trtrnn_port* outputs;
     const trtrnn_attribute_spec* attributes;
+    uint32_t prepared_inputs; /* bit i is set if trtrnn_prepare reads input i */
 } trtrnn_op;
 
 /* NULL past the end of the table. Indices may differ between versions; names do not. */
@@ -142,7 +143,8 @@ typedef struct {
     int32_t (*parallel_for)(void* pool, int32_t threads, trtrnn_task task, void* closure,
                             size_t count);
     void* pool;
-    int32_t threads; /* how many ways the work is worth splitting */
+    int32_t threads;      /* how many ways the work is worth splitting */
+    const void* prepared; /* from trtrnn_prepare, or NULL */
 } trtrnn_executor;
 
 /* Checks the problem again and runs it; on CUDA, enqueues it. `data` holds the address of each
@@ -150,6 +152,13 @@ typedef struct {
 TRTRNN_API trtrnn_status trtrnn_run(const trtrnn_problem* problem, void* const* data,
                                     void* workspace, size_t workspace_bytes,
                                     const trtrnn_executor* executor, trtrnn_error* error);
+
+/* Optional, for a host that knows the op's prepared_inputs to be constant: does once what each run
+ * would otherwise do with them. With `prepared` NULL it only writes the size to `bytes`, which is 0
+ * if there is nothing to gain. The result serves every run in this process with the same node,
+ * type, device and constants, from the address that it was written to. */
+TRTRNN_API trtrnn_status trtrnn_prepare(const trtrnn_problem* problem, void* const* data,
+                                        void* prepared, size_t* bytes, trtrnn_error* error);
 
 /* "avx512", "avx2" or "baseline": the best that this CPU runs, capped by the environment variable
  * TRTRNN_CPU_LEVEL as it stood at first use. NULL if the variable holds anything else. */

@@ -26,6 +26,8 @@ constexpr int64_t size_of(int32_t dtype) {
 
 constexpr int64_t divide_up(int64_t count, int64_t group) { return (count + group - 1) / group; }
 
+constexpr int64_t round_up(int64_t count, int64_t group) { return divide_up(count, group) * group; }
+
 // Where part i begins when `count` is dealt evenly into `parts`.
 constexpr int64_t share(int64_t count, int64_t parts, int64_t i) {
     return count / parts * i + (i < count % parts ? i : count % parts);

@@ -95,5 +95,20 @@ TRTRNN_INLINE std::array<V, P> interleave(const std::array<V, P>& planes) {
     }
 }
 
+// Interleaving the two halves rotates each element's index by a bit; enough of that transposes.
+template <class V, size_t N>
+TRTRNN_INLINE void transpose(std::array<V, N>& square) {
+    TRTRNN_UNROLL
+    for (size_t pass = 1; pass < N; pass *= 2) {
+        const std::array<V, N> before = square;
+        TRTRNN_UNROLL
+        for (size_t i = 0; i < N / 2; ++i) {
+            const auto pair = interleave<2, V>({before[i], before[i + N / 2]});
+            square[2 * i] = pair[0];
+            square[2 * i + 1] = pair[1];
+        }
+    }
+}
+
 }  // namespace TRTRNN_LEVEL
 }  // namespace trtrnn::cpu

@@ -3,6 +3,7 @@
 
 #include "core/op.h"
 #include "cpu/columns.h"
+#include "cpu/dense.h"
 #include "cpu/tile.h"
 
 namespace trtrnn {

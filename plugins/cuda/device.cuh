@@ -24,21 +24,57 @@ inline int device_attribute(cudaDeviceAttr attribute) {
 
 inline int multiprocessors() { return device_attribute(cudaDevAttrMultiProcessorCount); }
 
+inline cudaStream_t stream_of(const Call& call) {
+    return static_cast<cudaStream_t>(call.executor.stream);
+}
+
 struct Grid {
-    int64_t x, y = 1;
+    int64_t x, y = 1, z = 1;
 };
+
+inline cudaLaunchConfig_t configuration(Grid grid, int threads, const Call& call) {
+    require(grid.x <= INT32_MAX, "the tensors are too large for one CUDA launch");
+    cudaLaunchConfig_t config = {};
+    config.gridDim = dim3(unsigned(grid.x), unsigned(grid.y), unsigned(grid.z));
+    config.blockDim = dim3(threads);
+    config.stream = stream_of(call);
+    return config;
+}
 
 // An empty grid launches nothing.
 template <class... Parameters, class... Arguments>
 void enqueue(void (*kernel)(Parameters...), Grid grid, int threads, const Call& call,
              const Arguments&... arguments) {
     if (grid.x == 0 || grid.y == 0) return;
-    require(grid.x <= INT32_MAX, "the tensors are too large for one CUDA launch");
-    cudaLaunchConfig_t config = {};
-    config.gridDim = dim3(unsigned(grid.x), unsigned(grid.y));
-    config.blockDim = dim3(threads);
-    config.stream = static_cast<cudaStream_t>(call.executor.stream);
+    const cudaLaunchConfig_t config = configuration(grid, threads, call);
     check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+// How many blocks of this kernel can be promised to run at once.
+template <class Kernel>
+int64_t cooperative_capacity(Kernel kernel, int threads) {
+    if (!device_attribute(cudaDevAttrCooperativeLaunch)) return 0;
+    int each = 0;
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, threads, 0));
+    return int64_t(each) * multiprocessors();
+}
+
+// Returns false if the launch is refused, as it is when the process may use only part of the
+// device.
+template <class... Parameters, class... Arguments>
+bool enqueue_cooperative(void (*kernel)(Parameters...), Grid grid, int threads, const Call& call,
+                         const Arguments&... arguments) {
+    cudaLaunchAttribute cooperative = {};
+    cooperative.id = cudaLaunchAttributeCooperative;
+    cooperative.val.cooperative = 1;
+    cudaLaunchConfig_t config = configuration(grid, threads, call);
+    config.attrs = &cooperative;
+    config.numAttrs = 1;
+    const cudaError_t status = cudaLaunchKernelEx(&config, kernel, arguments...);
+    if (status == cudaErrorCooperativeLaunchTooLarge || status == cudaErrorNotSupported)
+        return false;
+    check(status);
+    return true;
 }
 
 }  // namespace trtrnn::cuda

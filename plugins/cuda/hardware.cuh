@@ -34,4 +34,55 @@ TRTRNN_INLINE void narrow(BFloat16& to, float x) {
     to.bits = __bfloat16_as_ushort(__float2bfloat16(x));
 }
 
+// Compute capability 7.5 lacks the shapes below, so there the kernels that use them are empty.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+constexpr bool kHasMma = false;
+#else
+constexpr bool kHasMma = true;
+#endif
+
+// sums (16 x 8) += a (16 x k) b (k x 8), by a whole warp; k is 16 for 16-bit types and 8 for TF32.
+// With row = lane / 4 and word = lane % 4, in 32-bit words along k:
+//   a = {a[row][word], a[row + 8][word], a[row][word + 4], a[row + 8][word + 4]}
+//   b = {b[word][row], b[word + 4][row]}
+//   sums = {[row][2 word], [row][2 word + 1], [row + 8][2 word], [row + 8][2 word + 1]}
+template <class T>
+TRTRNN_INLINE void mma(float (&sums)[4], uint4 a, uint2 b) {
+#define TRTRNN_MMA(shape, type)                                      \
+    asm("mma.sync.aligned." shape ".row.col.f32." type "." type      \
+        ".f32 "                                                      \
+        "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"      \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
+    if constexpr (std::is_same_v<T, Half>) {
+        TRTRNN_MMA("m16n8k16", "f16");
+    } else if constexpr (std::is_same_v<T, BFloat16>) {
+        TRTRNN_MMA("m16n8k16", "bf16");
+    } else {
+        TRTRNN_MMA("m16n8k8", "tf32");
+    }
+#undef TRTRNN_MMA
+}
+
+// What TF32 drops from a float. Volatile, or the compiler would keep a second copy of the weights.
+TRTRNN_INLINE uint32_t tf32_rest(uint32_t x) {
+    uint32_t kept;
+    asm volatile("and.b32 %0, %1, 0xFFFFE000;" : "=r"(kept) : "r"(x));
+    return __float_as_uint(__uint_as_float(x) - __uint_as_float(kept));
+}
+
+// Words that another block writes or polls while the kernel runs.
+TRTRNN_INLINE uint4 load_relaxed(const void* from) {
+    uint4 words;
+    asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "l"(from)
+                 : "memory");
+    return words;
+}
+
+TRTRNN_INLINE void store_relaxed(void* to, uint32_t word) {
+    asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(word) : "memory");
+}
+
 }  // namespace trtrnn::cuda

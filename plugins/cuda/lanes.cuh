@@ -8,6 +8,8 @@
 
 namespace trtrnn::cuda {
 
+constexpr int kWarp = 32;
+
 template <std::floating_point S>
 TRTRNN_INLINE S widen(S x) {
     return x;

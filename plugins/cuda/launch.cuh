@@ -3,6 +3,7 @@
 
 #include "core/op.h"
 #include "cuda/columns.cuh"
+#include "cuda/dense.cuh"
 #include "cuda/tile.cuh"
 
 namespace trtrnn {

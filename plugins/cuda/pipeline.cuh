@@ -7,7 +7,6 @@
 
 namespace trtrnn::cuda {
 
-constexpr int kWarp = 32;
 constexpr int kPipelineHelpers = 8;
 constexpr int kPipelineThreads = kWarp * (kPipelineHelpers + 1);
 

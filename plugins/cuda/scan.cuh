@@ -39,10 +39,14 @@ __global__ void __launch_bounds__(kLanes* kChunks)
         folded[chunk][lane] = whole;
         __syncthreads();
         if (chunk == 0) {
-            TRTRNN_UNROLL
-            for (int c = 0; c < kChunks; ++c) {
-                passed[c][lane] = carried;
-                carried = folded[c][lane].apply(carried);
+            // Unrolled 8 at a time: enough to load ahead, and far quicker to compile than all.
+            TRTRNN_KEEP_LOOP
+            for (int group = 0; group < kChunks; group += 8) {
+                TRTRNN_UNROLL
+                for (int c = group; c < group + (kChunks < 8 ? kChunks : 8); ++c) {
+                    passed[c][lane] = carried;
+                    carried = folded[c][lane].apply(carried);
+                }
             }
         }
         __syncthreads();

@@ -61,6 +61,8 @@ constexpr Function<132, void(Allocator*)> ReleaseAllocator;
 constexpr Function<163, Status*(const KernelInfo*, const char*, int64_t*, size_t*)>
     KernelInfoGetAttributeArray_int64;
 constexpr Function<194, Status*(const Value*, const MemoryInfo**)> GetTensorMemoryInfo;
+constexpr Function<249, Status*(const KernelInfo*, size_t, int*, const Value**)>
+    KernelInfoGetConstantInput_tensor;
 constexpr Function<253, Status*(const Context*, const MemoryInfo*, Allocator**)>
     KernelContext_GetAllocator;
 constexpr Function<274, Status*(const Context*, void (*)(void*, size_t), size_t, size_t, void*)>

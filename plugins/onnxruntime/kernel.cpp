@@ -102,7 +102,14 @@ void check(const Api& api, Status* status) {
 }
 
 Kernel::Kernel(const Api& api, const trtrnn_op& op, const KernelInfo* info)
-    : api_(api), op_(op), threads_(usable_cores()) {
+    : api_(api), op_(op), threads_(usable_cores()), can_prepare_(op.prepared_inputs != 0) {
+    for (int i = 0; i < op.input_count; ++i) {
+        if (!(op.prepared_inputs >> i & 1)) continue;
+        int is_constant = 0;
+        const Value* value = nullptr;
+        check(api, api(KernelInfoGetConstantInput_tensor, info, i, &is_constant, &value));
+        can_prepare_ = can_prepare_ && is_constant;
+    }
     for (int i = 0; i < op.attribute_count; ++i)
         attributes_.push_back(read_attribute(api, info, op.attributes[i]));
     // Refuses bad attributes when the session is made, not at its first run.
@@ -114,6 +121,20 @@ Kernel::Kernel(const Api& api, const trtrnn_op& op, const KernelInfo* info)
 
 Status* Kernel::compute(Context* context) const noexcept {
     return guarded(api_, [&] { run(context); });
+}
+
+const void* Kernel::prepared(const trtrnn_problem& problem, void* const* data) const {
+    if (!can_prepare_) return nullptr;
+    const std::lock_guard lock(preparing_);
+    if (prepared_.empty()) {
+        trtrnn_error error;
+        size_t bytes = 0;
+        check(trtrnn_prepare(&problem, data, nullptr, &bytes, &error), error);
+        std::vector<char> memory(bytes);
+        check(trtrnn_prepare(&problem, data, memory.data(), &bytes, &error), error);
+        prepared_ = std::move(memory);
+    }
+    return prepared_.empty() ? nullptr : prepared_.data();
 }
 
 void Kernel::run(Context* context) const {
@@ -143,7 +164,8 @@ void Kernel::run(Context* context) const {
 
     Workspace workspace(api_);
     Pool pool{api_, context};
-    const trtrnn_executor executor{nullptr, Pool::parallel_for, &pool, threads_};
+    const trtrnn_executor executor{nullptr, Pool::parallel_for, &pool, threads_,
+                                   prepared(problem, data.data())};
     check(trtrnn_run(&problem, data.data(), workspace.allocate(context, output, bytes), bytes,
                      &executor, &error),
           error);

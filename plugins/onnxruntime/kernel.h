@@ -1,6 +1,7 @@
 // One node of a session: any op of the table, on ONNX Runtime's memory and threads.
 #pragma once
 
+#include <mutex>
 #include <vector>
 
 #include "core/error.h"
@@ -25,7 +26,7 @@ Status* guarded(const Api& api, Work&& work) noexcept {
     }
 }
 
-// Immutable once made, since a session may run it from several threads.
+// Immutable after its first run, since a session may run it from several threads.
 class Kernel {
 public:
     Kernel(const Api& api, const trtrnn_op& op, const KernelInfo* info);
@@ -35,11 +36,15 @@ public:
 private:
     trtrnn_node node() const { return {&op_, attributes_.data(), op_.attribute_count}; }
     void run(Context* context) const;
+    const void* prepared(const trtrnn_problem& problem, void* const* data) const;
 
     const Api& api_;
     const trtrnn_op& op_;
     std::vector<trtrnn_attribute> attributes_;
     int32_t threads_;
+    bool can_prepare_;
+    mutable std::mutex preparing_;
+    mutable std::vector<char> prepared_;
 };
 
 }  // namespace trtrnn::ort

@@ -6,11 +6,11 @@ import warnings
 
 import torch
 
-from tests.benchmarks import qrnn, sru, timing
+from tests.benchmarks import dense, qrnn, sru, timing
 from tests.benchmarks.layers import THREADS
 from trtrnn.native import core
 
-SUITES = {"sru": sru, "qrnn": qrnn}
+SUITES = {"sru": sru, "qrnn": qrnn, "dense": dense}
 COLUMNS = ["Work", "Shape", "trtrnn, ms", "Peer", "Peer, ms", "Speed-up (range)", "Target"]
 
 

@@ -1,8 +1,9 @@
 """The contests still run, and their contenders agree. No time is asserted."""
 
 import pytest
+import torch
 
-from tests.benchmarks import qrnn, sru
+from tests.benchmarks import dense, qrnn, sru
 from tests.support.compare import assert_close
 from tests.support.sru_package import IGNORE_ITS_WARNINGS
 
@@ -32,3 +33,11 @@ def test_the_qrnn_and_tile_contenders_do_the_same_work():
     assert_close(contest.ours()[0].sum(), contest.peer(), 1e-4)
     contest = qrnn.forget_mult(SHAPE, backward=True)
     assert [gradient.shape for gradient in contest.ours()] == [contest.peer().shape] * 2
+
+
+@pytest.mark.parametrize("name", ["LSTM", "GRU"])
+def test_the_dense_contenders_do_the_same_work(name):
+    contest = dense.in_onnxruntime(name, SHAPE)
+    assert_close(contest.ours()["y"], contest.peer()["y"])
+    contest = dense.against_cudnn(SHAPE, torch.float32, "training", "cpu", **dense.TWO_LAYERS)
+    assert_close(contest.ours(), contest.peer())

@@ -9,7 +9,7 @@ import torch
 import trtrnn
 from tests.simt.emulator import Emulator
 from tests.support.cases import ALL_CASES, each
-from tests.support.compare import as_list, assert_close, converted, reference_only
+from tests.support.compare import as_list, assert_close, converted, reference_only, tolerance_for
 from tests.support.exporting import (
     SIZES,
     Function,
@@ -67,6 +67,13 @@ def test_onnx_runtime_matches_pytorch(export, op, dtype):
     assert_file_matches(path, model, [model.example(*size) for size in SIZES])
 
 
+@pytest.mark.parametrize("layer", ["SRU", "QRNN", "LSTM", "GRU"])
+def test_a_hidden_size_of_one_leaves_every_idle_branch_valid(tmp_path, layer):
+    model = getattr(trtrnn.nn, layer)(3, 1)
+    trtrnn.export.to_onnx(model, torch.randn(5, 2, 3), tmp_path / "model.onnx")
+    assert_file_matches(tmp_path / "model.onnx", model, [(torch.randn(7, 3, 3),)])
+
+
 def test_the_cases_reach_every_node_and_its_native_kernel(export):
     reached = set()
     for op in OPS:
@@ -117,5 +124,5 @@ def test_a_recreated_plugin_matches_float64_in_the_emulator(case, dtype):
         expected = case.op(**converted(arguments, torch.float64))
     found = through_the_plugin(emulator, case.op, arguments)
     for pair in zip(as_list(found), as_list(expected), strict=True):
-        assert_close(*pair)
+        assert_close(*pair, tolerance_for(arguments))
     assert {launch.stream for launch in emulator.launches()} == {STREAM}

@@ -101,6 +101,14 @@ def test_a_wrong_hidden_size_is_named_before_the_fallback_runs(exported, tmp_pat
         load(path, native=False)
 
 
+def test_a_wrong_type_in_the_file_is_named(exported, tmp_path):
+    path = edited(
+        exported.path, tmp_path / "bad.onnx", lambda node: node.input.__setitem__(6, "pad")
+    )
+    with pytest.raises(ValueError, match="SruRecurrence: pad must be INT32, got BOOL"):
+        load(path)
+
+
 def test_a_node_that_lacks_an_input_is_named(exported, tmp_path):
     with pytest.raises(ValueError, match=r"SruRecurrence needs the inputs \['u', "):
         load(edited(exported.path, tmp_path / "bad.onnx", lambda node: node.input.pop()))

@@ -15,7 +15,7 @@ from tests.support.exporting import (
     declared_shapes,
 )
 from trtrnn.export import to_onnx
-from trtrnn.nn import SRU
+from trtrnn.nn import SRU, SRUCell
 
 
 def test_each_layer_is_one_node_beside_one_function(exported):
@@ -102,6 +102,21 @@ def test_a_failed_export_leaves_the_old_file(tmp_path, change, error, message):
     with pytest.raises(error, match=message):
         to_onnx(**{"model": SRU(4, 4), "args": torch.zeros(5, 2, 4), "path": path} | change)
     assert [(file, file.read_bytes()) for file in tmp_path.iterdir()] == [(path, b"old")]
+
+
+def test_names_that_inner_values_have_can_be_given(tmp_path):
+    model, path = SRUCell(4, 4), tmp_path / "model.onnx"
+    to_onnx(
+        model, torch.randn(5, 2, 4), path, input_names=["bias"], output_names=["matmul", "input"]
+    )
+    assert list(declared_shapes(path)) == ["bias", "matmul", "input"]
+    assert_file_matches(path, model, [(torch.randn(7, 3, 4),)])
+
+
+def test_the_last_argument_may_be_a_dict(tmp_path):
+    model, path = Function(lambda batch: batch["x"] * 2), tmp_path / "model.onnx"
+    to_onnx(model, ({"x": torch.randn(5, 2)},), path)
+    assert_file_matches(path, model, [({"x": torch.randn(7, 3)},)])
 
 
 def test_a_folder_is_refused(tmp_path):

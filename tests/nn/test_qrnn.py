@@ -4,11 +4,13 @@ import copy
 import json
 import math
 import pickle
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils import prune
 from torch.utils._pytree import tree_leaves
 
 from tests.support.compare import assert_close
@@ -141,6 +143,23 @@ def test_zoneout_holds_a_share_of_the_units_in_training(flavor, survivor):
     y, _ = layer(torch.zeros(1, 20_000, 1))
     assert y.unique().tolist() == pytest.approx([0, survivor])
     assert (y == 0).float().mean() == pytest.approx(0.25, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    "reparametrize",
+    [torch.nn.utils.spectral_norm, partial(prune.l1_unstructured, name="weight", amount=0.5)],
+)
+def test_a_linear_layers_hooks_run(reparametrize):
+    layer, plain = (build({"bidirectional": True}) for _ in range(2))
+    x, linear = sequence(layer, 4, 3), reparametrize(layer.layers[0].linear)
+    for _ in range(2):
+        y, _ = layer(x)
+        y.sum().backward()
+    assert linear.weight_orig.grad.any()
+    plain.load_state_dict(
+        layer.state_dict() | {"layers.0.linear.weight": linear.weight}, strict=False
+    )
+    assert_close(y, plain(x)[0])
 
 
 def test_dropout_acts_between_layers_in_training_only():

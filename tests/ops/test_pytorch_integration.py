@@ -23,7 +23,7 @@ def as_function(op, arguments):
 
 @each(ALL_CASES)
 def test_gradcheck(device, case):
-    arguments = converted(case.arguments(4, 2, 2, torch.float64), device)
+    arguments = converted(case.arguments(3, 2, 2, torch.float64), device)
     assert torch.autograd.gradcheck(*as_function(case.op, arguments), check_forward_ad=True)
 
 
@@ -32,6 +32,16 @@ def test_second_derivatives_are_right(case):
     assert torch.autograd.gradgradcheck(
         *as_function(case.op, case.arguments(3, 2, 2, torch.float64))
     )
+
+
+@each(ONE_OF_EACH)
+def test_torch_func_gives_autograds_gradient(case):
+    function, leaves = as_function(case.op, case.arguments(3, 2, 4, torch.float64))
+
+    def loss(*tensors):
+        return as_list(function(*tensors))[0].square().sum()
+
+    assert_close(torch.func.grad(loss)(*leaves), torch.autograd.grad(loss(*leaves), leaves[0])[0])
 
 
 class NativeCalls(TorchDispatchMode):

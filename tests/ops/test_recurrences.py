@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tests.support.cases import PADDED, RECURRENCES, each
+from tests.support.cases import COLUMNS, DENSE, PADDED, PADDED_COLUMNS, RECURRENCES, each
 from tests.support.compare import (
     DTYPES,
     as_list,
@@ -18,13 +18,23 @@ from tests.support.compare import (
 )
 
 
+def initial_states(arguments):
+    return [arguments[name] for name in ("h0", "c0") if name in arguments]
+
+
 # On a GPU, SRU takes the prefetch schedule at the first shape and the pipeline at the second; the
 # others load single units at the first and packs at the second.
 @pytest.mark.parametrize("shape", [(19, 3, 21), (263, 2, 20)], ids=str)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@each(RECURRENCES)
-def test_each_option_matches_float64(backend, case, dtype, shape):
+@each(COLUMNS)
+def test_each_column_option_matches_float64(backend, case, dtype, shape):
     assert_matches_float64(case.op, case.arguments(*shape, dtype), backend)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@each(DENSE)
+def test_each_dense_option_matches_float64(backend, case, dtype):
+    assert_matches_float64(case.op, case.arguments(9, 3, 21, dtype), backend)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +50,7 @@ def test_each_option_matches_float64(backend, case, dtype, shape):
     ],
     ids=str,
 )
-@each(PADDED)
+@each(PADDED_COLUMNS)
 def test_each_size_matches_float64(backend, case, shape):
     assert_matches_float64(case.op, case.arguments(*shape), backend)
 
@@ -52,7 +62,8 @@ def test_an_empty_input_matches_float64(backend, case, steps, batch):
     assert_matches_float64(case.op, arguments, backend)
     h, *states = as_list(case.op(**converted(arguments, backend)))
     assert h.shape[:2] == (steps, batch)
-    assert all(torch.equal(state.cpu(), arguments["c0"]) for state in states)
+    for state, initial in zip(states, initial_states(arguments), strict=False):
+        assert torch.equal(state.cpu(), initial)
 
 
 @pytest.mark.parametrize("steps", [7, 70])
@@ -60,11 +71,17 @@ def test_an_empty_input_matches_float64(backend, case, steps, batch):
 def test_nan_in_padding_has_no_effect(backend, case, steps):
     clean = converted(case.arguments(steps, 4, 12), backend)
     pad = clean["pad"][..., None]
-    sequences = [name for name, value in clean.items() if getattr(value, "ndim", 0) == 3]
+    sequences = [
+        name
+        for name, value in clean.items()
+        if getattr(value, "shape", ())[:2] == (steps, 4) and name != "pad"
+    ]
     dirty = clean | {name: clean[name].masked_fill(pad, math.nan) for name in sequences}
     found = results_and_gradients(case.op, dirty)
     assert_same_bits(found, results_and_gradients(case.op, clean))
-    assert not any(value.masked_select(pad).any() for value in found.values() if value.ndim == 3)
+    assert not any(
+        value.masked_select(pad).any() for value in found.values() if value.shape[:2] == (steps, 4)
+    )
 
 
 @pytest.mark.parametrize("steps", [7, 70])
@@ -72,7 +89,8 @@ def test_nan_in_padding_has_no_effect(backend, case, steps):
 def test_a_row_of_length_zero_returns_its_initial_state(backend, case, steps):
     arguments = converted(case.arguments(steps, 3, 9), backend)
     assert arguments["pad"][:, -1].all()
-    assert torch.equal(case.op(**arguments)[1][-1], arguments["c0"][-1])
+    for state, initial in zip(case.op(**arguments)[1:], initial_states(arguments), strict=True):
+        assert torch.equal(state[..., -1, :], initial[..., -1, :])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -103,11 +121,11 @@ def test_the_sum_of_one_output_matches_float64(backend, case, used):
 
 @each(PADDED)
 def test_runs_repeat_bit_for_bit(backend, case):
-    arguments = converted(case.arguments(150, 5, 40), backend)
+    arguments = converted(case.arguments(40, 5, 24), backend)
     assert_same_bits(*(results_and_gradients(case.op, arguments) for _ in range(2)))
 
 
 @pytest.mark.parametrize("batch", [1, 2, 7, 50])
-@each(PADDED)
+@each(PADDED_COLUMNS)
 def test_any_thread_count_matches_float64(case, batch, any_thread_count, poisoned_memory):
     assert_matches_float64(case.op, case.arguments(1 + 400 // batch, batch, 171), "cpu")

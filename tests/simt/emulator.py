@@ -58,10 +58,13 @@ class Launch(NamedTuple):
 
 
 class Emulator:
-    def __init__(self, name=None, *, multiprocessors=132, seed=0):
+    def __init__(self, name=None, *, multiprocessors=132, granted=None, major=9, seed=0):
+        """A cooperative launch gets only the `granted` multiprocessors, if that is given."""
         self.core = emulated_core(name or os.environ.get("SIMT_LIBRARY", "plain"))
         self.core.library.simt_launches.restype = ctypes.c_char_p
-        self.core.library.simt_reset(multiprocessors, seed)
+        self.core.library.simt_reset(
+            multiprocessors, multiprocessors if granted is None else granted, major, seed
+        )
         self.streams = {}  # the current stream of each pretended device
 
     def launches(self):

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <cstdlib>
+#include <cstring>
 #include <utility>
 
 #include "scheduler.h"
@@ -11,7 +12,8 @@
 namespace {
 
 // Settings are shared, since autograd may launch from a thread of its own.
-int multiprocessors = 0;
+int multiprocessors = 0, major = 0;
+int granted = 0;  // the multiprocessors that a cooperative launch really gets
 unsigned seed = 0;
 thread_local int current_device = 0;
 thread_local std::string last_error, launches;
@@ -34,12 +36,18 @@ bool within(dim3 size, dim3 limit) {
 cudaError_t simt::launch(const cudaLaunchConfig_t& config, const void* kernel,
                          const std::function<void()>& thread) {
     const dim3 block = config.blockDim;
+    const dim3 grid = config.gridDim;
+    const bool together = config.numAttrs > 0 &&
+                          config.attrs->id == cudaLaunchAttributeCooperative &&
+                          config.attrs->val.cooperative;
+    if (together && grid.x * grid.y * grid.z > unsigned(granted))
+        return cudaErrorCooperativeLaunchTooLarge;
     launches += std::to_string(current_device) + " " + std::to_string(uintptr_t(config.stream)) +
                 " " + name_of(kernel) + "\n";
-    const bool allowed = within(config.gridDim, {INT32_MAX, 65535, 65535}) &&
+    const bool allowed = within(grid, {INT32_MAX, 65535, 65535}) &&
                          within(block, {1024, 1024, 64}) && block.x * block.y * block.z <= 1024;
     last_error =
-        allowed ? run_grid(config.gridDim, block, seed++, thread) : "invalid launch configuration";
+        allowed ? run_grid(grid, block, together, seed++, thread) : "invalid launch configuration";
     return last_error.empty() ? cudaSuccess : cudaErrorLaunchFailure;
 }
 
@@ -50,12 +58,21 @@ cudaError_t cudaGetDevice(int* device) {
     return cudaSuccess;
 }
 
-cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
-    *value = multiprocessors;
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+    const int values[] = {multiprocessors, major, true};
+    *value = values[attribute];
     return cudaSuccess;
 }
 
-extern "C" void simt_reset(int multiprocessor_count, unsigned first_seed) {
+cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t) {
+    std::memset(to, byte, bytes);
+    return cudaSuccess;
+}
+
+extern "C" void simt_reset(int multiprocessor_count, int granted_count, int major_version,
+                           unsigned first_seed) {
+    granted = granted_count;
+    major = major_version;
     multiprocessors = multiprocessor_count;
     seed = first_seed;
     launches.clear();

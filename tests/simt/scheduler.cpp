@@ -24,15 +24,32 @@ dim3 unflatten(size_t index, dim3 extent) {
 
 size_t volume(dim3 extent) { return size_t(extent.x) * extent.y * extent.z; }
 
+struct Warp {
+    // Two sets, since a lane may give its next value before another has read the last.
+    alignas(16) char values[2][32 * kMostExchangedBytes];
+    int arrived = 0, side = 0;
+};
+
 struct Fiber {
+    enum class State { ready, at_barrier, in_exchange, finished };
+
     ucontext_t context;
     std::unique_ptr<char[]> stack{new char[kStackBytes]};
+    size_t index;
+    State state;
+    int barrier;  // the source line of the one that it waits at
+};
+
+struct Block {
     dim3 index;
-    int barrier = 0;  // the source line of the one that it waits at
-    bool finished = false;
+    std::vector<Fiber*> fibers;
+    std::vector<Warp> warps;
+    std::unique_ptr<void, decltype(&std::free)> shared{nullptr, std::free};
 };
 
 class Grid {
+    using enum Fiber::State;
+
 public:
     Grid(unsigned seed, const std::function<void()>& thread) : random_(seed), thread_(thread) {
         running = this;
@@ -41,80 +58,134 @@ public:
 
     static thread_local Grid* running;
 
-    std::string run() {
-        // Stacks are kept from launch to launch, since touching new ones dominates small grids.
-        static thread_local std::vector<std::unique_ptr<Fiber>> pool;
-        while (pool.size() < volume(blockDim)) pool.push_back(std::make_unique<Fiber>());
-        std::vector<size_t> blocks(volume(gridDim));
-        std::iota(blocks.begin(), blocks.end(), 0);
-        std::shuffle(blocks.begin(), blocks.end(), random_);
-        for (size_t i = 0; i < blocks.size() && fault_.empty(); ++i) {
-            blockIdx = unflatten(blocks[i], gridDim);
-            std::vector<Fiber*> fibers;
-            for (size_t t = 0; t < volume(blockDim); ++t) fibers.push_back(start(*pool[t], t));
-            run_block(fibers);
+    std::string run(bool together) {
+        std::vector<size_t> order(volume(gridDim));
+        std::iota(order.begin(), order.end(), 0);
+        std::shuffle(order.begin(), order.end(), random_);
+        const size_t resident = together ? order.size() : 1;
+        for (size_t first = 0; first < order.size() && fault_.empty(); first += resident) {
+            std::vector<Block> blocks;
+            for (size_t i = 0; i < resident; ++i) blocks.push_back(start(order[first + i], i));
+            for (idle_ = 0; !blocks.empty() && fault_.empty();) {
+                // A block at random, so that some get well ahead of others.
+                const auto block = blocks.begin() + random_() % blocks.size();
+                if (!sweep(*block)) blocks.erase(block);
+                if (++idle_ > kPatience * resident) fault_ = "the kernel waits for ever";
+            }
         }
         return fault_;
     }
 
     void wait_at(int line) {
         current_->barrier = line;
-        swapcontext(&current_->context, &scheduler_);
+        suspend(at_barrier);
     }
+
+    const void* exchange(const void* mine, size_t bytes) {
+        const size_t first = current_->index / 32 * 32;
+        Warp& warp = block_->warps[first / 32];
+        char* const values = warp.values[warp.side];
+        std::memcpy(values + current_->index % 32 * bytes, mine, bytes);
+        ++warp.arrived;
+        suspend(in_exchange);
+        return values;
+    }
+
+    void note_progress() { idle_ = 0; }
 
     // The fiber is never resumed.
     void fault(const char* what) {
         fault_ = what;
-        swapcontext(&current_->context, &scheduler_);
+        suspend(finished);
     }
 
     // Exactly as large as asked, so that AddressSanitizer guards its ends.
     void* shared_memory(size_t bytes) {
-        if (!shared_) shared_.reset(std::memset(std::malloc(bytes), kPoison, bytes));
-        return shared_.get();
+        if (!block_->shared) block_->shared.reset(std::memset(std::malloc(bytes), kPoison, bytes));
+        return block_->shared.get();
     }
 
 private:
-    Fiber* start(Fiber& fiber, size_t index) {
-        fiber.index = unflatten(index, blockDim);
-        fiber.finished = false;
-        getcontext(&fiber.context);
-        fiber.context.uc_stack = {fiber.stack.get(), 0, kStackBytes};
-        fiber.context.uc_link = &scheduler_;
-        makecontext(
-            &fiber.context,
-            [] {
-                running->thread_();
-                running->current_->finished = true;
-            },
-            0);
-        return &fiber;
+    // Sweeps for each block with no barrier passed and nothing published: far more than the longest
+    // run of matrix instructions.
+    static constexpr size_t kPatience = 2000;
+
+    Block start(size_t index, size_t slot) {
+        // Stacks are kept from launch to launch, since touching new ones dominates small grids.
+        static thread_local std::vector<std::unique_ptr<Fiber>> pool;
+        const size_t threads = volume(blockDim);
+        while (pool.size() < (slot + 1) * threads) pool.push_back(std::make_unique<Fiber>());
+        Block block{unflatten(index, gridDim), {}, std::vector<Warp>((threads + 31) / 32)};
+        for (size_t t = 0; t < threads; ++t) {
+            Fiber& fiber = *block.fibers.emplace_back(pool[slot * threads + t].get());
+            fiber.index = t;
+            fiber.state = ready;
+            getcontext(&fiber.context);
+            fiber.context.uc_stack = {fiber.stack.get(), 0, kStackBytes};
+            fiber.context.uc_link = &scheduler_;
+            makecontext(&fiber.context, enter, 0);
+        }
+        return block;
     }
 
-    // Each thread runs alone from one barrier to the next, so a missing barrier shows at once.
-    void run_block(std::vector<Fiber*>& fibers) {
-        shared_.reset();
-        while (!fibers.empty() && fault_.empty()) {
-            std::shuffle(fibers.begin(), fibers.end(), random_);
-            for (Fiber* fiber : fibers) {
-                current_ = fiber;
-                threadIdx = fiber->index;
-                swapcontext(&scheduler_, &fiber->context);
-                if (!fault_.empty()) return;
-            }
-            const size_t left = std::erase_if(fibers, [](Fiber* fiber) { return fiber->finished; });
-            for (const Fiber* fiber : fibers)
-                if (left > 0 || fiber->barrier != fibers[0]->barrier)
-                    fault_ = "not every thread reached the barrier on line " +
-                             std::to_string(fiber->barrier);
+    static void enter() {
+        running->thread_();
+        running->current_->state = finished;
+    }
+
+    void suspend(Fiber::State state) {
+        current_->state = state;
+        swapcontext(&current_->context, &scheduler_);
+    }
+
+    // Runs each thread alone until it must wait, so a missing barrier shows at once. Returns
+    // whether any is left.
+    bool sweep(Block& block) {
+        block_ = &block;
+        blockIdx = block.index;
+        std::shuffle(block.fibers.begin(), block.fibers.end(), random_);
+        for (Fiber* fiber : block.fibers) {
+            if (fiber->state != ready || !fault_.empty()) continue;
+            current_ = fiber;
+            threadIdx = unflatten(fiber->index, blockDim);
+            swapcontext(&scheduler_, &fiber->context);
         }
+        return fault_.empty() && (release_warps(block) || release_barrier(block));
+    }
+
+    bool release_warps(Block& block) {
+        bool any = false;
+        for (Warp& warp : block.warps) {
+            if (warp.arrived == 0) continue;
+            if (warp.arrived < 32) fault_ = "not every lane reached a warp-wide instruction";
+            warp.arrived = 0;
+            warp.side ^= 1;
+            any = true;
+        }
+        for (Fiber* fiber : block.fibers)
+            if (fiber->state == in_exchange) fiber->state = ready;
+        return any;
+    }
+
+    bool release_barrier(Block& block) {
+        note_progress();
+        const auto waiting = std::ranges::find(block.fibers, at_barrier, &Fiber::state);
+        if (waiting == block.fibers.end()) return false;
+        const int line = (*waiting)->barrier;
+        for (Fiber* fiber : block.fibers) {
+            if (fiber->state != at_barrier || fiber->barrier != line)
+                fault_ = "not every thread reached the barrier on line " + std::to_string(line);
+            fiber->state = ready;
+        }
+        return true;
     }
 
     std::mt19937 random_;
     const std::function<void()>& thread_;
     ucontext_t scheduler_;
+    Block* block_ = nullptr;
     Fiber* current_ = nullptr;
-    std::unique_ptr<void, decltype(&std::free)> shared_{nullptr, std::free};
+    size_t idle_ = 0;
     std::string fault_;
 };
 
@@ -122,13 +193,20 @@ thread_local Grid* Grid::running = nullptr;
 
 }  // namespace
 
-std::string run_grid(dim3 grid, dim3 block, unsigned seed, const std::function<void()>& thread) {
+std::string run_grid(dim3 grid, dim3 block, bool together, unsigned seed,
+                     const std::function<void()>& thread) {
     gridDim = grid;
     blockDim = block;
-    return Grid(seed, thread).run();
+    return Grid(seed, thread).run(together);
 }
 
 void* shared_memory(size_t bytes) { return Grid::running->shared_memory(bytes); }
+
+const void* exchange_bytes(const void* mine, size_t bytes) {
+    return Grid::running->exchange(mine, bytes);
+}
+
+void note_progress() { Grid::running->note_progress(); }
 
 // The kernels are compiled with -fsanitize=alignment, whose checks call this.
 extern "C" void __ubsan_handle_type_mismatch_v1(void*, void*) {

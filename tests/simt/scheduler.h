@@ -7,7 +7,8 @@
 
 namespace simt {
 
-// Returns what went wrong, or nothing.
-std::string run_grid(dim3 grid, dim3 block, unsigned seed, const std::function<void()>& thread);
+// Returns what went wrong, or nothing. Blocks run one after another unless `together`.
+std::string run_grid(dim3 grid, dim3 block, bool together, unsigned seed,
+                     const std::function<void()>& thread);
 
 }  // namespace simt

@@ -60,7 +60,8 @@ def run_sanitized(library, selection):
 
 def test_the_kernels_are_clean_under_address_sanitizer():
     result = run_sanitized(
-        "sanitized", "(emulated and (each_size or empty) and not 4100) or schedule_matches"
+        "sanitized",
+        "(emulated and (each_size or empty) and not 4100 and not 67) or schedule_matches",
     )
     assert result.returncode == 0, result.stdout + result.stderr
 

@@ -129,6 +129,54 @@ def tile_arguments(steps, batch, width, dtype=torch.float32, *, reps):
 TILE_OPTIONS = {"outer": {"reps": (3, 1, 1)}, "all": {"reps": (2, 3, 2)}, "short": {"reps": (2,)}}
 
 
+def dense_arguments(
+    steps,
+    batch,
+    hidden,
+    dtype=torch.float32,
+    *,
+    gates,
+    state=True,
+    bias=True,
+    pad=False,
+    projected=False,
+    **options,
+):
+    directions = 2 if options.get("direction") == "both" else 1
+    wide = torch.promote_types(dtype, torch.float32)
+    size, output = directions * gates * hidden, (hidden * 2 // 3 if projected else hidden)
+    arguments = {
+        "gates": torch.randn(steps, batch, size).to(dtype),
+        "weight_hh": (0.7 * torch.randn(size, output) / output**0.5).to(dtype),
+    }
+    if bias:
+        arguments |= {name: torch.randn(size, dtype=wide) / 2 for name in ("bias_ih", "bias_hh")}
+    if state:
+        arguments["h0"] = torch.randn(directions, batch, output, dtype=wide)
+    if state and gates == 4:
+        arguments["c0"] = torch.randn(directions, batch, hidden, dtype=wide)
+    if projected:
+        arguments["weight_hr"] = (torch.randn(directions * output, hidden) / hidden**0.5).to(dtype)
+    if pad:
+        arguments["pad"] = random_pad(steps, batch)
+    return arguments | options
+
+
+DENSE_OPTIONS = {
+    "usual": {},
+    "bare": {"state": False, "bias": False, "direction": "reverse"},
+    "padded": {"direction": "both", "pad": True},
+}
+LSTM_OPTIONS = DENSE_OPTIONS | {"projected-padded": DENSE_OPTIONS["padded"] | {"projected": True}}
+GRU_OPTIONS = DENSE_OPTIONS | {
+    "reset-first-padded": DENSE_OPTIONS["padded"] | {"linear_before_reset": False}
+}
+ELMAN_OPTIONS = DENSE_OPTIONS | {
+    "usual": {"activation": "identity"},
+    "relu": {"activation": "relu"},
+}
+
+
 class Case(NamedTuple):
     """An op with some options. `arguments(steps, batch, hidden, dtype)` draws the rest."""
 
@@ -142,14 +190,25 @@ def cases_of(op, arguments, options):
     }
 
 
-RECURRENCES = (
+COLUMNS = (
     cases_of(ops.sru, sru_arguments, SRU_OPTIONS)
     | cases_of(ops.forget_mult, forget_mult_arguments, FORGET_MULT_OPTIONS)
     | cases_of(ops.qrnn, qrnn_arguments, QRNN_OPTIONS)
 )
+DENSE = (
+    cases_of(ops.lstm, partial(dense_arguments, gates=4), LSTM_OPTIONS)
+    | cases_of(ops.gru, partial(dense_arguments, gates=3), GRU_OPTIONS)
+    | cases_of(ops.elman, partial(dense_arguments, gates=1), ELMAN_OPTIONS)
+)
+RECURRENCES = COLUMNS | DENSE
 ALL_CASES = RECURRENCES | cases_of(ops.tile, tile_arguments, TILE_OPTIONS)
-# One for each op, with padding and as much else as it has.
-PADDED = {name: ALL_CASES[name] for name in ("sru-padded", "forget_mult-reverse", "qrnn-padded")}
+
+# One for each cell, with padding and as much else as it has.
+PADDED_COLUMNS = {
+    name: COLUMNS[name] for name in ("sru-padded", "forget_mult-reverse", "qrnn-padded")
+}
+PADDED_DENSE = {name: case for name, case in DENSE.items() if name.endswith("padded")}
+PADDED = PADDED_COLUMNS | PADDED_DENSE
 
 
 def each(cases):

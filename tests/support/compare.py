@@ -70,17 +70,24 @@ def converted(arguments, *to):
     return {name: convert(value) for name, value in arguments.items()}
 
 
+def tolerance_for(arguments):
+    """A dense cell's 16-bit messages and saved gates are rounded at every step, not just once."""
+    dtype = next(iter(arguments.values())).dtype
+    return 3 * TOLERANCE[dtype] if "weight_hh" in arguments and dtype.itemsize == 2 else None
+
+
 def assert_matches_float64(op, arguments, device):
     with reference_only():
         expected = results_and_gradients(op, converted(arguments, torch.float64))
     arguments = converted(arguments, device)
+    tolerance = tolerance_for(arguments)
     actual = results_and_gradients(op, arguments)
     for name in expected:
-        assert_close(actual[name], expected[name], name=name)
+        assert_close(actual[name], expected[name], tolerance, name)
     with torch.no_grad():  # inference is an op of its own
         outputs = op(**arguments)
     for i, y in enumerate(as_list(outputs)):
-        assert_close(y, expected[f"output {i}"], name=f"inference output {i}")
+        assert_close(y, expected[f"output {i}"], tolerance, f"inference output {i}")
 
 
 def assert_same_bits(first, second):

@@ -37,7 +37,11 @@ def assert_file_matches(path, model, examples, tolerance=None):
             with torch.no_grad():
                 expected = tree_leaves(model(*example))
             for i, pair in enumerate(zip(run(runner, *example), expected, strict=True)):
-                assert_close(*pair, tolerance, f"output {i}, native={native}, {example[0].shape}")
+                assert_close(
+                    *pair,
+                    tolerance,
+                    f"output {i}, native={native}, {tree_leaves(example)[0].shape}",
+                )
 
 
 def declared_shapes(path):

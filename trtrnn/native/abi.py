@@ -47,6 +47,7 @@ class Op(Structure):
         ("inputs", POINTER(Port)),
         ("outputs", POINTER(Port)),
         ("attributes", POINTER(AttributeSpec)),
+        ("prepared_inputs", ctypes.c_uint32),
     )
 
 
@@ -101,6 +102,7 @@ class Executor(Structure):
         ("parallel_for", c_void_p),
         ("pool", c_void_p),
         ("threads", c_int32),
+        ("prepared", c_void_p),
     )
 
 

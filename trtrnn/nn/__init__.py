@@ -5,8 +5,9 @@ from trtrnn._extras import require as _require
 _require("torch", extra="torch", purpose="trtrnn.nn")
 
 from trtrnn.nn._qrnn import QRNN
+from trtrnn.nn._recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from trtrnn.nn._sru import SRU
 from trtrnn.nn._sru_cell import SRUCell
 from trtrnn.nn._tile import Tile
 
-__all__ = ["QRNN", "SRU", "SRUCell", "Tile"]
+__all__ = ["GRU", "LSTM", "QRNN", "RNN", "SRU", "GRUCell", "LSTMCell", "RNNCell", "SRUCell", "Tile"]

@@ -30,6 +30,12 @@ class _Projection(nn.Module):
         self.linear = nn.Linear(window * input_size, gate_size)
 
 
+def _is_plain(linear: nn.Module) -> bool:
+    """Whether reading its weights equals calling it. Pruning and weight drop need the call."""
+    hooked = linear._forward_pre_hooks or linear._forward_hooks or linear._backward_hooks
+    return type(linear) is nn.Linear and not hooked and "forward" not in linear.__dict__
+
+
 class QRNN(nn.Module):
     """A stack of quasi-recurrent layers.
 
@@ -132,7 +138,8 @@ class QRNN(nn.Module):
         axes = ("batch", "time") if self.batch_first else ("time", "batch")
         given = Arguments("QRNN", "x", x, (*axes, "input_size"))
         given.check("x", x, f"{', '.join(axes)}, input_size", (*x.shape[:2], self.input_size))
-        given.check_parameter("the layer", next(self.parameters()))
+        if _is_plain(first := self._projections()[0][0].linear):
+            given.check_parameter("the layer", first.weight)
         steps, batch = x.shape[int(self.batch_first)], x.shape[int(not self.batch_first)]
         c0, previous = self._checked_state(given, state, batch)
         pad = None
@@ -227,7 +234,10 @@ class QRNN(nn.Module):
     def _gates(
         self, projections: Sequence[Any], sources: Sequence[Tensor]
     ) -> tuple[Tensor, Tensor]:
-        """Without their bias, which the kernel adds, and that bias."""
+        """The gates, and a bias for the kernel to add to them."""
+        if not all(_is_plain(p.linear) for p in projections):
+            gates = torch.cat([p.linear(x) for p, x in zip(projections, sources, strict=True)], 2)
+            return gates, gates.new_zeros(gates.shape[2])
         weights, biases = (
             [getattr(p.linear, name) for p in projections] for name in ("weight", "bias")
         )

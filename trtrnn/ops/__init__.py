@@ -4,9 +4,12 @@ from trtrnn._extras import require as _require
 
 _require("torch", extra="torch", purpose="trtrnn.ops")
 
+from trtrnn.ops._elman import elman
 from trtrnn.ops._forget_mult import forget_mult
+from trtrnn.ops._gru import gru
+from trtrnn.ops._lstm import lstm
 from trtrnn.ops._qrnn import qrnn
 from trtrnn.ops._sru import sru
 from trtrnn.ops._tile import tile
 
-__all__ = ["forget_mult", "qrnn", "sru", "tile"]
+__all__ = ["elman", "forget_mult", "gru", "lstm", "qrnn", "sru", "tile"]

@@ -8,6 +8,8 @@ from torch import Tensor
 
 Direction = Literal["forward", "reverse", "both"]
 DIRECTIONS = {"forward": 0, "reverse": 1, "both": 2}
+Activation = Literal["identity", "tanh", "relu"]
+ACTIVATIONS = {"identity": 0, "tanh": 1, "relu": 2}
 
 Step = Callable[..., tuple[Tensor, Tensor]]
 

@@ -18,12 +18,22 @@ from trtrnn.ops._registry import define, emit_node, exporting_to_onnx
 
 class Operator:
     def __init__(
-        self, *, node: str, training: str, backward: str, reference: Callable[..., Sequence[Tensor]]
+        self,
+        *,
+        node: str,
+        training: str,
+        backward: str,
+        reference: Callable[..., Sequence[Tensor]],
+        other_gradient: Callable[..., Tensor] | None = None,
     ) -> None:
-        """`reference` is plain PyTorch, with the node's inputs, attributes and outputs."""
+        """`reference` is plain PyTorch, with the node's inputs, attributes and outputs.
+
+        `other_gradient(name, known, *attributes)` gives an input's gradient that the backward op
+        does not, from the tensors and gradients known so far.
+        """
         table = core().ops
         self._node, self._training, self._backward = table[node], table[training], table[backward]
-        self._reference = reference
+        self._reference, self._other_gradient = reference, other_gradient
         self._input_count, self._output_count = len(self._node.inputs), len(self._node.outputs)
         self._infer, self._train = define(self._node), define(self._training)
         self._differentiate = define(self._backward)
@@ -31,6 +41,7 @@ class Operator:
         self._input_names = [port.name for port in self._node.inputs]
         self._output_names = [port.name for port in self._training.outputs]
         needed = {port.name for port in self._backward.inputs}
+        needed.update(self._output_names[self._output_count :])
         self._saved_outputs = [name for name in self._output_names if name in needed]
         torch.library.register_autograd(self._train, self._gradients, setup_context=self._save)
 
@@ -69,22 +80,25 @@ class Operator:
 
     def _native_gradients(
         self,
-        known: dict[str, Tensor | None],
+        known: dict[str, Any],
         d_outputs: Sequence[Tensor | None],
         attributes: Sequence[Any],
         wanted: list[str],
     ) -> dict[str, Tensor]:
         known = known | {f"d_{n}": d for n, d in zip(self._output_names, d_outputs, strict=True)}
         results = self._differentiate(*(known[p.name] for p in self._backward.inputs), *attributes)
-        found = {p.name: d for p, d in zip(self._backward.outputs, results, strict=True)}
+        known |= {p.name: d for p, d in zip(self._backward.outputs, results, strict=True)}
         for name in wanted:
-            if f"d_{name}" not in found:
+            if f"d_{name}" in known:
+                continue
+            if self._other_gradient is None:
                 raise RuntimeError(f"{self._node.name}: {name} has no gradient. Detach it.")
-        return {name: found[f"d_{name}"] for name in wanted}
+            known[f"d_{name}"] = self._other_gradient(name, known, *attributes)
+        return {name: known[f"d_{name}"] for name in wanted}
 
     def _reference_gradients(
         self,
-        known: dict[str, Tensor | None],
+        known: dict[str, Any],
         d_outputs: Sequence[Tensor | None],
         attributes: Sequence[Any],
         wanted: list[str],
@@ -107,5 +121,7 @@ class Operator:
 
 
 def has_kernels(tensor: Tensor) -> bool:
-    # The kernels have no forward-mode derivative, and PyTorch would take it to be zero.
-    return tensor.device.type in LAUNCHERS and forward_ad._current_level < 0
+    # The kernels have no forward-mode derivative, which PyTorch would take to be zero, and
+    # torch.func refuses their registered backward pass.
+    transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    return tensor.device.type in LAUNCHERS and not transformed

@@ -1,15 +1,12 @@
 """The Simple Recurrent Unit's recurrence."""
 
-from typing import Literal
-
 import torch
 from torch import Tensor
 
 from trtrnn.ops._arguments import Arguments, cast, state_type
-from trtrnn.ops._columns import DIRECTIONS, Direction, walk
+from trtrnn.ops._columns import ACTIVATIONS, DIRECTIONS, Activation, Direction, walk
 from trtrnn.ops._operator import Operator
 
-_ACTIVATIONS = {"identity": 0, "tanh": 1, "relu": 2}
 _NO_SKIP, _INPUT_SKIP, _PROJECTED_SKIP = range(3)
 
 
@@ -71,7 +68,7 @@ def sru(
     dropout_mask: Tensor | None = None,
     pad: Tensor | None = None,
     direction: Direction = "forward",
-    activation: Literal["identity", "tanh", "relu"] = "identity",
+    activation: Activation = "identity",
 ) -> tuple[Tensor, Tensor]:
     """Run the SRU recurrence over a projected input, and return all h and the final c.
 
@@ -131,7 +128,7 @@ def sru(
             x = x if pad is None else x.masked_fill(pad.bool()[..., None], 0)
             x, scale = cast(x * scale, u.dtype), None
 
-    attributes = (hidden, way, given.choice("activation", activation, _ACTIVATIONS), skip)
+    attributes = (hidden, way, given.choice("activation", activation, ACTIVATIONS), skip)
     h, c = _SRU(
         u, x, v, v_step, bias, c0, pad, scale, dropout_mask, *attributes, int(v_step is not None)
     )

@@ -1,4 +1,4 @@
-// The table entries of ForgetMult. docs/operators.md describes the tensors.
+// The table entries of ForgetMult. docs/export.md describes the tensors.
 #include "cells/forget_mult.h"
 
 #include "core/op.h"

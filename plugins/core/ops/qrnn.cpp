@@ -1,4 +1,4 @@
-// The table entries of QRNN's pooling. docs/operators.md describes the tensors.
+// The table entries of QRNN's pooling. docs/export.md describes the tensors.
 #include "cells/qrnn.h"
 
 #include "core/op.h"

@@ -1,4 +1,4 @@
-// The table entries of the Simple Recurrent Unit. docs/operators.md describes the tensors.
+// The table entries of the Simple Recurrent Unit. docs/export.md describes the tensors.
 #include "cells/sru.h"
 
 #include "core/op.h"

@@ -1,9 +1,11 @@
 // The part of the CUDA language and runtime that plugins/cuda uses, on the host.
 #pragma once
 
+#include <algorithm>
+#include <bit>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
-#include <tuple>
 
 #define __global__
 #define __grid_constant__
@@ -19,15 +21,54 @@ extern thread_local dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 void __syncthreads(int line = __builtin_LINE());
 
-enum cudaError_t { cudaSuccess, cudaErrorInsufficientDriver, cudaErrorLaunchFailure };
-enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
+struct alignas(8) uint2 {
+    uint32_t x, y;
+};
+
+struct alignas(16) uint4 {
+    uint32_t x, y, z, w;
+};
+
+inline uint32_t max(uint32_t a, uint32_t b) { return a > b ? a : b; }
+inline uint32_t __float_as_uint(float x) { return std::bit_cast<uint32_t>(x); }
+
+enum cudaError_t {
+    cudaSuccess,
+    cudaErrorInsufficientDriver,
+    cudaErrorLaunchFailure,
+    cudaErrorCooperativeLaunchTooLarge,
+    cudaErrorNotSupported
+};
+enum cudaDeviceAttr {
+    cudaDevAttrMultiProcessorCount,
+    cudaDevAttrComputeCapabilityMajor,
+    cudaDevAttrCooperativeLaunch
+};
+enum cudaLaunchAttributeID { cudaLaunchAttributeIgnore, cudaLaunchAttributeCooperative };
 using cudaStream_t = struct CUstream_st*;
+
+struct cudaLaunchAttribute {
+    cudaLaunchAttributeID id;
+    struct {
+        int cooperative;
+    } val;
+};
 
 struct cudaLaunchConfig_t {
     dim3 gridDim, blockDim;
     cudaStream_t stream;
+    cudaLaunchAttribute* attrs;
+    unsigned numAttrs;
 };
 
+// The pretended device holds one block on each multiprocessor.
+template <class Kernel>
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Kernel, int, size_t) {
+    *blocks = 1;
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t stream);
 const char* cudaGetErrorString(cudaError_t status);
 cudaError_t cudaGetDevice(int* device);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
@@ -41,7 +82,32 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
 // The running block's shared memory, poisoned when the block starts.
 void* shared_memory(size_t bytes);
 
+constexpr size_t kMostExchangedBytes = 48;
+
+// Waits for the whole warp, and returns what its 32 lanes gave.
+const void* exchange_bytes(const void* mine, size_t bytes);
+
+template <class T>
+const T* exchange(const T& mine) {
+    static_assert(sizeof(T) <= kMostExchangedBytes);
+    return static_cast<const T*>(exchange_bytes(&mine, sizeof(T)));
+}
+
+// Tells the scheduler that threads that poll may not be waiting in vain.
+void note_progress();
+
 }  // namespace simt
+
+// The mask is taken to name the whole warp.
+inline uint32_t __shfl_down_sync(unsigned, uint32_t value, unsigned distance) {
+    const unsigned lane = threadIdx.x % 32;
+    return simt::exchange(value)[lane + distance < 32 ? lane + distance : lane];
+}
+
+inline bool __any_sync(unsigned, bool mine) {
+    const bool* lanes = simt::exchange(mine);
+    return std::count(lanes, lanes + 32, true) > 0;
+}
 
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),

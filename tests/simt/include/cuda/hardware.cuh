@@ -4,6 +4,8 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cmath>
 
 #include "cells/math.h"
@@ -50,5 +52,40 @@ inline float widen(Half x) { return Format<10>::decode(x.bits); }
 inline float widen(BFloat16 x) { return Format<7>::decode(x.bits); }
 inline void narrow(Half& to, float x) { to.bits = Format<10>::encode(x); }
 inline void narrow(BFloat16& to, float x) { to.bits = Format<7>::encode(x); }
+
+constexpr bool kHasMma = true;
+
+inline float tf32(uint32_t word) { return std::bit_cast<float>(word & 0xFFFFE000); }
+inline uint32_t tf32_rest(uint32_t x) { return __float_as_uint(std::bit_cast<float>(x) - tf32(x)); }
+
+template <class T>
+void mma(float (&sums)[4], uint4 a, uint2 b) {
+    // Each of a lane's six words, as the one or two numbers in it.
+    using Words = std::array<std::array<float, 2>, 6>;
+    Words mine{};
+    const uint32_t words[] = {a.x, a.y, a.z, a.w, b.x, b.y};
+    for (int i = 0; i < 6; ++i) {
+        if constexpr (sizeof(T) == 4) {
+            mine[i][0] = tf32(words[i]);
+        } else {
+            mine[i] = {widen(T{uint16_t(words[i])}), widen(T{uint16_t(words[i] >> 16)})};
+        }
+    }
+    const Words* lanes = simt::exchange(mine);
+    const int row = threadIdx.x % 32 / 4, word = threadIdx.x % 4;
+    for (int i = 0; i < 4; ++i)
+        for (int k = 0; k < 8; ++k) {
+            const auto& left = lanes[row * 4 + k % 4][i / 2 + k / 4 * 2];
+            const auto& right = lanes[(word * 2 + i % 2) * 4 + k % 4][4 + k / 4];
+            sums[i] += left[0] * right[0] + left[1] * right[1];
+        }
+}
+
+inline uint4 load_relaxed(const void* from) { return *static_cast<const uint4*>(from); }
+
+inline void store_relaxed(void* to, uint32_t word) {
+    *static_cast<uint32_t*>(to) = word;
+    simt::note_progress();
+}
 
 }  // namespace trtrnn::cuda

@@ -1,0 +1,88 @@
+// The Elman network, as a dense cell: h' = activation(gates + biases + weight_hh h).
+#pragma once
+
+#include "cells/dense.h"
+
+namespace trtrnn {
+
+template <class T>
+struct ElmanForward : Phase<T, false, 1, 1, 1> {
+    Activation activation;
+    Sequence<const T> gates;
+    Biases<State<T>> biases;
+    Outputs<T> outputs;
+
+    explicit ElmanForward(const Call& call)
+        : ElmanForward::Phase(call, Matrix<T>::of(call, "weight_hh", 1), {{"h0", "h"}}),
+          activation(Activation(call.attribute("activation"))),
+          gates(call, "gates"),
+          biases(call, 1),
+          outputs(call) {}
+
+    template <class L>
+    TRTRNN_INLINE auto constants(L lanes, Site site) const {
+        return biases.both(lanes, site, 0);
+    }
+
+    template <class L>
+    TRTRNN_INLINE auto fetch(L lanes, Site site, int64_t t) const {
+        return lanes.load(gates.at(t, site));
+    }
+
+    template <class L, class R>
+    TRTRNN_INLINE void step(L lanes, Site site, int64_t t, R bias, LoadedBy<L, T> in,
+                            const Values<R, 1>& sums, Values<R, 1>& carried, Values<R, 1>&) const {
+        outputs.replace(lanes, site, t, carried[0], activate(activation, R(in) + bias + sums[0]));
+    }
+
+    template <class L>
+    TRTRNN_INLINE void blank(L lanes, Site site, int64_t t) const {
+        outputs.blank(lanes, site, t);
+    }
+};
+
+template <class T>
+struct ElmanBackward : Phase<T, true, 1, 1, 1> {
+    Activation activation;
+    Sequence<const T> y, d_y;
+    Sequence<T> d_gates;
+
+    explicit ElmanBackward(const Call& call)
+        : ElmanBackward::Phase(call, Matrix<T>::of(call, "weight_hh", 1).transposed(1),
+                               {{"d_h", "d_h0"}}),
+          activation(Activation(call.attribute("activation"))),
+          y(call, "y"),
+          d_y(call, "d_y"),
+          d_gates(call, "d_gates") {}
+
+    template <class L>
+    TRTRNN_INLINE Values<LoadedBy<L, T>, 2> fetch(L lanes, Site site, int64_t t) const {
+        return {lanes.load(y.at(t, site)), d_y.load_or_zero(lanes, t, site)};
+    }
+
+    template <class L, class R, class Fetched>
+    TRTRNN_INLINE void step(L lanes, Site site, int64_t t, NoConstants<R>, const Fetched& in,
+                            const Values<R, 1>&, Values<R, 1>& carried, Values<R, 1>& sent) const {
+        sent[0] = (carried[0] + R(in[1])) * slope(activation, R(in[0]));
+        lanes.store(d_gates.at(t, site), sent[0]);
+        carried[0] = 0;
+    }
+
+    template <class L>
+    TRTRNN_INLINE void blank(L lanes, Site site, int64_t t) const {
+        lanes.store(d_gates.at(t, site), 0);
+    }
+};
+
+template <template <class> class Only>
+struct ElmanKernel {
+    template <class Schedule>
+    static void with_cell(const Call& call, Schedule&& schedule) {
+        with_type(call.dtype(), [&]<class T>(T) { schedule(phases(Only<T>(call))); });
+    }
+};
+
+struct ElmanForwardKernel : ElmanKernel<ElmanForward> {};
+struct ElmanBackwardKernel : ElmanKernel<ElmanBackward> {};
+
+}  // namespace trtrnn

@@ -1,0 +1,154 @@
+// The matrix product of a dense phase, a tile of units at a time.
+#pragma once
+
+#include "cells/dense.h"
+#include "cpu/lanes.h"
+
+namespace trtrnn::cpu {
+inline namespace TRTRNN_LEVEL {
+
+constexpr int kRegisters = kVectorBytes == 64 ? 32 : 16;
+
+// sums[row][column] for kRows rows of messages and kColumns vectors of packed weights, each
+// `inputs` long. All the sums stay in registers.
+template <int kRows, int kColumns, int kPitch, class S>
+TRTRNN_INLINE void multiply_block(const S* weights, int64_t inputs, const S* heard, int64_t pitch,
+                                  Vec<S>* out) {
+    constexpr int N = Vec<S>::kLanes;
+    // One row has too few sums to hide the latency of adding, so odd inputs get their own. It
+    // also uses each weight only once, and would wait for L2 without the prefetch.
+    constexpr int kSets = kRows == 1 ? 2 : 1, kAhead = 512 / sizeof(S);
+    Vec<S> sums[kSets][kRows][kColumns] = {};
+    const auto add = [&](int64_t j, auto& set) __attribute__((always_inline)) {
+        TRTRNN_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+            const Vec<S> input = heard[r * pitch + j];
+            TRTRNN_UNROLL
+            for (int c = 0; c < kColumns; ++c)
+                set[r][c] = set[r][c] + input * load(weights + (c * inputs + j) * N);
+        }
+    };
+    int64_t j = 0;
+    if constexpr (kSets == 2)
+        for (; j + 2 <= inputs; j += 2) {
+            TRTRNN_UNROLL
+            for (int c = 0; c < kColumns; ++c)
+                __builtin_prefetch(weights + (c * inputs + j) * N + kAhead);
+            add(j, sums[0]);
+            add(j + 1, sums[1]);
+        }
+    for (; j < inputs; ++j) add(j, sums[0]);
+    TRTRNN_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+        TRTRNN_UNROLL
+        for (int c = 0; c < kColumns; ++c)
+            out[r * kPitch + c] =
+                kSets == 1 ? sums[0][r][c] : sums[0][r][c] + sums[kSets - 1][r][c];
+    }
+}
+
+template <int kColumns>
+constexpr int kMostRows = kColumns == 3 && kRegisters == 16 ? 4 : 6;
+
+template <int kColumns, class S, int kRows = kMostRows<kColumns>>
+__attribute__((noinline)) void multiply(int rows, const S* weights, int64_t inputs, const S* heard,
+                                        int64_t pitch, Vec<S>* out) {
+    if constexpr (kRows > 1)
+        if (rows < kRows)
+            return multiply<kColumns, S, kRows - 1>(rows, weights, inputs, heard, pitch, out);
+    // The sums, one row of weights and an input must all fit in registers.
+    constexpr int kAtOnce = (kRows + 1) * kColumns < kRegisters ? kColumns : kColumns / 2;
+    for (int c = 0; c < kColumns; c += kAtOnce)
+        multiply_block<kRows, kAtOnce, kColumns>(weights + c * inputs * Vec<S>::kLanes, inputs,
+                                                 heard, pitch, out + c);
+}
+
+// A tile is kVectors vectors of units with all their sums: three or four columns of weights.
+// Packed, the weights run (direction, tile, vector, sum, input, lane).
+template <class T, int kSums>
+struct Tiles {
+    using S = State<T>;
+    using R = Vec<S>;
+    static constexpr int N = R::kLanes, kVectors = kSums < 3 ? 4 / kSums : 1;
+    static constexpr int kColumns = kVectors * kSums, kUnits = kVectors * N;
+
+    Matrix<T> matrix;
+    int64_t units;
+
+    int64_t count() const { return divide_up(units, kUnits); }
+    int64_t offset(int direction, int64_t tile) const {
+        return (direction * count() + tile) * kColumns * matrix.inputs() * N;
+    }
+
+    TRTRNN_FLATTEN void pack(int direction, int64_t tile, S* packed) const {
+        const int64_t inputs = matrix.inputs(), first = tile * kUnits;
+        S* const to = packed + offset(direction, tile);
+        if (first + kUnits > units) std::fill_n(to, kColumns * inputs * N, S(0));
+        if (matrix.unit_stride == 1) {
+            for (int64_t j = 0; j < inputs; ++j)
+                for_columns(tile, [&](auto lanes, int c, int64_t unit) {
+                    store(to + (c * inputs + j) * N,
+                          lanes.load(matrix.at(direction, c % kSums, unit, j)));
+                });
+            return;
+        }
+        for_columns(tile, [&](auto present, int c, int64_t unit) {
+            for_vectors<S>(0, inputs, [&](auto lanes, int64_t j) {
+                std::array<R, N> square{};
+                for (int i = 0; i < present.count; ++i)
+                    square[i] = lanes.load(matrix.at(direction, c % kSums, unit + i, j));
+                transpose(square);
+                for (int i = 0; i < lanes.count; ++i)
+                    store(to + (c * inputs + j + i) * N, square[i]);
+            });
+        });
+    }
+
+    // One row's sums from the weights as they lie, for calls too short to repay packing them.
+    __attribute__((noinline)) TRTRNN_FLATTEN void multiply_unpacked(int direction, int64_t tile,
+                                                                    const S* heard, R* out) const {
+        const int64_t inputs = matrix.inputs();
+        std::fill_n(out, kColumns, R(0));
+        if (matrix.unit_stride == 1) {
+            for (int64_t j = 0; j < inputs; ++j)
+                for_columns(tile, [&](auto lanes, int c, int64_t unit) {
+                    out[c] =
+                        out[c] + heard[j] * lanes.load(matrix.at(direction, c % kSums, unit, j));
+                });
+            return;
+        }
+        for_columns(tile, [&](auto present, int c, int64_t unit) {
+            std::array<R, N> square{};
+            for (int i = 0; i < present.count; ++i) {
+                const T* const row = matrix.at(direction, c % kSums, unit + i, 0);
+                R sum = 0;
+                for_vectors<S>(0, inputs, [&](auto lanes, int64_t j) {
+                    sum = sum + lanes.load(heard + j) * lanes.load(row + j);
+                });
+                square[i] = sum;
+            }
+            transpose(square);
+            for (const R& part : square) out[c] = out[c] + part;
+        });
+    }
+
+    // Calls visit(lanes, vector, first unit) for each vector of the tile that has units.
+    template <class Visit>
+    TRTRNN_INLINE void for_units(int64_t tile, Visit visit) const {
+        const int64_t first = tile * kUnits;
+        for_vectors<S>(first, std::min(first + kUnits, units), [&](auto lanes, int64_t unit) {
+            visit(lanes, int((unit - first) / N), unit);
+        });
+    }
+
+private:
+    template <class Visit>
+    TRTRNN_INLINE void for_columns(int64_t tile, Visit visit) const {
+        for_units(tile, [&](auto lanes, int vector, int64_t unit) {
+            for (int k = 0; k < kSums; ++k) visit(lanes, vector * kSums + k, unit);
+        });
+    }
+};
+
+}  // namespace TRTRNN_LEVEL
+}  // namespace trtrnn::cpu

@@ -1,0 +1,169 @@
+"""The forward pass that LSTM, GRU and RNN share, and the one that their cells do."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+
+from trtrnn.nn._common import Lengths, checked_lengths, drop_in_state, padding_mask, zero_padding
+from trtrnn.ops._arguments import Arguments
+
+# An op of trtrnn.ops: (gates, weight_hh, bias_ih, bias_hh, *states, ...) -> (y, *states).
+Recurrence = Callable[..., Sequence[Tensor]]
+
+
+def allow_compiling() -> None:
+    """torch.compile refuses every instance of torch.nn's recurrent layers, subclasses included."""
+    importlib.import_module("torch._dynamo").config.allow_rnn = True
+
+
+def run_layers(
+    module: nn.RNNBase,
+    op: Recurrence,
+    input: Tensor | PackedSequence,
+    hx: Any,
+    lengths: Lengths | None,
+) -> tuple[Any, Any]:
+    """What torch.nn's module returns."""
+    name = type(module).__name__
+    if not isinstance(input, PackedSequence):
+        given = Arguments(name, "input", input, None)
+        if input.dim() == 2:
+            states = _states(given, module, hx, (_depth(module),), "layers * directions")
+            y, finals = _run(
+                given, module, op, input[:, None], [s[:, None] for s in states], lengths
+            )
+            return y[:, 0], _returned([final[:, 0] for final in finals], input)
+        axes = ("batch", "time") if module.batch_first else ("time", "batch")
+        given.check_rank("input", input, (*axes, "input_size"))
+        x = input.transpose(0, 1) if module.batch_first else input
+        states = _states(
+            given, module, hx, (_depth(module), x.shape[1]), "layers * directions, batch"
+        )
+        y, finals = _run(given, module, op, x, states, lengths)
+        return y.transpose(0, 1) if module.batch_first else y, _returned(finals, x)
+
+    if lengths is not None:
+        raise ValueError(f"{name}: lengths must be None with a PackedSequence, which has its own")
+    # In the sorted order throughout, so that the output packs exactly as the input did.
+    x, sorted_lengths = pad_packed_sequence(PackedSequence(input.data, input.batch_sizes))
+    given = Arguments(name, "input", x, ("time", "batch", "input_size"))
+    states = _states(given, module, hx, (_depth(module), x.shape[1]), "layers * directions, batch")
+    y, finals = _run(given, module, op, x, _reordered(states, input.sorted_indices), sorted_lengths)
+    packed = input._replace(data=pack_padded_sequence(y, sorted_lengths).data)
+    return packed, _returned(_reordered(finals, input.unsorted_indices), x)
+
+
+def run_cell(cell: nn.RNNCellBase, op: Recurrence, input: Tensor, hx: Any) -> Any:
+    """What torch.nn's cell returns."""
+    given = Arguments(type(cell).__name__, "input", input, None)
+    if input.dim() != 1:
+        given.check_rank("input", input, ("batch", "input_size"))
+    leading, axes = tuple(input.shape[:-1]), "batch, " * (input.dim() - 1)
+    given.check("input", input, f"{axes}input_size", (*leading, cell.input_size))
+    weight_hh = cell.weight_hh
+    given.check_parameter("the cell", weight_hh)
+    lift = (None,) * (3 - input.dim())
+    states = [state[lift] for state in _states(given, cell, hx, leading, axes.rstrip(", "))]
+    gates = nn.functional.linear(input[lift], cell.weight_ih)
+    _, *finals = op(gates, weight_hh, cell.bias_ih, cell.bias_hh, *states)
+    return _returned([final[(0,) * len(lift)] for final in finals], input)
+
+
+def _depth(module: nn.RNNBase) -> int:
+    return module.num_layers * (2 if module.bidirectional else 1)
+
+
+def _states(
+    given: Arguments,
+    module: nn.RNNBase | nn.RNNCellBase,
+    hx: Any,
+    leading: tuple[int, ...],
+    axes: str,
+) -> list[Tensor]:
+    """The checked initial states; none if `hx` is None."""
+    if hx is None:
+        return []
+    axes = f"{axes}, size" if axes else "size"
+    if not isinstance(module, nn.LSTM | nn.LSTMCell):
+        return [given.state("hx", hx, axes, (*leading, module.hidden_size))]
+    if not isinstance(hx, tuple | list) or len(hx) != 2:
+        raise TypeError(f"{given.caller}: hx must be a pair (h, c), got {type(hx).__name__}")
+    sizes = (getattr(module, "proj_size", 0) or module.hidden_size, module.hidden_size)
+    return [given.state(f"hx[{i}]", hx[i], axes, (*leading, sizes[i])) for i in range(2)]
+
+
+def _reordered(states: list[Tensor], order: Tensor | None) -> list[Tensor]:
+    return states if order is None else [state.index_select(1, order) for state in states]
+
+
+def _returned(finals: Sequence[Tensor], input: Tensor) -> Tensor | tuple[Tensor, ...]:
+    states = [drop_in_state(final, input.dtype) for final in finals]
+    return states[0] if len(states) == 1 else tuple(states)
+
+
+def _run(
+    given: Arguments,
+    module: nn.RNNBase,
+    op: Recurrence,
+    x: Tensor,
+    states: Sequence[Tensor],
+    lengths: Lengths | None,
+) -> tuple[Tensor, list[Tensor]]:
+    """Time-major and batched."""
+    steps, batch, size = x.shape
+    if size != module.input_size:
+        raise ValueError(
+            f"{given.caller}: the last axis of input must be input_size = {module.input_size}, "
+            f"got {size}"
+        )
+    pad = None
+    if lengths is not None:
+        pad = padding_mask(
+            checked_lengths(given.caller, lengths, steps, batch, x.device), steps, x.device
+        )
+        x = zero_padding(x, pad)
+
+    directions = 2 if module.bidirectional else 1
+    finals = []
+    for layer in range(module.num_layers):
+        if layer > 0 and module.training and module.dropout:
+            x = nn.functional.dropout(x, module.dropout)
+        weight_ih, weight_hh = (
+            _joined(module, "weight_ih", layer),
+            _joined(module, "weight_hh", layer),
+        )
+        given.check_parameter("the layer", weight_ih)
+        biases = [
+            _joined(module, name, layer) if module.bias else None for name in ("bias_ih", "bias_hh")
+        ]
+        options = {"weight_hr": _joined(module, "weight_hr", layer)} if module.proj_size else {}
+        own = (
+            states
+            if module.num_layers == 1
+            else [s[layer * directions : (layer + 1) * directions] for s in states]
+        )
+        x, *final = op(
+            nn.functional.linear(x, weight_ih),
+            weight_hh,
+            *biases,
+            *own,
+            pad=pad,
+            direction="both" if module.bidirectional else "forward",
+            **options,
+        )
+        finals.append(final)
+    return x, finals[0] if len(finals) == 1 else [
+        torch.cat(parts) for parts in zip(*finals, strict=True)
+    ]
+
+
+def _joined(module: nn.RNNBase, name: str, layer: int) -> Tensor:
+    """Looked up at each call, so that weight drop, pruning and parametrizations are seen."""
+    forward: Tensor = getattr(module, f"{name}_l{layer}")
+    if not module.bidirectional:
+        return forward
+    return torch.cat([forward, getattr(module, f"{name}_l{layer}_reverse")])

@@ -1,0 +1,155 @@
+"""Subclasses of torch.nn's recurrent layers and cells, on the native kernels."""
+
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from trtrnn.nn._common import Lengths
+from trtrnn.nn._dense import allow_compiling, run_cell, run_layers
+from trtrnn.ops import elman, gru, lstm
+
+Input = Tensor | PackedSequence
+
+# The packed layout has its blocks as (i, f, o, g), and torch.nn as (i, f, g, o).
+_SWAP_LAST_GATES = [0, 1, 3, 2]
+
+
+class _Compilable(nn.RNNBase):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        allow_compiling()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        allow_compiling()
+
+
+class LSTM(nn.LSTM, _Compilable):
+    """`torch.nn.LSTM`. `forward` also takes each row's length, as an alternative to packing."""
+
+    def forward(
+        self, input: Input, hx: tuple[Tensor, Tensor] | None = None, lengths: Lengths | None = None
+    ) -> tuple[Any, tuple[Tensor, Tensor]]:
+        return run_layers(self, lstm, input, hx, lengths)
+
+    @classmethod
+    def from_packed(cls, weight: Tensor, input_size: int) -> Self:
+        """One layer from a single matrix of shape (1 + input_size + hidden, 4 * hidden).
+
+        Row 0 is the bias, then come the input's rows, then the hidden state's. The blocks of
+        columns are the input, forget and output gates, then the candidate.
+        """
+        weight = torch.as_tensor(weight)
+        hidden = weight.shape[-1] // 4 if weight.dim() else 0
+        if hidden == 0 or weight.shape != (1 + input_size + hidden, 4 * hidden):
+            raise ValueError(
+                f"LSTM: weight must be (1 + input_size + hidden, 4 * hidden) with input_size = "
+                f"{input_size}, got {tuple(weight.shape)}"
+            )
+        if not weight.is_floating_point():
+            raise TypeError(f"LSTM: weight must be floating-point, got {weight.dtype}")
+        bias, weight_ih, weight_hh = _swap_last_gates(weight).T.split([1, input_size, hidden], 1)
+        layer = cls(input_size, hidden, device=weight.device, dtype=weight.dtype)
+        layer.load_state_dict(
+            {
+                "weight_ih_l0": weight_ih,
+                "weight_hh_l0": weight_hh,
+                "bias_ih_l0": bias[:, 0],
+                "bias_hh_l0": torch.zeros_like(bias[:, 0]),
+            }
+        )
+        return layer
+
+    def packed_weight(self) -> Tensor:
+        """The parameters as `from_packed` takes them, with the two biases added."""
+        if self.num_layers > 1 or self.bidirectional or self.proj_size:
+            raise ValueError(
+                f"LSTM: packed_weight needs one layer, one direction and no projection, got {self}"
+            )
+        parameters: Any = self
+        weight_ih = parameters.weight_ih_l0
+        bias = (
+            parameters.bias_ih_l0 + parameters.bias_hh_l0
+            if self.bias
+            else weight_ih.new_zeros(len(weight_ih))
+        )
+        return _swap_last_gates(torch.cat([bias[None], weight_ih.T, parameters.weight_hh_l0.T]))
+
+
+def _swap_last_gates(weight: Tensor) -> Tensor:
+    return torch.unflatten(weight, 1, (4, -1))[:, _SWAP_LAST_GATES].flatten(1)
+
+
+class GRU(nn.GRU, _Compilable):
+    """`torch.nn.GRU`. `forward` also takes each row's length, as an alternative to packing.
+
+    Args:
+        linear_before_reset: False applies the reset gate to h before its product, as ONNX's
+            default and Keras's `reset_after=False` do.
+    """
+
+    def __init__(self, *args: Any, linear_before_reset: bool = True, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.linear_before_reset = linear_before_reset
+
+    def forward(
+        self, input: Input, hx: Tensor | None = None, lengths: Lengths | None = None
+    ) -> tuple[Any, Tensor]:
+        op = partial(gru, linear_before_reset=self.linear_before_reset)
+        return run_layers(self, op, input, hx, lengths)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (
+            "" if self.linear_before_reset else ", linear_before_reset=False"
+        )
+
+
+class RNN(nn.RNN, _Compilable):
+    """`torch.nn.RNN`, whose `nonlinearity` may also be "identity". `forward` also takes lengths."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        if nonlinearity not in ("tanh", "relu", "identity"):
+            raise ValueError(
+                f"RNN: nonlinearity must be tanh, relu or identity, got {nonlinearity!r}"
+            )
+        known = "tanh" if nonlinearity == "identity" else nonlinearity
+        super().__init__(input_size, hidden_size, num_layers, known, *args, **kwargs)
+        self.nonlinearity = nonlinearity
+
+    def forward(
+        self, input: Input, hx: Tensor | None = None, lengths: Lengths | None = None
+    ) -> tuple[Any, Tensor]:
+        return run_layers(self, partial(elman, activation=self.nonlinearity), input, hx, lengths)
+
+
+class LSTMCell(nn.LSTMCell):
+    """`torch.nn.LSTMCell`."""
+
+    def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> Any:
+        return run_cell(self, lstm, input, hx)
+
+
+class GRUCell(nn.GRUCell):
+    """`torch.nn.GRUCell`."""
+
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> Any:
+        return run_cell(self, gru, input, hx)
+
+
+class RNNCell(nn.RNNCell):
+    """`torch.nn.RNNCell`, whose `nonlinearity` may also be "identity"."""
+
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> Any:
+        activation: Any = self.nonlinearity  # the op checks it
+        return run_cell(self, partial(elman, activation=activation), input, hx)
