@@ -3,10 +3,14 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import onnx
+
 from trtrnn._extras import require
 from trtrnn.export._files import PathLike, replacing
 from trtrnn.export.onnx._axes import name_axes
 from trtrnn.export.onnx._fallbacks import attach_functions
+from trtrnn.export.onnx._model import custom_nodes, declared_types
+from trtrnn.native import DType
 
 if TYPE_CHECKING:
     import torch
@@ -37,4 +41,19 @@ def to_onnx(
         proto = trace(model, args, input_names, output_names)
         name_axes(proto)
         attach_functions(proto)
+        _check_state_types(proto)
         file.write(proto.SerializeToString())
+
+
+def _check_state_types(model: onnx.ModelProto) -> None:
+    """A 16-bit layer's state is float32 in the graph, and tracing lets it into any operator."""
+    types, narrow = declared_types(model), (DType.FLOAT16, DType.BFLOAT16)
+    if not any(types.get(node.input[0]) in narrow for node in custom_nodes(model)):
+        return
+    try:
+        onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+    except onnx.shape_inference.InferenceError as error:
+        raise TypeError(
+            "the graph mixes types. In an exported 16-bit model a layer's final state is float32: "
+            f"add .to(x.dtype) where the model computes with it. {str(error).splitlines()[0]}"
+        ) from error

@@ -80,7 +80,7 @@ def check_nodes(model: onnx.ModelProto) -> None:
                 f"the file uses version {opset.version} of {DOMAIN}, and this trtrnn knows version "
                 f"{DOMAIN_VERSION}. Upgrade trtrnn."
             )
-    shapes, types = declared_shapes(model), _declared_types(model)
+    shapes, types = declared_shapes(model), declared_types(model)
     for node in custom_nodes(model):
         try:
             _check_node(node, shapes)
@@ -112,7 +112,7 @@ def _check_node(node: onnx.NodeProto, shapes: Mapping[str, Shape]) -> None:
             )
 
 
-def _declared_types(model: onnx.ModelProto) -> dict[str, int]:
+def declared_types(model: onnx.ModelProto) -> dict[str, int]:
     graph = model.graph
     values = (*graph.input, *graph.value_info, *graph.output)
     types = {value.name: value.type.tensor_type.elem_type for value in values}

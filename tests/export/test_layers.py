@@ -84,6 +84,24 @@ def test_weights_packed_once_serve_every_shape_on_any_pool(tmp_path, threads):
         assert_close(run(runner, x)[0], model(x)[0])
 
 
+def test_computing_with_a_16_bit_layers_state_needs_a_cast(tmp_path):
+    class Classifier(torch.nn.Module):
+        def __init__(self, casts):
+            super().__init__()
+            self.gru, self.head, self.casts = trtrnn.nn.GRU(4, 4), torch.nn.Linear(4, 2), casts
+
+        def forward(self, x):
+            h = self.gru(x)[1][-1]
+            return self.head(h.to(x.dtype) if self.casts else h)
+
+    x, path = torch.randn(5, 3, 4).half(), tmp_path / "model.onnx"
+    with pytest.raises(TypeError, match=r"final state is float32: add \.to\(x\.dtype\)"):
+        to_onnx(Classifier(casts=False).half(), x, path)
+    assert not path.exists()
+    to_onnx(model := Classifier(casts=True).half(), x, path)
+    assert_file_matches(path, model, [(x,)], 5e-3)
+
+
 def test_constant_repeats_are_the_custom_node(tmp_path):
     model, path = trtrnn.nn.Tile((2, 1, 3)), tmp_path / "tile.onnx"
     to_onnx(model, torch.randn(4, 5), path)

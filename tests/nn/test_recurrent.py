@@ -219,6 +219,29 @@ def test_a_cell_is_torchs(name, shape, bias):
         assert_all_close(outcome(ours, x, state), outcome(theirs, x, state))
 
 
+def test_a_cells_state_can_be_detached_in_place():
+    states = trtrnn.nn.LSTMCell(4, 5)(torch.randn(2, 4))
+    assert [state.detach_().requires_grad for state in states] == [False, False]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_packed_sequence_survives_compiling():
+    ours, theirs = pair("gru", {})
+    arguments, call = example(theirs), packing([2, 5, 1, 6], enforce_sorted=False)
+    compiled = torch.compile(call, backend="aot_eager")
+    assert_all_close(outcome(ours, *arguments, compiled), outcome(theirs, *arguments, call))
+
+
+@each_kind
+def test_a_vectorized_jacobian_is_torchs(kind):
+    x = torch.randn(3, 2, 5).double()
+    jacobians = (
+        torch.autograd.functional.jacobian(lambda x, m=layer: m(x)[0], x, vectorize=True)
+        for layer in pair(kind, {})
+    )
+    assert_close(*jacobians)
+
+
 def test_the_identity_nonlinearity_is_a_linear_recurrence():
     layer, cell = (
         trtrnn.nn.RNN(5, 7, nonlinearity="identity"),

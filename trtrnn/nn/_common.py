@@ -26,7 +26,7 @@ def check_rates(layer: str, **rates: float) -> None:
 def checked_lengths(
     layer: str, lengths: Lengths, steps: int, batch: int, device: torch.device
 ) -> Tensor:
-    """As int64 on the device. A traced graph cannot refuse a value, so there they are clamped."""
+    """As int64 on the device. A graph cannot refuse a value, so in one they are clamped."""
     tensor = lengths if isinstance(lengths, Tensor) else torch.tensor(lengths)
     if tensor.shape != (batch,):
         raise ValueError(
@@ -35,7 +35,11 @@ def checked_lengths(
     if (tensor.is_floating_point() or tensor.dtype == torch.bool) and batch > 0:
         raise TypeError(f"{layer}: lengths must be integers, got {tensor.dtype}")
     tensor = tensor.long()
-    if torch.compiler.is_compiling() or tensor.is_meta:
+    if (
+        torch.compiler.is_compiling()
+        or tensor.is_meta
+        or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    ):
         return tensor.clamp(min=0).clamp(max=steps).to(device)
     for row, length in enumerate(tensor.tolist()):
         if not 0 <= length <= steps:

@@ -53,7 +53,8 @@ def run_layers(
     given = Arguments(name, "input", x, ("time", "batch", "input_size"))
     states = _states(given, module, hx, (_depth(module), x.shape[1]), "layers * directions, batch")
     y, finals = _run(given, module, op, x, _reordered(states, input.sorted_indices), sorted_lengths)
-    packed = input._replace(data=pack_padded_sequence(y, sorted_lengths).data)
+    data = pack_padded_sequence(y, sorted_lengths).data
+    packed = PackedSequence(data, input.batch_sizes, input.sorted_indices, input.unsorted_indices)
     return packed, _returned(_reordered(finals, input.unsorted_indices), x)
 
 
@@ -70,7 +71,8 @@ def run_cell(cell: nn.RNNCellBase, op: Recurrence, input: Tensor, hx: Any) -> An
     states = [state[lift] for state in _states(given, cell, hx, leading, axes.rstrip(", "))]
     gates = nn.functional.linear(input[lift], cell.weight_ih)
     _, *finals = op(gates, weight_hh, cell.bias_ih, cell.bias_hh, *states)
-    return _returned([final[(0,) * len(lift)] for final in finals], input)
+    # Copies, since a view cannot be detached in place, as truncated backpropagation does.
+    return _returned([final[(0,) * len(lift)].clone() for final in finals], input)
 
 
 def _depth(module: nn.RNNBase) -> int:

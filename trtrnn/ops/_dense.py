@@ -96,16 +96,17 @@ def weight_gradient(blocks: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
     directions = blocks[0][1].shape[1]
     pairs = [(d_out[:, d].T, x[:, d]) for d in range(directions) for d_out, x in blocks]
     rows = [len(d_out) for d_out, _ in pairs]
-    gradient = pairs[0][1].new_empty(sum(rows), pairs[0][1].shape[1])
-    for pair, part in zip(pairs, gradient.split(rows), strict=True):
-        torch.mm(*pair, out=part)
+    gradient = pairs[0][0].new_empty(sum(rows), pairs[0][1].shape[1])
+    for i, pair in enumerate(pairs):
+        gradient.narrow(0, sum(rows[:i]), rows[i]).addmm_(*pair, beta=0)
     return gradient
 
 
 def by_direction(sequence: Tensor, known: dict[str, Any]) -> Tensor:
     """(time, batch, directions * size) as (time * batch, directions, size)."""
     directions = known["d_h0"].shape[0]
-    return sequence.flatten(0, 1).unflatten(1, (directions, sequence.shape[2] // directions))
+    steps, batch, size = sequence.shape
+    return sequence.reshape(steps * batch, directions, size // directions)
 
 
 def bias_gradient(d_product: Tensor) -> Tensor:

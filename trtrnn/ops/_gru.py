@@ -41,7 +41,7 @@ def _parameter_gradient(
     d_rz = by_direction(known["d_gates"], known)[..., : 2 * hidden_size]
     d_n = by_direction(known["d_product_n"], known)
     if name == "bias_hh":
-        return torch.cat([bias_gradient(d[None]) for d in (d_rz, d_n)], 1).flatten()
+        return torch.cat([bias_gradient(d[None]) for d in (d_rz, d_n)], 1).reshape(-1)
     h = by_direction(known["entering_h"], known)
     into_n = h if linear_before_reset else by_direction(known["recurrent_n"], known)
     return weight_gradient([(d_rz, h), (d_n, into_n)])
