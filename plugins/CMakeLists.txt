@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.26)
 project(trtrnn LANGUAGES CXX)
 
 if(SKBUILD AND NOT IS_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}/../trtrnn/export")

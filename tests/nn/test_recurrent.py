@@ -154,13 +154,13 @@ def test_each_type_is_close_to_torchs_float64(device, kind, dtype):
 
 
 @each_kind
-def test_it_compiles_whole_after_pickling_and_runs_under_autocast(device, kind, monkeypatch):
+def test_it_compiles_whole_after_pickling_and_runs_under_autocast(device, kind):
     torch.compiler.reset()
     ours, theirs = pair(kind, {"num_layers": 2, "bidirectional": True}, torch.float32)
     arguments = example(theirs)
     expected = outcome(theirs, *arguments)
     arguments = tree_map(lambda t: t.to(device), arguments)
-    monkeypatch.setattr(torch._dynamo.config, "allow_rnn", False)
+    torch._dynamo.config.allow_rnn = False  # as in a new process
     ours = pickle.loads(pickle.dumps(ours)).to(device)
     assert_all_close(
         outcome(torch.compile(ours, fullgraph=True, backend="aot_eager"), *arguments),

@@ -1,5 +1,5 @@
 # The core library with its CUDA sources compiled for the host, against include/.
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.26)
 project(simt LANGUAGES CXX)
 
 include(../../plugins/cmake/core.cmake)
