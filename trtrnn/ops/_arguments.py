@@ -39,6 +39,17 @@ class Arguments:
             raise ValueError(f"{self.caller}: {name} must be one of {list(choices)}, got {given!r}")
         return choices[given]
 
+    def hidden_size(self, gates: Tensor, blocks: int) -> int:
+        """Of a sequence whose last axis holds `blocks` = directions * gates runs of units."""
+        size = gates.shape[2]
+        hidden = size // blocks
+        if hidden == 0 or size != blocks * hidden:
+            raise ValueError(
+                f"{self.caller}: the last axis of gates must be a positive multiple of {blocks} "
+                f"(directions * gates), got {size}"
+            )
+        return hidden
+
     def data(self, name: str, tensor: Tensor, axes: str, shape: tuple[Any, ...]) -> Tensor:
         """A tensor of the first one's type."""
         self.check(name, tensor, axes, shape)

@@ -28,12 +28,7 @@ class DenseArguments(Arguments):
         steps, self.batch, size = gates.shape
         way = self.choice("direction", direction, DIRECTIONS)
         self.directions = 2 if direction == "both" else 1
-        self.hidden = size // (self.directions * gate_count)
-        if self.hidden == 0 or size != self.directions * gate_count * self.hidden:
-            raise ValueError(
-                f"{caller}: the last axis of gates must be a positive multiple of "
-                f"{self.directions * gate_count} (directions * gates), got {size}"
-            )
+        self.hidden = self.hidden_size(gates, self.directions * gate_count)
         self.check_rank("weight_hh", weight_hh, (size_name, "output size"))
         self.output = weight_hh.shape[1] if projected else self.hidden
 

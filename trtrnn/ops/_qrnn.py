@@ -76,13 +76,8 @@ def qrnn(
     steps, batch = gates.shape[int(batch_first)], gates.shape[int(not batch_first)]
     way = given.choice("direction", direction, DIRECTIONS)
     directions, count = 2 if direction == "both" else 1, 3 if output_gate else 2
-    hidden = gates.shape[2] // (directions * count)
+    hidden = given.hidden_size(gates, directions * count)
     width = directions * hidden
-    if hidden == 0 or gates.shape[2] != count * width:
-        raise ValueError(
-            f"qrnn: the last axis of gates must be a positive multiple of {directions * count} "
-            f"(directions * gates), got {gates.shape[2]}"
-        )
 
     bias = given.state("bias", bias, "gates * width", (count * width,))
     if c0 is not None:
