@@ -1,0 +1,3 @@
+from trtrnn.export.cli import app
+
+app(prog_name="trtrnn")
