@@ -4,9 +4,12 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import onnx
+
 from trtrnn._extras import require
-from trtrnn.export._runner import Arrays, Runner
-from trtrnn.export.onnx._model import check_nodes, input_specs, read_graph
+from trtrnn.export._runner import Arrays, InputSpec, Runner
+from trtrnn.export.onnx._model import check_nodes, declared_shapes, input_specs, read_graph
 from trtrnn.native import library_path
 
 # ONNX Runtime logs each error that it also raises, unless told to log fatal ones only.
@@ -30,7 +33,7 @@ class OnnxRunner(Runner):
         onnxruntime = _onnxruntime()
         model = read_graph(path)
         check_nodes(model)
-        super().__init__(input_specs(model), [output.name for output in model.graph.output])
+        super().__init__(input_specs(model), output_specs(model))
         del model  # its weights, before the session loads its own
 
         options = onnxruntime.SessionOptions()
@@ -52,6 +55,16 @@ class OnnxRunner(Runner):
             kind = ValueError if type(error).__name__ == "InvalidArgument" else RuntimeError
             raise kind(_cause(error)) from error
         return dict(zip(self.output_names, outputs, strict=True))
+
+
+def output_specs(model: onnx.ModelProto) -> list[InputSpec]:
+    """An output that is no tensor, or states no type, has the type `object`."""
+    shapes, to_numpy = declared_shapes(model), onnx.helper.tensor_dtype_to_np_dtype
+    types = {value.name: value.type.tensor_type.elem_type for value in model.graph.output}
+    return [
+        InputSpec(name, to_numpy(kind) if kind else np.dtype(object), shapes.get(name))
+        for name, kind in types.items()
+    ]
 
 
 def _onnxruntime() -> Any:

@@ -12,8 +12,13 @@ Arrays = dict[str, NDArray[Any]]
 Shape = Sequence[int | str]  # a string names a dynamic axis
 UNNAMED = "?"
 
+Bounds = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]  # min, opt and max shapes
+Profile = Mapping[str, Bounds]  # of each input that has a dynamic axis
+
 
 class InputSpec(NamedTuple):
+    """An input or an output. The shape is None if even the rank is unknown."""
+
     name: str
     dtype: np.dtype[Any]
     shape: Shape | None
@@ -59,10 +64,16 @@ def shape_text(shape: Shape) -> str:
 class Runner(ABC):
     """A loaded model. Get one from `trtrnn.export.load`."""
 
-    def __init__(self, inputs: Sequence[InputSpec], output_names: Sequence[str]) -> None:
+    def __init__(
+        self,
+        inputs: Sequence[InputSpec],
+        outputs: Sequence[InputSpec],
+        profiles: Sequence[Profile] = (),
+    ) -> None:
+        self.inputs, self.outputs, self.profiles = tuple(inputs), tuple(outputs), tuple(profiles)
         self._inputs = {spec.name: spec for spec in inputs}
         self.input_names = tuple(self._inputs)
-        self.output_names = tuple(output_names)
+        self.output_names = tuple(spec.name for spec in outputs)
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> Arrays:
         """Run the model on arrays given by input name, and return arrays by output name."""

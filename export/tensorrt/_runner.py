@@ -28,7 +28,12 @@ class EngineRunner(Runner):
 
         names = [engine.get_tensor_name(i) for i in range(engine.num_io_tensors)]
         inputs = [n for n in names if engine.get_tensor_mode(n) == trt.TensorIOMode.INPUT]
-        super().__init__(list(map(self._spec, inputs)), [n for n in names if n not in inputs])
+        specs = list(map(self._spec, inputs))
+        dynamic = [spec.name for spec in specs if UNNAMED in (spec.shape or ())]
+        profiles: list[Any] = [
+            {n: tuple(map(tuple, engine.get_tensor_profile_shape(n, 0))) for n in dynamic}
+        ]
+        super().__init__(specs, [self._spec(n) for n in names if n not in inputs], profiles)
 
     def _spec(self, name: str) -> InputSpec:
         shape = tuple(UNNAMED if size < 0 else size for size in self._engine.get_tensor_shape(name))
