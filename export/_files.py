@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-import secrets
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -20,19 +20,28 @@ def existing_file(path: PathLike) -> Path:
 
 
 @contextlib.contextmanager
-def replacing(path: PathLike) -> Iterator[BinaryIO]:
-    """A temporary file that takes the place of `path` if the block succeeds.
+def staging(path: PathLike) -> Iterator[Path]:
+    """A place to write `path` and any files beside it. They move there if the block succeeds.
 
     Enter it before long work, so that a place that cannot be written is reported first.
     """
     target = Path(path)
     if target.is_dir():
         raise IsADirectoryError(f"{target} is a folder. Name a file to write.")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    temporary = target.with_name(f".trtrnn-{secrets.token_hex(8)}.tmp")
     try:
-        with temporary.open("xb") as file:
-            yield file
-        temporary.replace(target)
-    finally:
-        temporary.unlink(missing_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        folder = tempfile.TemporaryDirectory(prefix=".trtrnn-", dir=target.parent)
+    except OSError as error:
+        cause = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror
+        raise type(error)(f"cannot write {target}: {cause}") from None
+    with folder:
+        yield (staged := Path(folder.name, target.name))
+        for file in sorted(staged.parent.iterdir(), key=lambda file: file == staged):
+            file.replace(target.with_name(file.name))
+
+
+@contextlib.contextmanager
+def replacing(path: PathLike) -> Iterator[BinaryIO]:
+    """An open file that takes the place of `path` if the block succeeds."""
+    with staging(path) as staged, staged.open("xb") as file:
+        yield file

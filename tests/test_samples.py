@@ -56,3 +56,13 @@ def test_the_streamed_denoiser_learns_and_equals_the_whole_sequence(tmp_path):
     before, after = map(float, re.search(r"(\S+) before, (\S+) after", result.stdout).groups())
     assert after < before / 3
     assert float(re.search(r"whole sequence by (\S+)", result.stdout)[1]) < 1e-5
+
+
+def test_a_module_of_ones_own_runs_as_a_function_and_builds_as_a_plugin(tmp_path):
+    result = run_sample("custom_module.py", "--output", tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert float(re.search(r"PyTorch by (\S+)\.", result.stdout)[1]) < 1e-5
+    assert set(re.search(r"plugins (.*)\.", result.stdout)[1].split(", ")) == {
+        "Delay",
+        "GruRecurrence",
+    }

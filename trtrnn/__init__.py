@@ -1,19 +1,21 @@
 """Native recurrent kernels for PyTorch, ONNX Runtime and TensorRT.
 
-`trtrnn.nn` and `trtrnn.ops` need PyTorch. `trtrnn.export` serves and builds engines without it.
+`convert`, `nn` and `ops` need PyTorch. `export` serves and builds engines without it.
 """
 
 import importlib
-from types import ModuleType
 from typing import TYPE_CHECKING
+
+__all__ = ["convert", "export", "nn", "ops"]
 
 if TYPE_CHECKING:
     from trtrnn import export, nn, ops
+    from trtrnn.nn._convert import convert
+else:
 
-__all__ = ["export", "nn", "ops"]
-
-
-def __getattr__(name: str) -> ModuleType:
-    if name in __all__:
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __getattr__(name: str) -> object:
+        if name == "convert":
+            return importlib.import_module("trtrnn.nn._convert").convert
+        if name in __all__:
+            return importlib.import_module(f"trtrnn.{name}")
+        raise AttributeError(f"module 'trtrnn' has no attribute {name!r}")

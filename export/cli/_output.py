@@ -10,6 +10,13 @@ from rich.table import Table
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 
+MISMATCH, BAD_INPUT = 1, 2  # exit codes
+
+FALLBACK_NOTE = (
+    "Without trtrnn's kernels, ONNX Runtime runs these layers as loops, which are slower than its "
+    "built-in operators."
+)
+
 
 def console(*, stderr: bool = False) -> Console:
     """Names and shapes hold brackets and colons, so nothing is read as markup."""

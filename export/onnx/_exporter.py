@@ -1,16 +1,23 @@
 """From a PyTorch model to an ONNX file."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
 import onnx
+import onnx_ir as ir
 
 from trtrnn._extras import require
-from trtrnn.export._files import PathLike, replacing
-from trtrnn.export.onnx._axes import name_axes
-from trtrnn.export.onnx._fallbacks import attach_functions
-from trtrnn.export.onnx._model import custom_nodes, declared_types
-from trtrnn.native import DType
+from trtrnn.export._comparison import TOLERANCE, TOLERANCE_IN_16_BITS
+from trtrnn.export._files import PathLike, staging
+from trtrnn.export.onnx._editing import all_values
+from trtrnn.export.onnx._fallbacks import attach_to_graph
+from trtrnn.export.onnx._model import read_graph
+from trtrnn.export.onnx._precision import PRECISIONS, narrow
+from trtrnn.export.onnx._storage import save
+from trtrnn.export.onnx._verification import verify_file
 
 if TYPE_CHECKING:
     import torch
@@ -21,35 +28,85 @@ def to_onnx(
     args: Any,
     path: PathLike,
     *,
-    input_names: Sequence[str] | None = None,
-    output_names: Sequence[str] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    input_names: Sequence[Any] | None = None,
+    output_names: Sequence[Any] | None = None,
+    dynamic_shapes: Mapping[str, Any] | Sequence[Any] | None = None,
+    precision: Literal["fp32", "fp16", "bf16"] = "fp32",
+    standard: bool = False,
+    verify: bool = True,
 ) -> None:
     """Export `model`, as in eval mode, with one node and its fallback function for each layer.
 
-    Every input axis that the model leaves free stays dynamic, time and batch among them, whatever
-    its size in the example. A failure leaves `path` as it was.
+    It converts a copy, as `trtrnn.convert` does. Every input axis that the model leaves free stays
+    dynamic, whatever its size in the example. A failure leaves `path` as it was.
 
     Args:
-        args: example positional arguments of `model`: a tuple, or one tensor.
-        input_names, output_names: names for the tensors among them, and among the results.
+        args, kwargs: an example call. `args` is a tuple, or one argument.
+        input_names, output_names: for the tensors among the arguments and the results, in their
+            order. They may be nested as those are.
+        dynamic_shapes: the dynamic axes of some inputs, as in {"x": {0: "time"}}, or in
+            torch.export's form. Their other axes are fixed.
+        precision: of a float32 model's weights and products. Ports and states stay float32.
+        standard: write ONNX's own operators only.
+        verify: compare the file with PyTorch at other sizes, or raise `MismatchError`.
     """
+    if precision not in PRECISIONS:
+        raise ValueError(f"precision must be one of {list(PRECISIONS)}, got {precision!r}")
     for module in ("torch", "onnxscript"):
         require(module, extra="torch", purpose="trtrnn.export.to_onnx")
-    from trtrnn.export.onnx._tracing import trace
+    if verify:
+        require("onnxruntime", extra="onnxruntime", purpose="to_onnx, unless verify=False,")
+    from trtrnn.export.onnx._standard import lower
+    from trtrnn.export.tracing._model import Source
 
-    with replacing(path) as file:
-        proto = trace(model, args, input_names, output_names)
-        name_axes(proto)
-        attach_functions(proto)
-        _check_state_types(proto)
-        file.write(proto.SerializeToString())
+    def write(graph: ir.Model, file: Path) -> None:
+        if standard:
+            lower(graph := graph.clone())
+        save(graph, file)
+
+    with staging(path) as staged:
+        source = Source(model, args, kwargs)
+        graph = source.graph(input_names, output_names, dynamic_shapes, standard=standard)
+        attach_to_graph(graph)
+        types = {value.dtype for value in all_values(graph)}
+        is_narrow = bool(types & {ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
+        _check_precision(graph, precision)
+        if verify and ir.DataType.BFLOAT16 in types:
+            verify = False
+            warnings.warn(
+                "the file was not verified, since ONNX Runtime cannot run bfloat16 on the CPU. "
+                "Export the float32 model with precision='bf16' instead.",
+                stacklevel=2,
+            )
+        checks = source.checks(graph.graph) if verify else []
+
+        if precision != "fp32":
+            if checks:
+                with tempfile.TemporaryDirectory(dir=staged.parent) as folder:
+                    write(graph, wide := Path(folder, staged.name))
+                    verify_file(wide, checks, TOLERANCE)
+            narrow(graph, PRECISIONS[precision])
+        write(graph, staged)
+        if is_narrow:
+            _check_state_types(read_graph(staged))
+        if checks and precision != "bf16":
+            loose = is_narrow or precision == "fp16"
+            verify_file(staged, checks, TOLERANCE_IN_16_BITS if loose else TOLERANCE)
+
+
+def _check_precision(model: ir.Model, precision: str) -> None:
+    weights = {value.dtype for value in model.graph.initializers.values()}
+    others = weights & {ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE}
+    if precision != "fp32" and others:
+        raise ValueError(
+            f"precision={precision!r} needs a float32 model, got weights of {others.pop()}. "
+            "Export model.float()."
+        )
 
 
 def _check_state_types(model: onnx.ModelProto) -> None:
     """A 16-bit layer's state is float32 in the graph, and tracing lets it into any operator."""
-    types, narrow = declared_types(model), (DType.FLOAT16, DType.BFLOAT16)
-    if not any(types.get(node.input[0]) in narrow for node in custom_nodes(model)):
-        return
     try:
         onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
     except onnx.shape_inference.InferenceError as error:

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 
 import onnx
+import onnx_ir as ir
 
 from trtrnn.export.onnx import _columns, _dense
 from trtrnn.export.onnx._function import Builder, Values, make_function
-from trtrnn.export.onnx._model import custom_nodes
-from trtrnn.native import core
+from trtrnn.export.onnx._model import custom_nodes, default_opset
+from trtrnn.native import DOMAIN, DOMAIN_VERSION, core
 
 
 def _tile(g: Builder, *, x: str) -> Values:
@@ -26,7 +27,20 @@ FALLBACKS: dict[str, Callable[..., Values]] = {
 
 
 def attach_functions(model: onnx.ModelProto) -> None:
-    """Do this last: an optimizer would inline the functions and drop the nodes."""
-    opset = next(entry.version for entry in model.opset_import if entry.domain == "")
-    for name in sorted({node.op_type for node in custom_nodes(model)}):
-        model.functions.append(make_function(core().nodes[name], FALLBACKS[name], opset))
+    """Those that it lacks. Do this last: an optimizer would inline them and drop the nodes."""
+    present = {function.name for function in model.functions if function.domain == DOMAIN}
+    needed = {node.op_type for node in custom_nodes(model)}
+    model.functions.extend(_functions(needed - present, default_opset(model)))
+
+
+def attach_to_graph(model: ir.Model) -> None:
+    """The same for a model that is being edited."""
+    graphs = (model.graph, *model.functions.values())
+    needed = {node.op_type for g in graphs for node in g.all_nodes() if node.domain == DOMAIN}
+    for function in map(ir.from_proto, _functions(needed, model.opset_imports.get("", 0))):
+        model.functions.setdefault(function.identifier(), function)
+        model.opset_imports[DOMAIN] = DOMAIN_VERSION
+
+
+def _functions(names: set[str], opset: int) -> list[onnx.FunctionProto]:
+    return [make_function(core().nodes[name], FALLBACKS[name], opset) for name in sorted(names)]

@@ -1,7 +1,7 @@
 """Writing a node's fallback function from standard operators."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -101,6 +101,23 @@ class Builder:
             scan_output_directions=[int(reverse)] * (len(body.output) - len(states)),
         )
 
+    def function(
+        self,
+        domain: str,
+        name: str,
+        inputs: Values,
+        outputs: Mapping[str, str],
+        attributes: Sequence[str],
+        opsets: Mapping[str, int],
+    ) -> onnx.FunctionProto:
+        """Of the nodes so far. `outputs` maps each output's name to its value."""
+        ends = [
+            helper.make_node("Identity", [value], [output]) for output, value in outputs.items()
+        ]
+        imports = [helper.make_opsetid(*opset) for opset in opsets.items()]
+        nodes = [*self.nodes, *ends]
+        return helper.make_function(domain, name, inputs, list(outputs), nodes, imports, attributes)
+
     def _subgraph(self, body: Callable[..., Values], inputs: int = 0) -> onnx.GraphProto:
         outer, self.nodes = self.nodes, []
         names = [self._name("input") for _ in range(inputs)]
@@ -121,11 +138,8 @@ class Builder:
 
 def make_function(op: Op, body: Callable[..., Values], opset: int) -> onnx.FunctionProto:
     """`body(builder, **inputs)` returns the outputs."""
-    builder = Builder()
-    inputs, outputs = [p.name for p in op.inputs], [p.name for p in op.outputs]
-    results = body(builder, **{name: name for name in inputs})
-    for result, output in zip(results, outputs, strict=True):
-        builder.nodes.append(helper.make_node("Identity", [result], [output]))
+    g, inputs = Builder(), [port.name for port in op.inputs]
+    results = body(g, **{name: name for name in inputs})
+    outputs = {port.name: result for port, result in zip(op.outputs, results, strict=True)}
     attributes = [*(spec.name for spec in op.attributes), "plugin_namespace"]
-    opsets = [helper.make_opsetid("", opset)]
-    return helper.make_function(DOMAIN, op.name, inputs, outputs, builder.nodes, opsets, attributes)
+    return g.function(DOMAIN, op.name, inputs, outputs, attributes, {"": opset})

@@ -16,9 +16,34 @@ def read_graph(path: Path) -> onnx.ModelProto:
         model = onnx.load_model(path, format="protobuf", load_external_data=False)
     except DecodeError as error:
         raise ValueError(f"{path} is not an ONNX file, or is cut short") from error
-    if not model.graph.output:
-        raise ValueError(f"{path} is not an ONNX file, or is empty")
+    # The opsets come after the graph, so a file that is cut between two fields lacks them.
+    if not model.graph.output or not model.opset_import:
+        raise ValueError(f"{path} is not an ONNX file, or is empty or cut short")
+    external_files(model, path)
     return model
+
+
+def external_files(model: onnx.ModelProto, path: Path) -> set[Path]:
+    """Those that hold the weights of the model at `path`. Each must be there, and whole."""
+    attributes = [attribute for node in all_nodes(model) for attribute in node.attribute]
+    graphs = [model.graph, *(attribute.g for attribute in attributes)]
+    ends: dict[Path, int] = {}
+    for tensor in (*(t for g in graphs for t in g.initializer), *(a.t for a in attributes)):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            entry = {pair.key: pair.value for pair in tensor.external_data}
+            file = path.parent / entry.get("location", "")
+            end = int(entry.get("offset") or 0) + int(entry.get("length") or 0)
+            ends[file] = max(ends.get(file, 0), end)
+    for file, end in ends.items():
+        if not file.is_file():
+            raise FileNotFoundError(f"{path} keeps its weights in {file}, which is missing")
+        if (size := file.stat().st_size) < end:
+            raise ValueError(f"{path} needs {end} bytes of weights in {file}, which has {size}")
+    return {file.resolve() for file in ends}
+
+
+def default_opset(model: onnx.ModelProto) -> int:
+    return max((e.version for e in model.opset_import if e.domain in ("", "ai.onnx")), default=0)
 
 
 def declared_shapes(model: onnx.ModelProto) -> dict[str, Shape]:
@@ -49,7 +74,13 @@ def input_specs(model: onnx.ModelProto) -> list[InputSpec]:
 
 
 def custom_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
-    return [node for node in _walk(model.graph.node) if node.domain == DOMAIN]
+    return [node for node in all_nodes(model) if node.domain == DOMAIN]
+
+
+def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """Those of subgraphs and functions too."""
+    for owner in (model.graph, *model.functions):
+        yield from _walk(owner.node)
 
 
 def _walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:

@@ -23,6 +23,14 @@ class Function(torch.nn.Module):
         return self.function(*tensors)
 
 
+def module_of(forward, **children):
+    """A module with these children, whose method `forward` is."""
+    module = type("Model", (torch.nn.Module,), {"forward": forward})()
+    for name, child in children.items():
+        module.add_module(name, child)
+    return module
+
+
 def run(runner, *tensors):
     arrays = (tensor.detach().numpy() for tensor in tree_leaves(tensors))
     return list(runner.run(dict(zip(runner.input_names, arrays, strict=True))).values())

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from trtrnn.nn._common import Lengths, checked_lengths, drop_in_state, padding_mask, zero_padding
+from trtrnn.nn._packed import traced_lengths
 from trtrnn.ops._arguments import Arguments
 
-# An op of trtrnn.ops: (gates, weight_hh, bias_ih, bias_hh, *states, ...) -> (y, *states).
-Recurrence = Callable[..., Sequence[Tensor]]
+# One layer: (x, weight_ih, weight_hh, bias_ih, bias_hh, *states, ...) -> (y, *states).
+Layer = Callable[..., Sequence[Tensor]]
 
 
 def allow_compiling() -> None:
@@ -22,7 +23,7 @@ def allow_compiling() -> None:
 
 def run_layers(
     module: nn.RNNBase,
-    op: Recurrence,
+    op: Layer,
     input: Tensor | PackedSequence,
     hx: Any,
     lengths: Lengths | None,
@@ -49,16 +50,19 @@ def run_layers(
     if lengths is not None:
         raise ValueError(f"{name}: lengths must be None with a PackedSequence, which has its own")
     # In the sorted order throughout, so that the output packs exactly as the input did.
-    x, sorted_lengths = pad_packed_sequence(PackedSequence(input.data, input.batch_sizes))
+    if (traced := traced_lengths(input)) is None:
+        x, sorted_lengths = pad_packed_sequence(PackedSequence(input.data, input.batch_sizes))
+    else:
+        x, sorted_lengths = input.data, traced
     given = Arguments(name, "input", x, ("time", "batch", "input_size"))
     states = _states(given, module, hx, (_depth(module), x.shape[1]), "layers * directions, batch")
     y, finals = _run(given, module, op, x, _reordered(states, input.sorted_indices), sorted_lengths)
-    data = pack_padded_sequence(y, sorted_lengths).data
+    data = pack_padded_sequence(y, sorted_lengths).data if traced is None else y
     packed = PackedSequence(data, input.batch_sizes, input.sorted_indices, input.unsorted_indices)
     return packed, _returned(_reordered(finals, input.unsorted_indices), x)
 
 
-def run_cell(cell: nn.RNNCellBase, op: Recurrence, input: Tensor, hx: Any) -> Any:
+def run_cell(cell: nn.RNNCellBase, op: Layer, input: Tensor, hx: Any) -> Any:
     """What torch.nn's cell returns."""
     given = Arguments(type(cell).__name__, "input", input, None)
     if input.dim() != 1:
@@ -69,8 +73,7 @@ def run_cell(cell: nn.RNNCellBase, op: Recurrence, input: Tensor, hx: Any) -> An
     given.check_parameter("the cell", weight_hh)
     lift = (None,) * (3 - input.dim())
     states = [state[lift] for state in _states(given, cell, hx, leading, axes.rstrip(", "))]
-    gates = nn.functional.linear(input[lift], cell.weight_ih)
-    _, *finals = op(gates, weight_hh, cell.bias_ih, cell.bias_hh, *states)
+    _, *finals = op(input[lift], cell.weight_ih, weight_hh, cell.bias_ih, cell.bias_hh, *states)
     # Copies, since a view cannot be detached in place, as truncated backpropagation does.
     return _returned([final[(0,) * len(lift)].clone() for final in finals], input)
 
@@ -110,7 +113,7 @@ def _returned(finals: Sequence[Tensor], input: Tensor) -> Tensor | tuple[Tensor,
 def _run(
     given: Arguments,
     module: nn.RNNBase,
-    op: Recurrence,
+    op: Layer,
     x: Tensor,
     states: Sequence[Tensor],
     lengths: Lengths | None,
@@ -149,7 +152,8 @@ def _run(
             else [s[layer * directions : (layer + 1) * directions] for s in states]
         )
         x, *final = op(
-            nn.functional.linear(x, weight_ih),
+            x,
+            weight_ih,
             weight_hh,
             *biases,
             *own,

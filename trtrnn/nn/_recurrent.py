@@ -1,10 +1,11 @@
 """Subclasses of torch.nn's recurrent layers and cells, on the native kernels."""
 
-from functools import partial
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 from torch.nn.utils.rnn import PackedSequence
 
 from trtrnn.nn._common import Lengths
@@ -17,6 +18,27 @@ Input = Tensor | PackedSequence
 _SWAP_LAST_GATES = [0, 1, 3, 2]
 
 
+# The exporter replaces `_layer` where it writes stock nodes, which include the input projection.
+class _Lstm:
+    def _layer(self, x: Tensor, weight_ih: Tensor, *rest: Any, **options: Any) -> Sequence[Tensor]:
+        return lstm(linear(x, weight_ih), *rest, **options)
+
+
+class _Gru:
+    linear_before_reset = True
+
+    def _layer(self, x: Tensor, weight_ih: Tensor, *rest: Any, **options: Any) -> Sequence[Tensor]:
+        gates = linear(x, weight_ih)
+        return gru(gates, *rest, linear_before_reset=self.linear_before_reset, **options)
+
+
+class _Elman:
+    nonlinearity: Any  # the op checks it
+
+    def _layer(self, x: Tensor, weight_ih: Tensor, *rest: Any, **options: Any) -> Sequence[Tensor]:
+        return elman(linear(x, weight_ih), *rest, activation=self.nonlinearity, **options)
+
+
 class _Compilable(nn.RNNBase):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -27,13 +49,13 @@ class _Compilable(nn.RNNBase):
         allow_compiling()
 
 
-class LSTM(nn.LSTM, _Compilable):
+class LSTM(nn.LSTM, _Compilable, _Lstm):
     """`torch.nn.LSTM`. `forward` also takes each row's length, as an alternative to packing."""
 
     def forward(
         self, input: Input, hx: tuple[Tensor, Tensor] | None = None, lengths: Lengths | None = None
     ) -> tuple[Any, tuple[Tensor, Tensor]]:
-        return run_layers(self, lstm, input, hx, lengths)
+        return run_layers(self, self._layer, input, hx, lengths)
 
     @classmethod
     def from_packed(cls, weight: Tensor, input_size: int) -> Self:
@@ -83,7 +105,7 @@ def _swap_last_gates(weight: Tensor) -> Tensor:
     return torch.unflatten(weight, 1, (4, -1))[:, _SWAP_LAST_GATES].flatten(1)
 
 
-class GRU(nn.GRU, _Compilable):
+class GRU(nn.GRU, _Compilable, _Gru):
     """`torch.nn.GRU`. `forward` also takes each row's length, as an alternative to packing.
 
     Args:
@@ -98,8 +120,7 @@ class GRU(nn.GRU, _Compilable):
     def forward(
         self, input: Input, hx: Tensor | None = None, lengths: Lengths | None = None
     ) -> tuple[Any, Tensor]:
-        op = partial(gru, linear_before_reset=self.linear_before_reset)
-        return run_layers(self, op, input, hx, lengths)
+        return run_layers(self, self._layer, input, hx, lengths)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (
@@ -107,7 +128,7 @@ class GRU(nn.GRU, _Compilable):
         )
 
 
-class RNN(nn.RNN, _Compilable):
+class RNN(nn.RNN, _Compilable, _Elman):
     """`torch.nn.RNN`, whose `nonlinearity` may also be "identity". `forward` also takes lengths."""
 
     def __init__(
@@ -130,26 +151,25 @@ class RNN(nn.RNN, _Compilable):
     def forward(
         self, input: Input, hx: Tensor | None = None, lengths: Lengths | None = None
     ) -> tuple[Any, Tensor]:
-        return run_layers(self, partial(elman, activation=self.nonlinearity), input, hx, lengths)
+        return run_layers(self, self._layer, input, hx, lengths)
 
 
-class LSTMCell(nn.LSTMCell):
+class LSTMCell(nn.LSTMCell, _Lstm):
     """`torch.nn.LSTMCell`."""
 
     def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> Any:
-        return run_cell(self, lstm, input, hx)
+        return run_cell(self, self._layer, input, hx)
 
 
-class GRUCell(nn.GRUCell):
+class GRUCell(nn.GRUCell, _Gru):
     """`torch.nn.GRUCell`."""
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Any:
-        return run_cell(self, gru, input, hx)
+        return run_cell(self, self._layer, input, hx)
 
 
-class RNNCell(nn.RNNCell):
+class RNNCell(nn.RNNCell, _Elman):
     """`torch.nn.RNNCell`, whose `nonlinearity` may also be "identity"."""
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Any:
-        activation: Any = self.nonlinearity  # the op checks it
-        return run_cell(self, partial(elman, activation=activation), input, hx)
+        return run_cell(self, self._layer, input, hx)

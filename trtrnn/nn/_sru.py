@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from trtrnn.nn._common import check_rates, check_sizes, drop_in_state, padding_mask, zero_padding
+from trtrnn.nn._packed import traced_lengths
 from trtrnn.nn._sru_cell import SRUCell
 from trtrnn.ops._arguments import Arguments
 
@@ -105,6 +106,10 @@ class SRU(nn.Module):
         padded; a `PackedSequence` brings its own.
         """
         if isinstance(input, PackedSequence):
+            if (lengths := traced_lengths(input)) is not None:
+                x = input.data
+                h, c = self._run(x, c0, padding_mask(lengths, x.shape[0], x.device))
+                return PackedSequence(h, input.batch_sizes), c
             x, lengths = pad_packed_sequence(input)
             h, c = self._run(x, c0, padding_mask(lengths, len(x), x.device))
             return pack_padded_sequence(h, lengths, enforce_sorted=False), c

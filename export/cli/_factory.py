@@ -1,0 +1,78 @@
+"""Making the user's model, and its example call, from the command line."""
+
+import importlib
+import inspect
+import operator
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trtrnn.export._files import existing_file
+from trtrnn.export.cli._inputs import Given, filled
+
+
+def make_model(reference: str) -> nn.Module:
+    place, _, name = reference.rpartition(":")
+    if not place or not name:
+        raise ValueError(f"the model must be named as in package.module:factory, got {reference!r}")
+    folder = Path.cwd()
+    if place.endswith(".py"):
+        folder, place = existing_file(place).resolve().parent, Path(place).stem
+    sys.path.insert(0, str(folder))
+    try:
+        found = operator.attrgetter(name)(importlib.import_module(place))
+        model = found if isinstance(found, nn.Module) else found()
+    except Exception as error:  # the user's code may raise anything
+        raise ValueError(f"cannot make {reference}: {type(error).__name__}: {error}") from error
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{reference} must give a torch.nn.Module, got {type(model).__name__}")
+    return model
+
+
+def example_call(model: nn.Module, given: Given) -> tuple[list[Any], dict[str, Any], list[str]]:
+    """The arguments, the keyword arguments, and the names of their tensors.
+
+    An input goes to the parameter of its name, if there is one, and otherwise by position.
+    """
+    floats = (p.dtype for p in model.parameters() if p.is_floating_point())
+    own = next(floats, torch.float32)
+    real = np.dtype(np.float64 if own == torch.float64 else np.float32)
+    types = {n: v.dtype if v.dtype and v.dtype.kind != "f" else real for n, v in given.items()}
+    groups: dict[str, dict[str, Tensor]] = {}
+    for name, array in filled(given, types).items():
+        tensor = torch.from_numpy(array)
+        argument, _, index = name.partition(".")
+        if index and not index.isdecimal():
+            raise ValueError(f"a tuple's inputs must be named as in hx.0 and hx.1, got {name!r}")
+        groups.setdefault(argument, {})[index] = tensor.to(own) if types[name] == real else tensor
+
+    signature = inspect.signature(getattr(model, "_orig_mod", model).forward)
+    order = list(groups)
+    is_keyword = [name in signature.parameters for name in order]
+    count = max((i + 1 for i, keyword in enumerate(is_keyword) if not keyword), default=0)
+    values = {name: _nested(name, group) for name, group in groups.items()}
+    args, kwargs = [values[n] for n in order[:count]], {n: values[n] for n in order[count:]}
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(
+            f"forward takes {list(signature.parameters)}, got the inputs {order}: {error}"
+        ) from None
+    names = [
+        f"{name}_{i}" if "" not in group else name
+        for name, group in groups.items()
+        for i in range(len(group))
+    ]
+    return args, kwargs, names
+
+
+def _nested(name: str, group: dict[str, Tensor]) -> Tensor | tuple[Tensor, ...]:
+    if list(group) == [""]:
+        return group[""]
+    if set(group) != set(map(str, range(len(group)))):
+        raise ValueError(f"the parts of {name!r} must be numbered from 0, got {list(group)}")
+    return tuple(group[str(i)] for i in range(len(group)))

@@ -1,0 +1,16 @@
+"""Completing a file from plain torch.onnx.export."""
+
+from trtrnn.export._files import PathLike, existing_file, replacing
+from trtrnn.export.onnx._fallbacks import attach_functions
+from trtrnn.export.onnx._model import check_nodes, custom_nodes, read_graph
+from trtrnn.export.onnx._opset import upgraded
+
+
+def finalize(path: PathLike) -> None:
+    """Add the fallback functions that the file's trtrnn nodes lack, so that it runs anywhere."""
+    model = read_graph(existing_file(path))
+    check_nodes(model)
+    if custom_nodes(model):
+        attach_functions(model := upgraded(model))
+        with replacing(path) as file:
+            file.write(model.SerializeToString())

@@ -1,0 +1,31 @@
+"""Bringing an older file to the operator set that the fallback functions need."""
+
+import onnx
+import onnx.inliner
+import onnx.version_converter
+
+from trtrnn.export.onnx._model import default_opset
+
+_OPSET = 18
+_IR_VERSION = 8  # the first with functions
+
+
+def upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
+    graph = model.graph
+    if model.ir_version < 4:  # weights had to be listed as inputs, and were constant all the same
+        weights = {tensor.name for tensor in graph.initializer}
+        inputs = [value for value in graph.input if value.name not in weights]
+        del graph.input[:]
+        graph.input.extend(inputs)
+    model.ir_version = max(model.ir_version, _IR_VERSION)
+    if (opset := default_opset(model)) >= _OPSET:
+        return model
+    if model.functions:  # the converter drops them
+        model = onnx.inliner.inline_local_functions(model)
+    try:
+        return onnx.version_converter.convert_version(model, _OPSET)
+    except (RuntimeError, onnx.version_converter.ConvertError) as error:
+        raise ValueError(
+            f"trtrnn's nodes need opset {_OPSET}, and ONNX cannot convert the file from opset "
+            f"{opset}: {error}"
+        ) from error

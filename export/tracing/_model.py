@@ -1,0 +1,120 @@
+"""From a model and its example to a graph, and to the results that the graph must give."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor, nn
+
+from trtrnn.export._examples import other_sizes, varied
+from trtrnn.export._runner import Arrays
+from trtrnn.export.onnx._axes import name_axes, shape_of
+from trtrnn.export.onnx._editing import name_ports
+from trtrnn.export.tracing._dynamic import read_overrides, report_frozen
+from trtrnn.export.tracing._example import Example, port_names
+from trtrnn.export.tracing._modules import attach_bodies, registered_nodes
+from trtrnn.export.tracing._probe import Probe
+from trtrnn.export.tracing._stock import stock_layers
+from trtrnn.export.tracing._trace import trace
+from trtrnn.nn._convert import conversions, copy_of
+
+
+class Source:
+    """A copy of the caller's model, on the CPU and in eval mode."""
+
+    def __init__(self, model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None) -> None:
+        if isinstance(model, torch.jit.ScriptModule):
+            raise TypeError(
+                "model must be the Python module, got TorchScript, which hides its layers"
+            )
+        if not isinstance(kwargs, Mapping | None):
+            raise TypeError(f"kwargs must be a dict, got {type(kwargs).__name__}")
+        # torch.compile wraps the module that it was given.
+        self._model = copy_of(getattr(model, "_orig_mod", model)).cpu().eval()
+        positional = args if type(args) in (tuple, list) else (args,)
+        self._example = Example(self._model, positional, kwargs or {})
+        self._tensors = [tensor.detach().cpu() for tensor in self._example.tensors]
+        self._probe = Probe(self._model, self._example)
+
+    @torch.no_grad()
+    def graph(
+        self, input_names: Any, output_names: Any, dynamic_shapes: Any, *, standard: bool
+    ) -> ir.Model:
+        model, example, probe = self._model, self._example, self._probe
+        with _converted(model):
+            try:
+                results = probe.call(self._varied())
+            except (RuntimeError, IndexError) as error:
+                raise ValueError(f"the model refuses the example: {error}") from error
+            probe.refuse_hidden_state(self._varied())
+            if not results:
+                raise ValueError("the model must return a tensor, and it returned none")
+            names = port_names(example.paths, input_names, list(results), output_names)
+            overrides = read_overrides(dynamic_shapes, example, names[0])
+            tensors = probe.grown(self._tensors, overrides.fixed)
+
+            def function(inputs: Sequence[Tensor]) -> list[Tensor]:
+                return list(example.call(model, inputs).values())
+
+            with (stock_layers if standard else registered_nodes)(model) as calls:
+                traced = trace(function, model, tensors, overrides.fixed)
+            attach_bodies(traced.model, calls or ())
+            name_ports(traced.model, *names)
+            report_frozen(traced, probe, tensors, overrides)
+        name_axes(traced.model, overrides.dynamic)
+        return traced.model
+
+    @torch.no_grad()
+    def checks(self, graph: ir.Graph) -> list[tuple[Arrays, Arrays]]:
+        """Inputs of other sizes than the example's, with the unconverted model's results."""
+        shapes = {str(value.name): shape_of(value) for value in graph.inputs}
+        example = {name: t.numpy() for name, t in zip(shapes, self._varied(), strict=True)}
+
+        def first_accepted(candidates: Sequence[Arrays]) -> Iterator[tuple[Arrays, Arrays]]:
+            for inputs in candidates:
+                results = self._reference([torch.from_numpy(np.array(a)) for a in inputs.values()])
+                if results is not None:
+                    outputs = zip(graph.outputs, results, strict=True)
+                    yield inputs, {str(v.name): t.detach().numpy() for v, t in outputs}
+                    return
+
+        found = [
+            c for candidates in other_sizes(example, shapes) for c in first_accepted(candidates)
+        ]
+        if not found and any(isinstance(n, str) for shape in shapes.values() for n in shape):
+            warnings.warn(
+                "the model refused the example at every other size that was tried, so the file "
+                "was verified at the example's size only",
+                stacklevel=3,
+            )
+        unchanged = {name: t.numpy() for name, t in zip(shapes, self._tensors, strict=True)}
+        return found or list(first_accepted([unchanged]))
+
+    def _reference(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
+        results = self._probe.try_call(tensors)
+        if results is None:  # ours take more, such as a float32 state beside 16-bit weights
+            with warnings.catch_warnings(action="ignore"), _converted(self._model):
+                results = self._probe.try_call(tensors)
+        return None if results is None else list(results.values())
+
+    def _varied(self) -> list[Tensor]:
+        return [
+            torch.from_numpy(varied(t.double().numpy())).to(t.dtype) if t.is_floating_point() else t
+            for t in self._tensors
+        ]
+
+
+@contextlib.contextmanager
+def _converted(model: nn.Module) -> Iterator[None]:
+    changes = [(module, type(module), ours) for module, ours in conversions(model).items()]
+    for module, _, ours in changes:
+        module.__class__ = ours
+    try:
+        yield
+    finally:
+        for module, theirs, _ in changes:
+            module.__class__ = theirs

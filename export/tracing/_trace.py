@@ -1,0 +1,99 @@
+"""Running torch.onnx.export so that every free axis stays dynamic, and no other claims to be."""
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+import torch
+from torch import Tensor, nn
+
+from trtrnn.export.onnx._axes import substitute
+from trtrnn.export.onnx._editing import all_values
+from trtrnn.export.tracing._packing import padded_packing
+from trtrnn.export.tracing._probe import Axis
+
+Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+
+class Traced(NamedTuple):
+    model: ir.Model
+    culprits: dict[Axis, str]
+    """For a free axis that became fixed, the line of code that did it."""
+
+
+def trace(
+    function: Function,
+    owner: nn.Module | None,
+    tensors: Sequence[Tensor],
+    fixed: Collection[Axis] = (),
+) -> Traced:
+    """`owner` holds the parameters that `function` uses. Axes of size 1 stay fixed too."""
+    culprits: dict[Axis, str] = {}
+
+    class Flat(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = owner
+
+        def forward(self, inputs: list[Tensor]) -> list[Tensor]:
+            sizes = {(i, a): n for i, t in enumerate(inputs) for a, n in enumerate(t.shape)}
+            results = list(function(inputs))
+            culprits.update({a: _culprit(n) for a, n in sizes.items() if not isinstance(n, int)})
+            return results
+
+    free = [
+        {a: torch.export.Dim.AUTO for a, n in enumerate(t.shape) if n != 1 and (i, a) not in fixed}
+        for i, t in enumerate(tensors)
+    ]
+    # Copies, or a tensor that is passed twice would become one input.
+    copies = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+    try:
+        with _quiet(), padded_packing():
+            program = torch.onnx.export(
+                Flat().eval(), (copies,), dynamic_shapes=(free,), verbose=False
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise ValueError(f"PyTorch cannot export the model: {_cause(error)}") from error
+    assert program is not None
+    assert program.exported_program is not None
+
+    # The exporter leaves an axis symbolic even when tracing has fixed its size.
+    limits = program.exported_program.range_constraints.items()
+    substitute(program.model, {str(s): str(r.lower) for s, r in limits if r.lower == r.upper})
+    _forget_the_example(program.model)
+    return Traced(program.model, culprits)
+
+
+def _culprit(size: Any) -> str:
+    node = size.node
+    guards = [g for g in node.shape_env.guards if node._expr in g.expr.free_symbols]
+    return str(guards[-1].sloc.framework_loc) if guards else ""
+
+
+def _cause(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return str(error).strip().partition("\n")[0]
+
+
+def _forget_the_example(model: ir.Model) -> None:
+    """The exporter's notes hold its sizes, and paths on the user's machine."""
+    for owner in (*model.graphs(), *model.graph.all_nodes(), *all_values(model)):
+        owner.metadata_props.clear()
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Hide the exporter's notes on its own internals, such as torchvision being absent."""
+    logger = logging.getLogger("torch.onnx._internal.exporter._registration")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=r".*isinstance\(treespec, LeafSpec\)")
+            yield
+    finally:
+        logger.setLevel(level)

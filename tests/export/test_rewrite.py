@@ -1,0 +1,149 @@
+"""Rewritten files against the originals, in stock ONNX Runtime or in ONNX's reference."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from onnx import TensorProto, helper
+from onnx.reference import ReferenceEvaluator
+
+from tests.support.exporting import custom_op_types
+from tests.support.stock import StockModel
+from trtrnn.export import RewriteReport, load, rewrite
+
+ALL = ("B", "lens", "h0", "c0")
+
+
+def in_onnxruntime(path, inputs):
+    return onnxruntime.InferenceSession(path).run(None, inputs)
+
+
+def in_the_reference(path, inputs):
+    return ReferenceEvaluator(str(path)).run(None, inputs)
+
+
+def assert_rewrites(source, examples, reference=in_onnxruntime, tolerance=1e-5):
+    report = rewrite(source, target := source.with_name("target.onnx"))
+    assert report.replaced
+    assert not report.kept
+    onnx.checker.check_model(target, full_check=True)
+    for native in (True, False):
+        runner = load(target, native=native)
+        for inputs in examples:
+            results = zip(runner.run(inputs).values(), reference(source, inputs), strict=True)
+            for actual, expected in results:
+                np.testing.assert_allclose(actual, expected, tolerance, tolerance, strict=True)
+    return target
+
+
+@pytest.fixture
+def source(tmp_path):
+    return tmp_path / "source.onnx"
+
+
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize(
+    ("op", "options"),
+    [
+        ("LSTM", {"given": ALL}),
+        ("LSTM", {"given": ("c0",), "opset": 7}),
+        ("GRU", {"given": ALL[:3], "linear_before_reset": 1, "opset": 22}),
+        ("GRU", {"given": ALL[:2], "fed": ("W", "R", "B"), "opset": 11}),
+        ("RNN", {"given": ("B", "h0")}),
+    ],
+    ids=str,
+)
+def test_it_gives_onnx_runtimes_results(source, op, options, direction):
+    stock = StockModel(op, direction=direction, **options)
+    target = assert_rewrites(stock.save(source), [stock.inputs(1, 1), stock.inputs(9, 4)])
+    assert len(custom_op_types(target)) == 1
+
+
+def test_relu_and_half_precision(source):
+    stock = StockModel("RNN", given=("B", "h0"), dtype=np.float16, activations=["Relu"])
+    assert_rewrites(stock.save(source), [stock.inputs(3, 2)], tolerance=2e-2)
+
+
+@pytest.mark.parametrize("options", [{"layout": 1}, {"dtype": np.float64}], ids=str)
+def test_what_onnx_runtime_refuses_runs_afterwards(source, options):
+    stock = StockModel("LSTM", **options)
+    with pytest.raises(Exception, match=r"(?i)layout|double"):
+        in_onnxruntime(stock.save(source), stock.inputs(6, 3))
+    tolerance = 1e-12 if "dtype" in options else 1e-5
+    assert_rewrites(source, [stock.inputs(6, 3)], in_the_reference, tolerance)
+
+
+def test_layout_1_is_layout_0_transposed(source, tmp_path):
+    stocks = [StockModel("LSTM", given=ALL, direction="bidirectional", layout=n) for n in (0, 1)]
+
+    def transposed(_, inputs):
+        swapped = {n: a.swapaxes(0, 1) if a.ndim > 1 else a for n, a in inputs.items()}
+        y, h, c = in_onnxruntime(stocks[0].save(tmp_path / "time-major.onnx"), swapped)
+        return y.transpose(2, 0, 1, 3), h.swapaxes(0, 1), c.swapaxes(0, 1)
+
+    assert_rewrites(stocks[1].save(source), [stocks[1].inputs(6, 3)], transposed)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"given": ("P",)}, "it has peepholes"),
+        ({"clip": 3.0}, "it clips its gates"),
+        ({"input_forget": 1}, "it couples the input and forget gates"),
+        (
+            {"activations": ["HardSigmoid", "Tanh", "Tanh"]},
+            "its activations are HardSigmoid, Tanh, Tanh",
+        ),
+    ],
+)
+def test_a_node_that_ours_cannot_reproduce_stays(source, options, reason):
+    stock, target = StockModel("LSTM", opset=11, **options), source.with_name("target.onnx")
+    assert rewrite(stock.save(source), target) == RewriteReport((), {"rnn": reason})
+    assert onnx.load(target).graph.node == stock.proto().graph.node
+
+
+def test_subgraphs_with_weights_from_outside_them(source):
+    stock = StockModel("GRU")
+    model = stock.proto()
+    graph = model.graph
+
+    def branch(name, **attributes):
+        node = helper.make_node("GRU", graph.node[0].input, ["", name], hidden_size=5, **attributes)
+        output = helper.make_tensor_value_info(name, TensorProto.FLOAT, None)
+        return helper.make_graph([node], name, [], [output])
+
+    branches = {"then_branch": branch("a"), "else_branch": branch("b", direction="reverse")}
+    graph.node[0].CopyFrom(helper.make_node("If", ["flag"], ["Y_h"], **branches))
+    graph.input.append(helper.make_tensor_value_info("flag", TensorProto.BOOL, []))
+    del graph.output[0]
+    onnx.save(model, source)
+    assert_rewrites(source, [stock.inputs(6, 3) | {"flag": np.array(f)} for f in (True, False)])
+
+
+def test_external_data_stays_external_and_the_source_whole(source, tmp_path):
+    stock = StockModel("LSTM")
+    stock.save(source, save_as_external_data=True, location="target.onnx.data", size_threshold=0)
+    before = (tmp_path / "target.onnx.data").read_bytes()
+    assert_rewrites(source, [stock.inputs(6, 3)])
+    assert (tmp_path / "target.onnx.data").read_bytes() == before
+    assert (tmp_path / "target.onnx.data_").stat().st_size > 0
+
+
+def test_a_file_may_be_rewritten_in_place_and_again(source):
+    stock = StockModel("GRU")
+    stock.save(source, save_as_external_data=True, location="source.onnx.data", size_threshold=0)
+    expected = in_onnxruntime(source, inputs := stock.inputs(6, 3))
+    assert [rewrite(source, source).replaced for _ in range(2)] == [("rnn",), ()]
+    np.testing.assert_allclose(load(source).run(inputs)["Y"], expected[0], atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_file_from_pytorchs_torchscript_exporter(source):
+    model, axes = torch.nn.LSTM(4, 5, 2, bidirectional=True), {"x": {0: "time", 1: "batch"}}
+    example = (torch.randn(3, 1, 4),)
+    torch.onnx.export(
+        model, example, source, dynamo=False, opset_version=11, input_names=["x"], dynamic_axes=axes
+    )
+    target = assert_rewrites(source, [{"x": torch.randn(8, 3, 4).numpy()}])
+    assert custom_op_types(target) == ["LstmRecurrence"] * 2
