@@ -45,6 +45,10 @@ target_link_options(rtx_placeholder PRIVATE "LINKER:-soname,libtensorrt_rtx.so.1
 target_link_options(trtrnn_rtx_alias PRIVATE "LINKER:-soname,libtensorrt_rtx.so" "LINKER:--no-as-needed")
 target_link_libraries(trtrnn_rtx_alias PRIVATE rtx_placeholder)
 
+if(NOT "$ENV{TRTRNN_NO_CUDA}")
+  include(tensorrt/library.cmake)
+endif()
+
 install(TARGETS trtrnn trtrnn_openmp trtrnn_onnxruntime trtrnn_rtx_alias
         LIBRARY DESTINATION trtrnn/native)
 install(FILES core/trtrnn.h DESTINATION trtrnn/native)
