@@ -7,7 +7,7 @@
 
 namespace trtrnn::ort {
 
-constexpr uint32_t kApiVersion = 17;
+constexpr uint32_t kApiVersion = 17, kCudaApiVersion = 18;
 constexpr int kFail = 1, kInvalidArgument = 2;
 
 struct Status;
@@ -60,6 +60,7 @@ constexpr Function<99, void(TypeAndShape*)> ReleaseTensorTypeAndShapeInfo;
 constexpr Function<132, void(Allocator*)> ReleaseAllocator;
 constexpr Function<163, Status*(const KernelInfo*, const char*, int64_t*, size_t*)>
     KernelInfoGetAttributeArray_int64;
+constexpr Function<193, Status*(const Context*, void**)> KernelContext_GetGPUComputeStream;
 constexpr Function<194, Status*(const Value*, const MemoryInfo**)> GetTensorMemoryInfo;
 constexpr Function<249, Status*(const KernelInfo*, size_t, int*, const Value**)>
     KernelInfoGetConstantInput_tensor;
@@ -67,6 +68,9 @@ constexpr Function<253, Status*(const Context*, const MemoryInfo*, Allocator**)>
     KernelContext_GetAllocator;
 constexpr Function<274, Status*(const Context*, void (*)(void*, size_t), size_t, size_t, void*)>
     KernelContext_ParallelFor;
+// Only from kCudaApiVersion on.
+constexpr Function<277, Status*(const Context*, const MemoryInfo*, size_t, void**)>
+    KernelContext_GetScratchBuffer;
 
 // The members that stay null are for features that the adapter does not use.
 struct CustomOp {

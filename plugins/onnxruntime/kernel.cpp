@@ -7,10 +7,6 @@
 namespace trtrnn::ort {
 namespace {
 
-void check(trtrnn_status status, const trtrnn_error& error) {
-    if (status != TRTRNN_OK) throw Error(status, error.message);
-}
-
 bool succeeded(const Api& api, Status* status) {
     if (status) api(ReleaseStatus, status);
     return !status;
@@ -60,12 +56,16 @@ public:
         if (allocator_) api_(ReleaseAllocator, allocator_);
     }
 
-    void* allocate(const Context* context, const Value* beside, size_t bytes) {
+    void* allocate(const Context* context, const Value* beside, int32_t device, size_t bytes) {
         if (bytes == 0) return nullptr;
         const MemoryInfo* memory = nullptr;
         check(api_, api_(GetTensorMemoryInfo, beside, &memory));
         check(api_, api_(KernelContext_GetAllocator, context, memory, &allocator_));
-        check(api_, api_(AllocatorAlloc, allocator_, bytes, &data_));
+        // On CUDA it is freed while the kernels are still queued. A scratch buffer is tied to the
+        // stream, so the arena lends it to no other until then. That call can crash on the CPU.
+        check(api_, device == TRTRNN_CUDA
+                        ? api_(KernelContext_GetScratchBuffer, context, memory, bytes, &data_)
+                        : api_(AllocatorAlloc, allocator_, bytes, &data_));
         return data_;
     }
 
@@ -101,8 +101,12 @@ void check(const Api& api, Status* status) {
     throw error;
 }
 
-Kernel::Kernel(const Api& api, const trtrnn_op& op, const KernelInfo* info)
-    : api_(api), op_(op), threads_(usable_cores()), can_prepare_(op.prepared_inputs != 0) {
+Kernel::Kernel(const Api& api, const trtrnn_op& op, int32_t device, const KernelInfo* info)
+    : api_(api),
+      op_(op),
+      device_(device),
+      threads_(usable_cores()),
+      can_prepare_(device == TRTRNN_CPU && op.prepared_inputs != 0) {
     for (int i = 0; i < op.input_count; ++i) {
         if (!(op.prepared_inputs >> i & 1)) continue;
         int is_constant = 0;
@@ -149,7 +153,7 @@ void Kernel::run(Context* context) const {
     }
 
     const trtrnn_problem problem{node(), tensors.data(), op_.input_count, op_.output_count,
-                                 TRTRNN_CPU};
+                                 device_};
     trtrnn_error error;
     size_t bytes = 0;
     check(trtrnn_plan(&problem, &tensors[op_.input_count], &bytes, &error), error);
@@ -164,11 +168,12 @@ void Kernel::run(Context* context) const {
 
     Workspace workspace(api_);
     Pool pool{api_, context};
-    const trtrnn_executor executor{nullptr, Pool::parallel_for, &pool, threads_,
-                                   prepared(problem, data.data())};
-    check(trtrnn_run(&problem, data.data(), workspace.allocate(context, output, bytes), bytes,
-                     &executor, &error),
-          error);
+    trtrnn_executor executor{nullptr, Pool::parallel_for, &pool, threads_,
+                             prepared(problem, data.data())};
+    if (device_ == TRTRNN_CUDA)
+        check(api_, api_(KernelContext_GetGPUComputeStream, context, &executor.stream));
+    void* const scratch = workspace.allocate(context, output, device_, bytes);
+    check(trtrnn_run(&problem, data.data(), scratch, bytes, &executor, &error), error);
 }
 
 }  // namespace trtrnn::ort

@@ -1,13 +1,15 @@
-// One node of a session: any op of the table, on ONNX Runtime's memory and threads.
+// One node of a session: any op of the table, on ONNX Runtime's memory, and its threads or stream.
 #pragma once
 
 #include <mutex>
 #include <vector>
 
-#include "core/error.h"
+#include "core/host.h"
 #include "onnxruntime/api.h"
 
 namespace trtrnn::ort {
+
+using trtrnn::check;
 
 // Throws the status, if there is one.
 void check(const Api& api, Status* status);
@@ -29,7 +31,7 @@ Status* guarded(const Api& api, Work&& work) noexcept {
 // Immutable after its first run, since a session may run it from several threads.
 class Kernel {
 public:
-    Kernel(const Api& api, const trtrnn_op& op, const KernelInfo* info);
+    Kernel(const Api& api, const trtrnn_op& op, int32_t device, const KernelInfo* info);
 
     Status* compute(Context* context) const noexcept;
 
@@ -41,7 +43,7 @@ private:
     const Api& api_;
     const trtrnn_op& op_;
     std::vector<trtrnn_attribute> attributes_;
-    int32_t threads_;
+    int32_t device_, threads_;
     bool can_prepare_;
     mutable std::mutex preparing_;
     mutable std::vector<char> prepared_;

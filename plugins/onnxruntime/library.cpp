@@ -1,4 +1,4 @@
-// The custom-op library: registers every node of the op table, once for each type.
+// The custom-op library: registers every node of the op table, once for each type and provider.
 #include <deque>
 
 #include "onnxruntime/kernel.h"
@@ -6,18 +6,20 @@
 namespace trtrnn::ort {
 namespace {
 
-constexpr char kDomain[] = "ai.trtrnn";
-constexpr int kDomainVersion = 1;
-
 struct TypedOp : CustomOp {
     const trtrnn_op& op;
-    int32_t dtype;
+    const ApiBase& base;
+    int32_t dtype, device;
 
     static const TypedOp& of(const CustomOp* self) { return *static_cast<const TypedOp*>(self); }
 
-    TypedOp(const trtrnn_op& entry, int32_t type) : CustomOp{}, op(entry), dtype(type) {
+    TypedOp(const trtrnn_op& entry, const ApiBase& runtime, int32_t type, int32_t where)
+        : CustomOp{}, op(entry), base(runtime), dtype(type), device(where) {
         GetName = [](const CustomOp* self) { return of(self).op.name; };
-        GetExecutionProviderType = [](const CustomOp*) { return "CPUExecutionProvider"; };
+        GetExecutionProviderType = [](const CustomOp* self) {
+            return of(self).device == TRTRNN_CUDA ? "CUDAExecutionProvider"
+                                                  : "CPUExecutionProvider";
+        };
         GetInputTypeCount = [](const CustomOp* self) { return size_t(of(self).op.input_count); };
         GetOutputTypeCount = [](const CustomOp* self) { return size_t(of(self).op.output_count); };
         GetInputType = [](const CustomOp* self, size_t i) {
@@ -32,7 +34,11 @@ struct TypedOp : CustomOp {
         GetStartVersion = GetEndVersion = [](const CustomOp*) { return kDomainVersion; };
         CreateKernelV2 = [](const CustomOp* self, const Api* api, const KernelInfo* info,
                             void** made) {
-            return guarded(*api, [&] { *made = new Kernel(*api, of(self).op, info); });
+            return guarded(*api, [&] {
+                require(of(self).device == TRTRNN_CPU || of(self).base.GetApi(kCudaApiVersion),
+                        "trtrnn's CUDA kernels need ONNX Runtime 1.18 or later");
+                *made = new Kernel(*api, of(self).op, of(self).device, info);
+            });
         };
         KernelComputeV2 = [](void* kernel, Context* context) {
             return static_cast<const Kernel*>(kernel)->compute(context);
@@ -43,15 +49,19 @@ struct TypedOp : CustomOp {
 
 // Sessions point into the domain and its ops, and may outlive static destructors, so neither is
 // ever freed. The library is linked never to unload.
-Domain* make_domain(const Api& api) {
+Domain* make_domain(const Api& api, const ApiBase& base) {
     static auto& ops = *new std::deque<TypedOp>;
     Domain* domain = nullptr;
     check(api, api(CreateCustomOpDomain, kDomain, &domain));
     for (int i = 0; const trtrnn_op* op = trtrnn_op_at(i); ++i) {
         if (!op->is_node) continue;
-        for (const int32_t dtype :
-             {TRTRNN_FLOAT32, TRTRNN_FLOAT16, TRTRNN_BFLOAT16, TRTRNN_FLOAT64})
-            check(api, api(CustomOpDomain_Add, domain, &ops.emplace_back(*op, dtype)));
+        // Even a core without CUDA registers for it, so that a GPU session fails with the reason
+        // and does not quietly run these nodes on the CPU.
+        for (const int32_t device : {TRTRNN_CPU, TRTRNN_CUDA})
+            for (const int32_t dtype :
+                 {TRTRNN_FLOAT32, TRTRNN_FLOAT16, TRTRNN_BFLOAT16, TRTRNN_FLOAT64})
+                check(api,
+                      api(CustomOpDomain_Add, domain, &ops.emplace_back(*op, base, dtype, device)));
     }
     return domain;
 }
@@ -63,7 +73,7 @@ extern "C" TRTRNN_API Status* RegisterCustomOps(SessionOptions* options, const A
     if (!api)
         return (*base->GetApi(1))(CreateStatus, kFail, "trtrnn needs ONNX Runtime 1.17 or later");
     return guarded(*api, [&] {
-        static Domain* const domain = make_domain(*api);
+        static Domain* const domain = make_domain(*api, *base);
         check(*api, (*api)(AddCustomOpDomain, options, domain));
     });
 }
