@@ -1,35 +1,53 @@
 """Opening a model file in the runtime that it belongs to."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
+from trtrnn.export._cuda import gpu_index
 from trtrnn.export._files import PathLike, existing_file
-from trtrnn.export._onnxruntime import OnnxRunner
+from trtrnn.export._onnxruntime import OnnxGpuRunner, OnnxRunner
 from trtrnn.export._runner import Runner
+from trtrnn.export.tensorrt._record import is_plan
 from trtrnn.export.tensorrt._runner import EngineRunner
 
 _ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
 
 
 def is_engine(path: Path) -> bool:
-    return path.suffix.lower() in _ENGINE_SUFFIXES
+    return path.suffix.lower() in _ENGINE_SUFFIXES or (path.is_file() and is_plan(path))
 
 
 def load(
-    path: PathLike, *, native: bool = True, threads: int | None = None, device: str | None = None
+    path: PathLike,
+    *,
+    native: bool = True,
+    threads: int | None = None,
+    device: str | None = None,
+    plugins: Sequence[PathLike] = (),
+    cuda_graph: bool = False,
 ) -> Runner:
-    """Open an ONNX file in ONNX Runtime on the CPU, or an engine in TensorRT.
+    """Open an ONNX file in ONNX Runtime, or an engine in TensorRT.
 
     Args:
-        path: an engine if it ends in .engine, .plan or .trt, and otherwise an ONNX file.
+        path: an ONNX file or an engine.
         native: run trtrnn's nodes on its kernels. False gives a stock session, which runs the
             fallback functions in the file.
         threads: the size of ONNX Runtime's pool; by default, one thread for each core.
+        device: "cpu", "cuda" or "cuda:N". By default an ONNX file runs on the CPU, and an engine
+            on the current GPU.
+        plugins: the user's own TensorRT plugins, as `build_engine` took them.
+        cuda_graph: replay an engine as a CUDA graph while its inputs' shapes stay the same.
     """
     file = existing_file(path)
-    if device not in (None, "cuda" if is_engine(file) else "cpu"):
-        raise ValueError(f"{file} cannot run on {device!r}")
-    if not is_engine(file):
+    if is_engine(file):
+        if not native or threads is not None:
+            raise ValueError(f"native and threads apply to ONNX files, and {file} is an engine")
+        if device == "cpu":
+            raise ValueError(f"{file} is an engine, and runs only on a GPU. Use the ONNX file.")
+        index = gpu_index("cuda" if device is None else device)
+        return EngineRunner(file, device=index, plugins=plugins, cuda_graph=cuda_graph)
+    if plugins or cuda_graph:
+        raise ValueError(f"plugins and cuda_graph apply to engines, and {file} is an ONNX file")
+    if device is None or device == "cpu":
         return OnnxRunner(file, native=native, threads=threads)
-    if not native or threads is not None:
-        raise ValueError(f"native and threads apply to ONNX files, and {file} is an engine")
-    return EngineRunner(file)
+    return OnnxGpuRunner(file, native=native, threads=threads, device=gpu_index(device))

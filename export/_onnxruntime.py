@@ -1,24 +1,32 @@
 """ONNX Runtime: the custom-op library and the runner."""
 
+import ctypes
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 
-from trtrnn._extras import require
-from trtrnn.export._runner import Arrays, InputSpec, Runner
+from trtrnn._extras import install_command, require
+from trtrnn.export._cuda import NoGpuError, check_device, find_gpu
+from trtrnn.export._gpu_array import GpuArray
+from trtrnn.export._runner import AnyArrays, InputSpec, Runner
 from trtrnn.export.onnx._model import check_nodes, declared_shapes, input_specs, read_graph
 from trtrnn.native import library_path
 
 # ONNX Runtime logs each error that it also raises, unless told to log fatal ones only.
 _FATAL = 4
 
+_CPU_PROVIDER, _CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
+_NOTHING = np.empty(1)
+
 
 def register_ops(session_options: Any) -> None:
     """Make sessions created with these `onnxruntime.SessionOptions` run trtrnn's kernels."""
-    if not isinstance(session_options, _onnxruntime().SessionOptions):
+    if not isinstance(session_options, onnxruntime_module().SessionOptions):
         raise TypeError(
             "session_options must be an onnxruntime.SessionOptions, "
             f"got {type(session_options).__name__}"
@@ -30,7 +38,7 @@ class OnnxRunner(Runner):
     def __init__(self, path: Path, *, native: bool, threads: int | None) -> None:
         if threads is not None and (not isinstance(threads, int) or threads < 1):
             raise ValueError(f"threads must be a positive integer or None, got {threads!r}")
-        onnxruntime = _onnxruntime()
+        onnxruntime = onnxruntime_module()
         model = read_graph(path)
         check_nodes(model)
         super().__init__(input_specs(model), output_specs(model))
@@ -42,19 +50,98 @@ class OnnxRunner(Runner):
         if native:
             register_ops(options)
         try:
-            self._session = onnxruntime.InferenceSession(
-                str(path), options, providers=["CPUExecutionProvider"]
-            )
+            self._session = self._open(str(path), options)
+        except NoGpuError:
+            raise
         except Exception as error:  # ONNX Runtime's errors share no other base
             raise ValueError(f"ONNX Runtime cannot load {path}: {_cause(error)}") from error
 
-    def _run(self, inputs: Arrays) -> Arrays:
+    def _open(self, path: str, options: Any) -> Any:
+        return onnxruntime_module().InferenceSession(path, options, providers=[_CPU_PROVIDER])
+
+    def _run(self, inputs: AnyArrays, stream: int | None) -> dict[str, Any]:
         try:
-            outputs = self._session.run(self.output_names, inputs)
+            outputs = self._outputs(inputs)
         except Exception as error:
-            kind = ValueError if type(error).__name__ == "InvalidArgument" else RuntimeError
-            raise kind(_cause(error)) from error
+            invalid = isinstance(error, ValueError) or type(error).__name__ == "InvalidArgument"
+            raise (ValueError if invalid else RuntimeError)(_cause(error)) from error
         return dict(zip(self.output_names, outputs, strict=True))
+
+    def _outputs(self, inputs: AnyArrays) -> Sequence[Any]:
+        outputs: Sequence[Any] = self._session.run(self.output_names, inputs)
+        return outputs
+
+
+class OnnxGpuRunner(OnnxRunner):
+    """The provider has its own stream, so a run waits for the device before and after."""
+
+    def __init__(self, path: Path, *, native: bool, threads: int | None, device: int | None):
+        require_cuda_provider()
+        self._index = find_gpu("Running an ONNX file with device='cuda'", device)
+        self.device = f"cuda:{self._index}"
+        super().__init__(path, native=native, threads=threads)
+
+    def _open(self, path: str, options: Any) -> Any:
+        onnxruntime = onnxruntime_module()
+        providers = [(_CUDA_PROVIDER, {"device_id": self._index}), _CPU_PROVIDER]
+        session = onnxruntime.InferenceSession(
+            path, options, providers=providers, enable_fallback=0
+        )
+        session.disable_fallback()  # older releases ignore the argument
+        if _CUDA_PROVIDER not in session.get_providers():
+            raise NoGpuError(
+                "ONNX Runtime could not start its CUDA provider, and would run on the CPU. Install "
+                f"the CUDA and cuDNN libraries that onnxruntime-gpu {onnxruntime.__version__} "
+                "needs, and put them on LD_LIBRARY_PATH."
+            )
+        return session
+
+    def _outputs(self, inputs: AnyArrays) -> Sequence[Any]:
+        binding = self._session.io_binding()  # one for each run, since threads share the session
+        on_gpu = any(isinstance(array, GpuArray) for array in inputs.values())
+        for name, array in inputs.items():
+            if isinstance(array, GpuArray) and array.nbytes:
+                check_device(name, array.address, self._index)
+                place, address = ("cuda", self._index), array.address
+            else:
+                # An empty GPU array has a null address, which ONNX Runtime refuses.
+                host = _NOTHING if isinstance(array, GpuArray) else array
+                place, address = ("cpu", 0), host.ctypes.data
+            binding.bind_input(name, *place, _element_type(array.dtype), array.shape, address)
+        for name in self.output_names:
+            binding.bind_output(name, *(("cuda", self._index) if on_gpu else ("cpu", 0)))
+        binding.synchronize_inputs()
+        self._session.run_with_iobinding(binding)
+        binding.synchronize_outputs()
+        arrays = [
+            # The values point into the binding.
+            GpuArray(value.data_ptr(), tuple(value.shape()), spec.dtype, None, (value, binding))
+            for spec, value in zip(self.outputs, binding.get_outputs(), strict=True)
+        ]
+        return arrays if on_gpu else list(map(_from_host_memory, arrays))
+
+
+def require_cuda_provider() -> None:
+    purpose = "Running an ONNX file on a GPU"
+    onnxruntime = require("onnxruntime", extra="onnxruntime-gpu", purpose=purpose)
+    if _CUDA_PROVIDER not in onnxruntime.get_available_providers():
+        raise NoGpuError(
+            f"{purpose} needs onnxruntime-gpu, and this onnxruntime has no CUDA provider. In the "
+            "trtrnn checkout, run: pip uninstall onnxruntime && "
+            f"{install_command('onnxruntime-gpu')}"
+        )
+
+
+def _element_type(dtype: np.dtype[Any]) -> Any:
+    """Before 1.20, ONNX Runtime takes only NumPy's own types."""
+    return onnx.helper.np_dtype_to_tensor_dtype(dtype) if dtype.kind == "V" else dtype.type
+
+
+def _from_host_memory(view: GpuArray) -> NDArray[Any]:
+    """ONNX Runtime's own conversion lacks bfloat16."""
+    array = np.empty(view.shape, view.dtype)
+    ctypes.memmove(array.ctypes.data, view.address, array.nbytes)
+    return array
 
 
 def output_specs(model: onnx.ModelProto) -> list[InputSpec]:
@@ -67,7 +154,7 @@ def output_specs(model: onnx.ModelProto) -> list[InputSpec]:
     ]
 
 
-def _onnxruntime() -> Any:
+def onnxruntime_module() -> Any:
     return require("onnxruntime", extra="onnxruntime", purpose="Running an ONNX file")
 
 

@@ -2,12 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from trtrnn.export._gpu_array import GpuArray, as_gpu_array, stream_handle
+
 Arrays = dict[str, NDArray[Any]]
+AnyArrays = Mapping[str, NDArray[Any] | GpuArray]
+_Array = TypeVar("_Array", NDArray[Any], GpuArray)
 
 Shape = Sequence[int | str]  # a string names a dynamic axis
 UNNAMED = "?"
@@ -25,7 +29,9 @@ class InputSpec(NamedTuple):
 
     def accept(self, value: ArrayLike, sizes: dict[str, int]) -> NDArray[Any]:
         """`sizes` collects the named axes, on which the inputs must agree."""
-        array = np.asarray(value, order="C")
+        return self.check(np.asarray(value, order="C"), sizes)
+
+    def check(self, array: _Array, sizes: dict[str, int]) -> _Array:
         if array.dtype != self.dtype:
             raise TypeError(f"input {self.name!r} must be {self.dtype}, got {array.dtype}")
         if self.shape is None:
@@ -64,6 +70,9 @@ def shape_text(shape: Shape) -> str:
 class Runner(ABC):
     """A loaded model. Get one from `trtrnn.export.load`."""
 
+    device = "cpu"
+    """Or "cuda:0" and so on."""
+
     def __init__(
         self,
         inputs: Sequence[InputSpec],
@@ -75,8 +84,15 @@ class Runner(ABC):
         self.input_names = tuple(self._inputs)
         self.output_names = tuple(spec.name for spec in outputs)
 
-    def run(self, inputs: Mapping[str, ArrayLike]) -> Arrays:
-        """Run the model on arrays given by input name, and return arrays by output name."""
+    def run(self, inputs: Mapping[str, Any], *, stream: Any = None) -> dict[str, Any]:
+        """Run the model on arrays given by input name, and return arrays by output name.
+
+        NumPy arrays give NumPy arrays. If any input is a GPU array, it is read in place, and the
+        outputs are GPU arrays too: objects with a `__cuda_array_interface__`.
+
+        Args:
+            stream: the CUDA stream to run on. By default it is that of the first GPU input.
+        """
         if not isinstance(inputs, Mapping):
             raise TypeError(
                 f"inputs must be a dict with the keys {list(self._inputs)}, "
@@ -84,8 +100,24 @@ class Runner(ABC):
             )
         if inputs.keys() != self._inputs.keys():
             raise ValueError(f"the inputs must be {list(self._inputs)}, got {list(inputs)}")
+        if stream is not None and self.device == "cpu":
+            raise ValueError("stream applies to a model on a GPU. Load it with device='cuda'.")
         sizes: dict[str, int] = {}
-        return self._run({n: spec.accept(inputs[n], sizes) for n, spec in self._inputs.items()})
+        arrays = {spec.name: self._accept(spec, inputs[spec.name], sizes) for spec in self.inputs}
+        return self._run(arrays, None if stream is None else stream_handle(stream))
+
+    def _accept(
+        self, spec: InputSpec, value: Any, sizes: dict[str, int]
+    ) -> NDArray[Any] | GpuArray:
+        on_gpu = None if type(value) is np.ndarray else as_gpu_array(spec.name, value, spec.dtype)
+        if on_gpu is None:
+            return spec.accept(value, sizes)
+        if self.device == "cpu":
+            raise TypeError(
+                f"input {spec.name!r} must be in host memory, got a GPU array. "
+                "Load the model with device='cuda'."
+            )
+        return spec.check(on_gpu, sizes)
 
     @abstractmethod
-    def _run(self, inputs: Arrays) -> Arrays: ...
+    def _run(self, inputs: AnyArrays, stream: int | None) -> dict[str, Any]: ...

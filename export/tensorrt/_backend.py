@@ -2,32 +2,63 @@
 
 import ctypes
 import functools
-import importlib
 from typing import Any
 
-from trtrnn._extras import install_command, is_installed
+from trtrnn._extras import install_command, is_installed, require
+from trtrnn.export._cuda import NoGpuError, compute_capability, find_gpu
 from trtrnn.native import library_path
 
+# The modules, in order of preference, and the extra that installs each.
+BACKENDS = {"tensorrt": "tensorrt", "tensorrt_rtx": "tensorrt-rtx"}
 
-@functools.cache
-def tensorrt() -> Any:
-    """The `tensorrt` module if it is installed, and otherwise `tensorrt_rtx`."""
-    if is_installed("tensorrt"):
-        return importlib.import_module("tensorrt")
-    if not is_installed("tensorrt_rtx"):
+_OLDEST_GPU = (7, 5)
+
+# TensorRT-RTX logs these on a machine with no driver or no GPU, and builds all the same.
+_NO_GPU_NOISE = ("(cudaError 35:", "(cudaError 100:")
+
+
+def tensorrt(backend: str | None = None) -> Any:
+    """A backend's module. By default `tensorrt` if it is installed, or else `tensorrt_rtx`."""
+    if backend is None:
+        backend = next(filter(is_installed, BACKENDS), None)
+    if backend is None:
         raise ModuleNotFoundError(
             "Engines need tensorrt or tensorrt-rtx, and neither is installed. In the trtrnn "
-            f"checkout, run: {install_command('tensorrt')} or {install_command('tensorrt-rtx')}",
+            f"checkout, run: {' or '.join(map(install_command, BACKENDS.values()))}",
             name="tensorrt",
         )
-    module = importlib.import_module("tensorrt_rtx")
-    if module.__version__.startswith("1."):
+    name = "tensorrt_rtx" if backend == "rtx" else backend
+    if name not in BACKENDS:
+        raise ValueError(f"backend must be 'tensorrt' or 'rtx', got {backend!r}")
+    module = require(name, extra=BACKENDS[name], purpose="This backend")
+    if is_rtx(module) and module.__version__.startswith("1."):
         ctypes.CDLL(str(library_path("trtrnn_rtx_alias")))  # see plugins/tensorrt/rtx_alias.cpp
     return module
 
 
 def is_rtx(trt: Any) -> bool:
     return bool(trt.__name__ == "tensorrt_rtx")
+
+
+def rtx_capabilities(trt: Any) -> dict[str, Any]:
+    """The GPUs that TensorRT-RTX builds for, as in {"8.9": ComputeCapability.SM89}."""
+    members = trt.ComputeCapability.__members__.items()
+    return {f"{name[2:-1]}.{name[-1]}": value for name, value in members if name.startswith("SM")}
+
+
+def require_gpu(trt: Any, purpose: str, index: int | None = None) -> int:
+    """Return the device's index. TensorRT crashes the process if there is no driver."""
+    device = find_gpu(purpose, index)
+    major, minor = compute_capability(device)
+    found = f"this one has compute capability {major}.{minor}"
+    if (major, minor) < _OLDEST_GPU:
+        raise NoGpuError(f"{purpose} needs a GPU of compute capability 7.5 or more, and {found}")
+    if is_rtx(trt) and f"{major}.{minor}" not in rtx_capabilities(trt):
+        raise NoGpuError(
+            f"{purpose} needs a GPU that tensorrt-rtx supports, and {found}. "
+            "Install the tensorrt extra and build the engine again"
+        )
+    return device
 
 
 class Errors:
@@ -44,7 +75,8 @@ class Errors:
         self.messages, self.logger = messages, Logger()
 
     def take(self) -> str:
-        text = "; ".join(dict.fromkeys(self.messages)) or "TensorRT gave no reason"
+        telling = [m for m in self.messages if not any(noise in m for noise in _NO_GPU_NOISE)]
+        text = "; ".join(dict.fromkeys(telling or self.messages)) or "TensorRT gave no reason"
         self.messages.clear()
         return text
 

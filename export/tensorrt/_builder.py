@@ -1,21 +1,32 @@
 """From an ONNX file to a TensorRT engine."""
 
-import operator
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import contextlib
+import re
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import onnx
-
 from trtrnn.export._files import PathLike, existing_file, replacing
-from trtrnn.export._runner import InputSpec, fits, is_named, shape_text
-from trtrnn.export.onnx._model import check_nodes, custom_nodes, input_specs, read_graph
-from trtrnn.export.tensorrt._backend import errors, is_rtx, tensorrt
-from trtrnn.export.tensorrt._gpu import require_gpu
-from trtrnn.export.tensorrt._plugin import register_plugins
-
-Ranges = Mapping[str, Sequence[Sequence[int]]]
+from trtrnn.export.onnx import _rewriter
+from trtrnn.export.onnx._model import check_nodes, input_specs, read_graph
+from trtrnn.export.tensorrt._backend import errors, is_rtx, require_gpu, tensorrt
+from trtrnn.export.tensorrt._config import Settings
+from trtrnn.export.tensorrt._network import Network, refuse_float64
+from trtrnn.export.tensorrt._progress import deferred_interrupt, monitoring
+from trtrnn.export.tensorrt._ranges import Ranges, make_profiles
+from trtrnn.export.tensorrt._record import (
+    PluginUse,
+    Record,
+    as_name,
+    profile_entries,
+    report,
+    tensor_entries,
+)
+from trtrnn.export.tensorrt._registry import Key, Registry, registry
+from trtrnn.native import DOMAIN
 
 
 @dataclass(frozen=True)
@@ -26,123 +37,144 @@ class EngineSummary:
     backend: str
     """The module that built the engine and must load it: "tensorrt" or "tensorrt_rtx"."""
     plugin_layers: tuple[str, ...]
+    function_layers: tuple[str, ...]
+    """The nodes that TensorRT built from their functions of standard operators."""
+    report: dict[str, Any] = field(repr=False, compare=False)
+    """All that `trtrnn build --json` prints."""
 
 
-def build_engine(onnx_path: PathLike, engine_path: PathLike, *, shapes: Ranges) -> EngineSummary:
+def build_engine(
+    onnx_path: PathLike,
+    engine_path: PathLike,
+    *,
+    shapes: Ranges | Sequence[Ranges] = (),
+    backend: str | None = None,
+    plugins: Sequence[PathLike] = (),
+    native: bool = True,
+    embed_plugins: bool = False,
+    rewrite: bool = False,
+    workspace: int | None = None,
+    timing_cache: PathLike | None = None,
+    optimization_level: int | None = None,
+    compute_capabilities: Sequence[str] = (),
+    progress: bool = False,
+) -> EngineSummary:
     """Build an engine in which each of trtrnn's nodes is a plugin layer, or fail.
 
-    It uses `tensorrt` if that is installed, and otherwise `tensorrt-rtx`, which needs no GPU to
-    build. A failure leaves `engine_path` as it was.
+    A failure, or Ctrl-C, leaves `engine_path` as it was.
 
     Args:
-        shapes: the (min, opt, max) shapes of each input that has a dynamic axis, by its name.
+        shapes: a range for each dynamic axis: `{"time": (min, opt, max)}` by the axis's name, or
+            three whole shapes by an input's name. A list of such dicts gives several profiles.
+        backend: "tensorrt", or "rtx", which needs no GPU to build. By default, the first of these
+            that is installed.
+        plugins: the user's own: shared libraries, Python files or names of modules.
+        native: False builds trtrnn's nodes from their fallback functions, as loops.
+        embed_plugins: put the C++ libraries of the plugin layers inside the engine.
+        rewrite: first replace standard LSTM, GRU and RNN nodes with trtrnn's.
+        workspace: the most scratch memory that a layer may ask for, in bytes.
+        timing_cache: a file that is read if it exists, and written after the build.
+        optimization_level: from 0 to 5. Higher takes longer to build.
+        compute_capabilities: the GPUs that "rtx" builds for, as in ["8.9", "12.0"].
+        progress: show progress bars, if standard error is a terminal.
     """
-    source = existing_file(onnx_path)
-    if Path(engine_path).resolve() == source.resolve():
-        raise ValueError(f"engine_path must differ from onnx_path, got {source} for both")
-    model = read_graph(source)
-    check_nodes(model)
-    _refuse_float64(model)
-    ranges = _checked_ranges(input_specs(model), shapes)
-    nodes = [node.name for node in custom_nodes(model)]
-    del model  # its weights, before TensorRT loads its own
+    source, target = existing_file(onnx_path), Path(engine_path)
+    cache = None if timing_cache is None else Path(timing_cache)
+    _refuse_overwriting(source, target, cache)
+    settings = Settings(workspace, cache, optimization_level, compute_capabilities)
+    with contextlib.ExitStack() as cleanup:
+        parsed = cleanup.enter_context(_rewritten(source)) if rewrite else source
+        model = read_graph(parsed)
+        check_nodes(model)
+        refuse_float64(model)
+        profiles = make_profiles(input_specs(model), shapes)
 
-    trt = tensorrt()
-    if not is_rtx(trt):
-        require_gpu(trt, "Building with the tensorrt package")
-    register_plugins(trt)
-    log = errors(trt)
-    log.take()
-    with replacing(engine_path) as file:
+        trt = tensorrt(backend)
+        if not is_rtx(trt):
+            require_gpu(trt, "Building with the tensorrt package")
+        file = cleanup.enter_context(replacing(target))
+        cache_file = cleanup.enter_context(replacing(cache)) if cache else None
+        log, known = errors(trt), registry(trt)
         builder = trt.Builder(log.logger)
-        network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-        parser = trt.OnnxParser(network, log.logger)  # owns the weights until the build ends
-        if not parser.parse_from_file(str(source)):
-            raise ValueError(f"TensorRT cannot parse {source}: {_parser_errors(parser, trt)}")
-        plugin_layers = _plugin_layers(trt, network, nodes)
+        known.add(plugins)
+        known.add_own()
+        log.take()
+        config = settings.create(trt, builder, profiles)
+        with deferred_interrupt():
+            network = Network(trt, builder, model, parsed, native=native)
+        del model  # its weights, before TensorRT makes its own copy
 
-        config = builder.create_builder_config()
-        if ranges:
-            profile = builder.create_optimization_profile()
-            for name, bounds in ranges.items():
-                profile.set_shape(name, *bounds)
-            config.add_optimization_profile(profile)
-        plan = builder.build_serialized_network(network, config)
-        if plan is None:
-            raise RuntimeError(f"TensorRT cannot build {source}: {log.take()}")
-        file.write(plan)
-    return EngineSummary(Path(engine_path), trt.__name__, plugin_layers)
-
-
-def _refuse_float64(model: onnx.ModelProto) -> None:
-    for value in (*model.graph.input, *model.graph.output):
-        if value.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE:
-            raise TypeError(
-                f"{value.name!r} is float64, which TensorRT lacks. Export the model in float32."
-            )
-
-
-def _checked_ranges(inputs: Sequence[InputSpec], shapes: Ranges) -> Ranges:
-    names = [spec.name for spec in inputs]
-    if not isinstance(shapes, Mapping):
-        raise TypeError(f"shapes must be a dict by input name, got {type(shapes).__name__}")
-    for name in shapes:
-        if name not in names:
-            raise ValueError(f"the keys of shapes must be among the inputs {names}, got {name!r}")
-    ranges = {}
-    shared: dict[str, tuple[str, tuple[int, ...]]] = {}
-    for spec in inputs:
-        dynamic = [axis for axis in spec.shape or () if isinstance(axis, str)]
-        if spec.name not in shapes:
-            if dynamic:
-                raise ValueError(
-                    f"input {spec.name!r} has a dynamic axis {dynamic[0]!r} with no range. "
-                    f"Add shapes[{spec.name!r}] = (min shape, opt shape, max shape)."
-                )
-            continue
-        bounds = _checked_bounds(spec, shapes[spec.name])
-        for axis, sizes in zip(spec.shape or (), zip(*bounds, strict=True), strict=False):
-            if is_named(axis):
-                other, expected = shared.setdefault(axis, (spec.name, sizes))
-                if sizes != expected:
-                    raise ValueError(
-                        f"shapes[{spec.name!r}] must give axis {axis!r} the range {expected}, "
-                        f"as shapes[{other!r}] does, got {sizes}"
-                    )
-        if dynamic:
-            ranges[spec.name] = bounds
-    return ranges
-
-
-def _checked_bounds(spec: InputSpec, given: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
-    where = f"shapes[{spec.name!r}]"
-    try:
-        low, best, high = bounds = [tuple(map(operator.index, shape)) for shape in given]
-    except (TypeError, ValueError):
-        raise ValueError(f"{where} must be three shapes (min, opt, max), got {given!r}") from None
-    for shape in bounds:
-        if spec.shape is not None and not fits(shape, spec.shape):
-            raise ValueError(f"{where} must hold shapes {shape_text(spec.shape)}, got {shape}")
-    if not all(0 <= a <= b <= c < 2**31 for a, b, c in zip(low, best, high, strict=True)):
-        raise ValueError(f"{where} must have 0 <= min <= opt <= max < 2**31, got {tuple(bounds)}")
-    return bounds
-
-
-def _parser_errors(parser: Any, trt: Any) -> str:
-    found = (parser.get_error(i) for i in range(parser.num_errors))
-    located = [f"node {e.node_name()!r} ({e.node_operator()}): {e.desc()}" for e in found]
-    logged = errors(trt).take()
-    return "; ".join(located) or logged
-
-
-def _plugin_layers(trt: Any, network: Any, nodes: Sequence[str]) -> tuple[str, ...]:
-    """TensorRT builds a node's fallback function as a loop, silently, if it misses the plugin."""
-    layers = map(network.get_layer, range(network.num_layers))
-    found = tuple(layer.name for layer in layers if layer.type == trt.LayerType.PLUGIN_V3)
-    missed = [name for name in nodes if name and name not in found]
-    if missed or len(found) < len(nodes):
-        raise RuntimeError(
-            f"the nodes {missed or nodes} did not all become plugin layers. Each needs the "
-            "attribute plugin_namespace that trtrnn.export.to_onnx writes."
+        creators = [key for key in network.creators if key in known.creators()]
+        creators = [key for key in creators if native or key[2] != DOMAIN]
+        if embed_plugins:
+            config.plugins_to_serialize = _libraries(known, creators)
+        record = Record(
+            backend=trt.__name__,
+            version=trt.__version__,
+            compute_capabilities=list(map(str, compute_capabilities)),
+            inputs=tensor_entries(network.inputs()),
+            outputs=tensor_entries(network.outputs()),
+            profiles=profile_entries(profiles),
+            plugins=[_use(known, key, embed_plugins) for key in creators],
+            plugin_layers=network.plugin_layers,
+            function_layers=network.function_layers,
         )
-    return found
+        network.definition.name = as_name(record) or source.stem
+        with monitoring(trt, show=progress) as config.progress_monitor:
+            plan = builder.build_serialized_network(network.definition, config)
+        if plan is None:
+            raise _failure(source, log.take(), workspace)
+        file.write(plan)
+        if cache_file:
+            cache_file.write(config.get_timing_cache().serialize())
+    layers = tuple(network.plugin_layers), tuple(network.function_layers)
+    return EngineSummary(target, trt.__name__, *layers, report(target, record))
+
+
+def _failure(source: Path, reason: str, workspace: int | None) -> Exception:
+    """TensorRT says only that it found no tactic, when a layer's workspace is over the limit."""
+    if workspace is not None and re.search("tactic|workspace", reason, re.IGNORECASE):
+        return ValueError(
+            f"TensorRT cannot build {source} within a workspace of {workspace} bytes. Allow more, "
+            f"or narrow the ranges. It says: {reason}"
+        )
+    return RuntimeError(f"TensorRT cannot build {source}: {reason}")
+
+
+def _refuse_overwriting(source: Path, target: Path, cache: Path | None) -> None:
+    if target.resolve() == source.resolve():
+        raise ValueError(f"the engine's path must differ from the model's, got {source} for both")
+    if cache and cache.resolve() in (source.resolve(), target.resolve()):
+        raise ValueError(f"the timing cache must be a file of its own, got {cache}")
+
+
+@contextlib.contextmanager
+def _rewritten(source: Path) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="trtrnn-") as folder:
+        target = Path(folder) / source.name
+        for node, reason in _rewriter.rewrite(source, target).kept.items():
+            warnings.warn(f"node {node!r} stays a standard node: {reason}", stacklevel=5)
+        yield target
+
+
+def _use(known: Registry, key: Key, embedded: bool) -> PluginUse:
+    name, version, namespace = key
+    source = Path(known.sources[key]).name if key in known.sources else None
+    return PluginUse(
+        name=name, version=version, namespace=namespace, source=source, embedded=embedded
+    )
+
+
+def _libraries(known: Registry, creators: Sequence[Key]) -> list[str]:
+    for key in creators:
+        if known.sources.get(key) not in known.embeddable:
+            way_out = (
+                "Reinstall trtrnn with TENSORRT_ROOT naming the SDK of this TensorRT."
+                if key[2] == DOMAIN
+                else "Give such a library with --plugin."
+            )
+            raise ValueError(
+                f"only a C++ library that exports getCreators can be embedded, and the plugin "
+                f"{key[0]} comes from {known.sources.get(key, 'Python')}. {way_out}"
+            )
+    return sorted({known.sources[key] for key in creators})

@@ -18,7 +18,6 @@ from trtrnn.native import (
     Op,
     Plan,
     TensorSpec,
-    core,
 )
 
 _TYPE_NAMES = {
@@ -178,13 +177,3 @@ def make_creator(trt: Any, op: Op) -> Any:
         ]
     )
     return creator
-
-
-@functools.cache
-def register_plugins(trt: Any) -> list[Any]:
-    """The registry does not own the creators, so the cache keeps them alive."""
-    creators = [make_creator(trt, op) for op in core().nodes.values()]
-    for creator in creators:
-        if not trt.get_plugin_registry().register_creator(creator, DOMAIN):
-            raise RuntimeError(f"TensorRT refused the plugin {creator.name}: {errors(trt).take()}")
-    return creators

@@ -1,0 +1,146 @@
+"""Parsing an ONNX file into a TensorRT network, and finding what its nodes became."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from trtrnn.export._runner import UNNAMED, InputSpec, Shape
+from trtrnn.export.onnx._model import custom_nodes, declared_shapes
+from trtrnn.export.tensorrt._backend import errors
+from trtrnn.export.tensorrt._registry import Key
+
+_ONNX_TYPES = {"HALF": "FLOAT16", "BF16": "BFLOAT16", "FP8": "FLOAT8E4M3FN", "FP4": "FLOAT4E2M1"}
+
+
+def numpy_type(dtype: Any) -> np.dtype[Any]:
+    """Through ONNX, since TensorRT's own `nptype` lacks bfloat16."""
+    number = onnx.TensorProto.DataType.Value(_ONNX_TYPES.get(dtype.name, dtype.name))
+    return onnx.helper.tensor_dtype_to_np_dtype(number)
+
+
+def named_shape(dims: Iterable[int], declared: Shape | None) -> Shape:
+    """TensorRT's sizes, with the declared axis wherever it says -1."""
+    sizes = tuple(dims)
+    axes = declared if declared and len(declared) == len(sizes) else [UNNAMED] * len(sizes)
+    return tuple(axis if size < 0 else size for size, axis in zip(sizes, axes, strict=True))
+
+
+def _nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            yield from _nodes(attribute.g.node if attribute.HasField("g") else ())
+
+
+def _layer_name(node: onnx.NodeProto) -> str:
+    return node.name or f"node_of_{node.output[0]}"
+
+
+def refuse_float64(model: onnx.ModelProto) -> None:
+    for value in (*model.graph.input, *model.graph.output):
+        if value.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE:
+            raise TypeError(
+                f"{value.name!r} is float64, which TensorRT lacks. Export the model in float32."
+            )
+
+
+class Network:
+    """With `native` off, trtrnn's nodes are built from their functions. That edits `model`."""
+
+    def __init__(
+        self, trt: Any, builder: Any, model: onnx.ModelProto, path: Path, *, native: bool
+    ) -> None:
+        self._trt, self._shapes = trt, declared_shapes(model)
+        self.definition = builder.create_network(
+            1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+        )
+        # It owns the weights until the build ends.
+        self._parser = trt.OnnxParser(self.definition, errors(trt).logger)
+        if native:
+            parsed = self._parser.parse_from_file(str(path))
+        else:
+            _unmark_plugins(model)
+            self._bytes = model.SerializeToString()
+            parsed = self._parser.parse(self._bytes, str(path))
+        if not parsed:
+            raise ValueError(f"TensorRT cannot parse the model: {self._parser_errors()}")
+
+        layers = map(self.definition.get_layer, range(self.definition.num_layers))
+        kinds = trt.LayerType.PLUGIN_V3, getattr(trt.LayerType, "PLUGIN_V2", None)
+        self.plugin_layers = [layer.name for layer in layers if layer.type in kinds]
+        if native:
+            _require_plugins([node.name for node in custom_nodes(model)], self.plugin_layers)
+        functions = {(function.domain, function.name) for function in model.functions}
+        self.function_layers = [
+            _layer_name(node)
+            for node in _nodes(model.graph.node)
+            if (node.domain, node.op_type) in functions
+            and _layer_name(node) not in self.plugin_layers
+        ]
+        # The parser renames a function's nodes, so of those any that names a creator may be in use.
+        inner = [node for function in model.functions for node in _nodes(function.node)]
+        outer = [n for n in _nodes(model.graph.node) if _layer_name(n) in self.plugin_layers]
+        self.creators = sorted({_creator(node) for node in (*outer, *inner) if node.domain})
+
+    def inputs(self) -> list[InputSpec]:
+        tensors = list(map(self.definition.get_input, range(self.definition.num_inputs)))
+        for tensor in tensors:
+            if tensor.is_shape_tensor:
+                raise ValueError(
+                    f"the values of input {tensor.name!r} decide a shape, and only ranges of "
+                    "shapes can be given. Export it as a constant, or take the size from an input."
+                )
+        return list(map(self._spec, tensors))
+
+    def outputs(self) -> list[InputSpec]:
+        tensors = map(self.definition.get_output, range(self.definition.num_outputs))
+        return list(map(self._spec, tensors))
+
+    def _spec(self, tensor: Any) -> InputSpec:
+        # The bindings mark a shape that TensorRT could not work out with a negative length.
+        if tensor.shape.__len__() < 0:
+            reason = errors(self._trt).take()
+            raise ValueError(f"TensorRT finds no shape for {tensor.name!r}: {reason}")
+        shape = named_shape(tensor.shape, self._shapes.get(tensor.name))
+        return InputSpec(tensor.name, numpy_type(tensor.dtype), shape)
+
+    def _parser_errors(self) -> str:
+        found = map(self._parser.get_error, range(self._parser.num_errors))
+        located = dict.fromkeys(map(_error_text, found))
+        logged = errors(self._trt).take()
+        return "; ".join(located) or logged
+
+
+def _error_text(error: Any) -> str:
+    where = f"node {error.node_name()!r} ({error.node_operator()})"
+    if "Plugin not found" in error.desc():
+        return (
+            f"{where} is no operator that TensorRT has, and has no function and no registered "
+            "plugin. Give its plugin with --plugin, or in Python with plugins=[...]"
+        )
+    return f"{where}: {error.desc()}" if error.node_operator() else str(error.desc())
+
+
+def _creator(node: onnx.NodeProto) -> Key:
+    texts = {attribute.name: attribute.s.decode(errors="replace") for attribute in node.attribute}
+    return node.op_type, texts.get("plugin_version", "1"), texts.get("plugin_namespace", "")
+
+
+def _unmark_plugins(model: onnx.ModelProto) -> None:
+    for node in custom_nodes(model):
+        marks = [a for a in node.attribute if a.name == "plugin_namespace"]
+        if marks:
+            node.attribute.remove(marks[0])
+
+
+def _require_plugins(nodes: Sequence[str], layers: Sequence[str]) -> None:
+    """TensorRT builds a node's fallback function as a loop, silently, if it misses the plugin."""
+    missed = [name for name in nodes if name and name not in layers]
+    if missed or len(layers) < len(nodes):
+        raise RuntimeError(
+            f"the nodes {missed or nodes} did not all become plugin layers. Each needs the "
+            "attribute plugin_namespace that trtrnn.export.to_onnx writes."
+        )

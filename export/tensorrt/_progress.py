@@ -1,0 +1,57 @@
+"""Watching a build: progress bars, and stopping at Ctrl-C."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+
+
+@contextlib.contextmanager
+def monitoring(trt: Any, *, show: bool) -> Iterator[Any]:
+    """An IProgressMonitor for a build inside the block."""
+    console, tasks = Console(stderr=True), dict[str, TaskID]()
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+    bars = Progress(
+        *columns, console=console, transient=True, disable=not (show and console.is_terminal)
+    )
+
+    class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
+        def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
+            tasks[phase_name] = bars.add_task("  " * len(tasks) + phase_name, total=num_steps)
+
+        def step_complete(self, phase_name: str, step: int) -> bool:
+            if phase_name in tasks:
+                bars.update(tasks[phase_name], completed=step + 1)
+            return not interrupted.is_set()
+
+        def phase_finish(self, phase_name: str) -> None:
+            if phase_name in tasks:
+                bars.remove_task(tasks.pop(phase_name))
+
+    with deferred_interrupt() as interrupted, contextlib.nullcontext() if bars.disable else bars:
+        yield Monitor()
+
+
+@contextlib.contextmanager
+def deferred_interrupt() -> Iterator[threading.Event]:
+    """Ctrl-C sets the event, and raises only when the block ends.
+
+    Python would otherwise raise inside one of TensorRT's callbacks, which prints the exception and
+    carries on.
+    """
+    interrupted = threading.Event()
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not in_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield interrupted
+        return
+    signal.signal(signal.SIGINT, lambda *_: interrupted.set())
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if interrupted.is_set():
+            raise KeyboardInterrupt from None
