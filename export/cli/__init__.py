@@ -7,18 +7,37 @@ from collections.abc import Callable
 
 import typer
 
-from trtrnn.export.cli._output import say
+from trtrnn.export._comparison import MismatchError
+from trtrnn.export.cli._bench import bench
+from trtrnn.export.cli._build import build
+from trtrnn.export.cli._doctor import doctor, paths
+from trtrnn.export.cli._export import export
+from trtrnn.export.cli._inspect import inspect
+from trtrnn.export.cli._output import BAD_INPUT, MISMATCH, say
+from trtrnn.export.cli._rewrite import rewrite
+from trtrnn.export.cli._run import run
+from trtrnn.export.cli._triton import triton
+from trtrnn.export.cli._verify import verify
 
-COMMANDS: list[Callable[..., None]] = []
-
-_BAD_INPUT = 2
+COMMANDS: list[Callable[..., None]] = [
+    export,
+    rewrite,
+    inspect,
+    verify,
+    run,
+    bench,
+    build,
+    triton,
+    doctor,
+    paths,
+]
 
 
 def _reporting(command: Callable[..., None]) -> Callable[..., None]:
     """Turn an error into one message and an exit code, and a warning into one line."""
 
     @functools.wraps(command)
-    def run(**options: object) -> None:
+    def reported(**options: object) -> None:
         try:
             with warnings.catch_warnings():
                 warnings.showwarning = lambda text, *_: say(f"warning: {text}", stderr=True)
@@ -29,9 +48,9 @@ def _reporting(command: Callable[..., None]) -> Callable[..., None]:
             if os.environ.get("TRTRNN_TRACEBACK"):
                 raise
             say(f"error: {str(error) or type(error).__name__}", stderr=True)
-            raise typer.Exit(_BAD_INPUT) from None
+            raise typer.Exit(MISMATCH if isinstance(error, MismatchError) else BAD_INPUT) from None
 
-    return run
+    return reported
 
 
 app = typer.Typer(

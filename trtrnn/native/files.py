@@ -3,6 +3,15 @@
 import importlib.metadata
 from pathlib import Path
 
+# What other programs load or include, by the names that `trtrnn paths` takes.
+_FOR_OTHERS = {
+    "core": "libtrtrnn.so",
+    "header": "trtrnn.h",
+    "onnxruntime": "libtrtrnn_onnxruntime.so",
+    "tensorrt": "libtrtrnn_tensorrt.so",
+    "tensorrt-register": "libtrtrnn_tensorrt_register.so",
+}
+
 
 def library_path(name: str) -> Path:
     """The installed lib{name}.so."""
@@ -16,3 +25,10 @@ def library_path(name: str) -> Path:
         if installed.is_file():
             return installed
     raise ImportError(f"{file} has not been built. In the trtrnn checkout, run: pip install .")
+
+
+def installed_files() -> dict[str, Path | None]:
+    """The TensorRT libraries are None unless the install found TensorRT's headers."""
+    folder = library_path("trtrnn").parent
+    paths = {name: folder / file for name, file in _FOR_OTHERS.items()}
+    return {name: path if path.is_file() else None for name, path in paths.items()}

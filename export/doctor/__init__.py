@@ -1,0 +1,1 @@
+"""What this machine has, and whether each route gives right results on it. Internal to trtrnn."""

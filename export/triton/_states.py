@@ -1,0 +1,52 @@
+"""Finding the inputs and outputs that carry a streaming model's state."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from trtrnn.export._examples import is_batch
+from trtrnn.export._runner import InputSpec, fits, shape_text
+
+# What tells a state's input from its output: h and next_h, h_in and h_out, c0 and cn.
+_AFFIXES = re.compile(r"^(next|new|prev|in|out)_|_(next|new|prev|in|out)$|(?<=^[hc])_?[0n]$")
+
+
+def find_states(inputs: Sequence[InputSpec], outputs: Sequence[InputSpec]) -> dict[str, str]:
+    """The output for each input. A state has one type and shape on both sides, and no time."""
+    timed = any(spec.shape and not _is_timeless(spec) for spec in inputs)
+    free = [spec for spec in outputs if _is_timeless(spec)]
+    states: dict[str, str] = {}
+    # Without a time axis, only the names tell a state from the data.
+    for by_name in (True, False) if timed else (True,):
+        for spec in inputs:
+            for output in free:
+                related = _AFFIXES.sub("", spec.name) == _AFFIXES.sub("", output.name)
+                alike = (spec.dtype, spec.shape) == (output.dtype, output.shape)
+                if spec.name not in states and alike and (related or not by_name):
+                    states[spec.name] = output.name
+                    free.remove(output)
+                    break
+    return states if len(states) < len(inputs) else {}
+
+
+def _is_timeless(spec: InputSpec) -> bool:
+    return bool(spec.shape) and all(isinstance(a, int) or is_batch(a) for a in spec.shape or ())
+
+
+def check_states(
+    states: Mapping[str, str], inputs: Sequence[InputSpec], outputs: Sequence[InputSpec]
+) -> None:
+    ins, outs = ({spec.name: spec for spec in side} for side in (inputs, outputs))
+    for name, output in states.items():
+        if name not in ins or output not in outs:
+            raise ValueError(
+                f"a state must pair one of the inputs {list(ins)} with one of the outputs "
+                f"{list(outs)}, got {name}={output}"
+            )
+        first, second = ins[name], outs[output]
+        if first.dtype != second.dtype or not fits(first.shape or (), second.shape or ()):
+            found = " and ".join(f"{s.dtype} {shape_text(s.shape or ())}" for s in (first, second))
+            raise ValueError(f"the state {name}={output} must have one type and shape, got {found}")
+    if len(set(states.values())) < len(states):
+        raise ValueError(f"each state must have an output of its own, got {dict(states)}")
+    if states and len(states) == len(ins):
+        raise ValueError("a request must have an input, and here every input is a state")
