@@ -9,8 +9,9 @@ import onnx
 from trtrnn.export._files import existing_file
 from trtrnn.export._load import is_engine
 from trtrnn.export._onnxruntime import output_specs
-from trtrnn.export._runner import InputSpec, is_named, shape_text
-from trtrnn.export.cli._options import ModelFile
+from trtrnn.export._runner import InputSpec, is_named
+from trtrnn.export.cli._build import print_engine, print_tensors
+from trtrnn.export.cli._options import ModelFile, PluginOption
 from trtrnn.export.cli._output import JsonFlag, print_json, print_table, say
 from trtrnn.export.onnx._model import (
     all_nodes,
@@ -21,16 +22,18 @@ from trtrnn.export.onnx._model import (
     read_graph,
 )
 from trtrnn.export.onnx._stock import STOCK
+from trtrnn.export.tensorrt._description import describe_engine
 from trtrnn.native import DOMAIN
 
 _STANDARD_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
 
 
-def inspect(file: ModelFile, as_json: JsonFlag = False) -> None:
+def inspect(file: ModelFile, plugins: PluginOption = None, as_json: JsonFlag = False) -> None:
     """Show a model's inputs, outputs, dynamic axes and custom nodes."""
     if is_engine(existing_file(file)):
-        raise NotImplementedError
-    (print_json if as_json else print_onnx)(describe_onnx(file))
+        (print_json if as_json else print_engine)(describe_engine(file, plugins or ()))
+    else:
+        (print_json if as_json else print_onnx)(describe_onnx(file))
 
 
 def describe_onnx(path: Path) -> dict[str, Any]:
@@ -79,19 +82,7 @@ def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
 
 def print_onnx(report: dict[str, Any]) -> None:
     say(f"{report['path']}: opset {report['opset']}, {report['size']:,} bytes")
-    print_table(
-        ("", "name", "type", "shape"),
-        [
-            (
-                kind,
-                t["name"],
-                t["dtype"],
-                "unknown" if t["shape"] is None else shape_text(t["shape"]),
-            )
-            for kind in ("input", "output")
-            for t in report[f"{kind}s"]
-        ],
-    )
+    print_tensors(report)
     say(f"Dynamic axes: {', '.join(report['axes']) or 'none with a name'}")
     if nodes := report["custom_nodes"]:
         print_table(

@@ -23,6 +23,9 @@ def _walk(
     inside a loop. The parameters have the directions stacked along their first axis. Returns y,
     then the final states.
     """
+    # ONNX Runtime's Scan needs to know ranks, which a file with branches may not tell it.
+    gates, *states = (g("Reshape", x, g.ints(0, 0, 0)) for x in (gates, *states))
+    pad = g("Reshape", pad, g.ints(0, 0))
     batch, directions = g.size(gates, 1), g.size(states[0], 0)
     padded = g.over_time(g.padded(pad), gates)
     states = [g("Expand", s, g("Concat", g.ints(1), batch, g.ints(1), axis=0)) for s in states]

@@ -1,10 +1,12 @@
 """Bringing an older file to the operator set that the fallback functions need."""
 
+import copy
+
 import onnx
 import onnx.inliner
 import onnx.version_converter
 
-from trtrnn.export.onnx._model import default_opset
+from trtrnn.export.onnx._model import all_nodes, default_opset
 
 _OPSET = 18
 _IR_VERSION = 8  # the first with functions
@@ -22,10 +24,19 @@ def upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
         return model
     if model.functions:  # the converter drops them
         model = onnx.inliner.inline_local_functions(model)
+    # Published files often declare shapes that are wrong. Only the converter minds.
+    outputs = copy.deepcopy(list(model.graph.output))
+    for graph in (model.graph, *(a.g for node in all_nodes(model) for a in node.attribute)):
+        for value in (*graph.value_info, *graph.output):
+            if value.type.HasField("tensor_type"):
+                value.type.tensor_type.ClearField("shape")
     try:
-        return onnx.version_converter.convert_version(model, _OPSET)
+        model = onnx.version_converter.convert_version(model, _OPSET)
     except (RuntimeError, onnx.version_converter.ConvertError) as error:
         raise ValueError(
             f"trtrnn's nodes need opset {_OPSET}, and ONNX cannot convert the file from opset "
             f"{opset}: {error}"
         ) from error
+    for value, declared in zip(model.graph.output, outputs, strict=True):
+        value.CopyFrom(declared)
+    return model

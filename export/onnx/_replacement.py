@@ -30,11 +30,16 @@ class _Node:
         given = self.attributes.get("activations") or default
         self.activations = tuple(name.lower() for name in given[: len(default)])
 
-        floats = [v for name, v in self.inputs.items() if v and name != "sequence_lens"]
-        known = [ir.convenience.get_const_tensor(v) or v for v in (*floats, *node.outputs)]
-        self.dtype: Any = next((value.dtype for value in known if value.dtype), None)
+        self.dtype: Any = type_of(node)
         shape = self.inputs["R"] and self.inputs["R"].shape
         self.hidden: Any = self.attributes.get("hidden_size", shape[-1] if shape else None)
+
+
+def type_of(node: ir.Node) -> ir.DataType | None:
+    inputs = zip(_INPUTS, node.inputs, strict=False)
+    floats = [value for name, value in inputs if value and name != "sequence_lens"]
+    known = [ir.convenience.get_const_tensor(v) or v for v in (*floats, *node.outputs)]
+    return next((value.dtype for value in known if value.dtype), None)
 
 
 def obstacle(node: ir.Node) -> str | None:

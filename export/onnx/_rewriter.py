@@ -12,7 +12,7 @@ from trtrnn.export.onnx._editing import Editor, is_stock
 from trtrnn.export.onnx._fallbacks import attach_to_graph
 from trtrnn.export.onnx._model import check_nodes, external_files, read_graph
 from trtrnn.export.onnx._opset import upgraded
-from trtrnn.export.onnx._replacement import obstacle, replace_node
+from trtrnn.export.onnx._replacement import obstacle, replace_node, type_of
 from trtrnn.export.onnx._stock import STOCK
 from trtrnn.export.onnx._storage import save
 
@@ -55,9 +55,21 @@ def rewrite(source: PathLike, target: PathLike) -> RewriteReport:
 
 
 def _opened(proto: onnx.ModelProto, file: Path) -> tuple[ir.Model, list[ir.Node]]:
-    """The model, and its stock recurrent nodes. A function that has one is inlined."""
+    """The model, and its stock recurrent nodes, with their types."""
     model = ir.from_proto(proto)
     ir.external_data.set_base_dir(model.graph, file.parent)
+    nodes = _recurrent_nodes(model)
+    if any(type_of(node) is None for node in nodes):
+        # On a copy, since what it infers of shapes is not always so.
+        twins = _recurrent_nodes(ir.from_proto(onnx.shape_inference.infer_shapes(proto)))
+        for node, twin in zip(nodes, twins, strict=True):
+            if node.inputs and node.inputs[0] and (dtype := type_of(twin)):
+                node.inputs[0].dtype = dtype
+    return model, nodes
+
+
+def _recurrent_nodes(model: ir.Model) -> list[ir.Node]:
+    """A function that has one is inlined."""
 
     def is_recurrent(function: ir.Function) -> bool:
         nodes = list(function.all_nodes())
@@ -68,7 +80,7 @@ def _opened(proto: onnx.ModelProto, file: Path) -> tuple[ir.Model, list[ir.Node]
 
     if inlined := {f.identifier() for f in model.functions.values() if is_recurrent(f)}:
         InlinePass(lambda function: function.identifier() in inlined)(model)
-    return model, [node for node in model.graph.all_nodes() if is_stock(node, *STOCK)]
+    return [node for node in model.graph.all_nodes() if is_stock(node, *STOCK)]
 
 
 def _data_name(in_use: set[Path], source: Path, target: Path) -> str | None:

@@ -87,4 +87,4 @@ def report_frozen(
             raise ValueError(f"dynamic_shapes cannot be met: {explain(axis)}")
     asked = {tensors[i].shape[a] for i, a in overrides.fixed}
     for axis in probe.resizable(tensors, [(i, a) for i, a in frozen if shapes[i][a] not in asked]):
-        warnings.warn(explain(axis), stacklevel=4)
+        warnings.warn(explain(axis), stacklevel=5)

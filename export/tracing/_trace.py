@@ -1,7 +1,10 @@
 """Running torch.onnx.export so that every free axis stays dynamic, and no other claims to be."""
 
 import contextlib
+import inspect
 import logging
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +13,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from trtrnn.export.onnx._axes import substitute
+from trtrnn.export.onnx._axes import shape_of, substitute
 from trtrnn.export.onnx._editing import all_values
 from trtrnn.export.tracing._packing import padded_packing
 from trtrnn.export.tracing._probe import Axis
@@ -31,7 +34,7 @@ def trace(
     fixed: Collection[Axis] = (),
 ) -> Traced:
     """`owner` holds the parameters that `function` uses. Axes of size 1 stay fixed too."""
-    culprits: dict[Axis, str] = {}
+    lines: dict[str, str] = {}
 
     class Flat(nn.Module):
         def __init__(self) -> None:
@@ -39,10 +42,8 @@ def trace(
             self.model = owner
 
         def forward(self, inputs: list[Tensor]) -> list[Tensor]:
-            sizes = {(i, a): n for i, t in enumerate(inputs) for a, n in enumerate(t.shape)}
-            results = list(function(inputs))
-            culprits.update({a: _culprit(n) for a, n in sizes.items() if not isinstance(n, int)})
-            return results
+            _watch(inputs, lines)
+            return list(function(inputs))
 
     free = [
         {a: torch.export.Dim.AUTO for a, n in enumerate(t.shape) if n != 1 and (i, a) not in fixed}
@@ -60,6 +61,11 @@ def trace(
     assert program is not None
     assert program.exported_program is not None
 
+    culprits = {
+        (i, a): lines.get(str(size), "")
+        for i, value in enumerate(program.model.graph.inputs)
+        for a, size in enumerate(shape_of(value))
+    }
     # The exporter leaves an axis symbolic even when tracing has fixed its size.
     limits = program.exported_program.range_constraints.items()
     substitute(program.model, {str(s): str(r.lower) for s, r in limits if r.lower == r.upper})
@@ -67,10 +73,22 @@ def trace(
     return Traced(program.model, culprits)
 
 
-def _culprit(size: Any) -> str:
-    node = size.node
-    guards = [g for g in node.shape_env.guards if node._expr in g.expr.free_symbols]
-    return str(guards[-1].sloc.framework_loc) if guards else ""
+def _watch(tensors: Sequence[Tensor], lines: dict[str, str]) -> None:
+    """Note, by symbol, the line of the user's that fixes it. The tracer notes one of torch's."""
+    sizes: list[Any] = [n for t in tensors for n in t.shape if isinstance(n, torch.SymInt)]
+    symbols = sizes[0].node.shape_env if sizes else None
+    if symbols is None or (replace := getattr(symbols, "_set_replacement", None)) is None:
+        return
+
+    def noting(symbol: Any, *others: Any) -> None:
+        for frame, line in traceback.walk_stack(inspect.currentframe()):
+            package = frame.f_globals.get("__name__", "").partition(".")[0]
+            if package not in ("torch", "trtrnn", *sys.stdlib_module_names):
+                lines.setdefault(str(symbol), f"{frame.f_code.co_filename}:{line}")
+                break
+        replace(symbol, *others)
+
+    symbols._set_replacement = noting
 
 
 def _cause(error: BaseException) -> str:

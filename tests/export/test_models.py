@@ -21,7 +21,7 @@ from tests.support.exporting import (
 from tests.support.sru_package import IGNORE_ITS_WARNINGS, sru_package
 from trtrnn.export import finalize, to_onnx
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", IGNORE_ITS_WARNINGS)
 
 
 @pytest.fixture
@@ -43,7 +43,6 @@ def test_any_length_works_and_the_callers_model_is_unchanged(path):
     assert_file_matches(path, model.eval(), [(torch.randn(n, 3, 4),) for n in (1, 10)])
 
 
-@pytest.mark.filterwarnings(IGNORE_ITS_WARNINGS)
 def test_the_sru_packages_layers_give_one_file_whatever_the_examples_length(tmp_path):
     model = sru_package().SRU(4, 4, num_layers=2).eval()
     for steps in (10, 2000):

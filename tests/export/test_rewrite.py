@@ -121,6 +121,40 @@ def test_subgraphs_with_weights_from_outside_them(source):
     assert_rewrites(source, [stock.inputs(6, 3) | {"flag": np.array(f)} for f in (True, False)])
 
 
+def test_a_node_none_of_whose_tensors_states_a_type(source):
+    stock = StockModel("RNN", given=(), opset=20)
+    model = stock.proto()
+    [node] = model.graph.node
+    nodes = [helper.make_node("Neg", [name], [f"-{name}"]) for name in "XWR"]
+    nodes.append(helper.make_node("RNN", ["-X", "-W", "-R"], ["-Y", "-Y_h"], hidden_size=5))
+    nodes += [helper.make_node("Neg", [f"-{name}"], [name]) for name in node.output]
+    del model.graph.node[:]
+    model.graph.node.extend(nodes)
+    onnx.save(model, source)
+    assert_rewrites(source, [stock.inputs(6, 3)])
+
+
+def test_inputs_of_unknown_rank(source):
+    stock = StockModel("LSTM", given=ALL)
+    model = stock.proto()
+    for value in model.graph.input:
+        value.type.tensor_type.ClearField("shape")
+    onnx.save(model, source)
+    expected = in_onnxruntime(source, inputs := stock.inputs(6, 3))
+    assert rewrite(source, source).replaced
+    np.testing.assert_allclose(load(source, native=False).run(inputs)["Y"], expected[0], atol=1e-5)
+
+
+def test_an_old_file_that_declares_a_wrong_shape(source):
+    stock = StockModel("GRU", opset=12)
+    model = stock.proto()
+    del model.graph.output[0].type.tensor_type.shape.dim[1]
+    onnx.save(model, source)
+    expected = in_onnxruntime(source, inputs := stock.inputs(6, 3))
+    assert rewrite(source, source).replaced
+    np.testing.assert_allclose(load(source).run(inputs)["Y"], expected[0], atol=1e-5)
+
+
 def test_external_data_stays_external_and_the_source_whole(source, tmp_path):
     stock = StockModel("LSTM")
     stock.save(source, save_as_external_data=True, location="target.onnx.data", size_threshold=0)
