@@ -12,6 +12,9 @@ from trtrnn.export._runner import Arrays, InputSpec, Shape
 
 Sizes = Mapping[str, int]  # by the name of the axis
 
+# A longer axis makes checking slower, and seldom stricter.
+LONG_ENOUGH = 64
+
 
 def is_batch(axis: str) -> bool:
     return re.search(r"batch|^[bn]$|^bs$", axis, re.IGNORECASE) is not None
@@ -25,7 +28,7 @@ def varied(array: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(array * (1 - noise / 4) if array.any() else noise, array.dtype)
 
 
-def other_sizes(example: Arrays, shapes: Mapping[str, Shape]) -> Iterator[list[Arrays]]:
+def other_sizes(example: Arrays, shapes: Mapping[str, Shape]) -> Iterator[Iterator[Arrays]]:
     """Candidates for a small check, then for a large one. A model may refuse some of them."""
     old = axis_sizes(example, shapes)
     if not old:
@@ -36,19 +39,15 @@ def other_sizes(example: Arrays, shapes: Mapping[str, Shape]) -> Iterator[list[A
     # Axes that are equal in the example may have to stay so.
     tied = {axis: min(small[a] for a in old if old[a] == old[axis]) for axis in old}
     half = {axis: size // 2 + 1 for axis, size in old.items()}
-    for choices in (
-        (small, tied, half),
-        (
-            {a: n + (1 if is_batch(a) else 9) for a, n in old.items()},
-            {a: 2 * n for a, n in old.items()},
-        ),
-    ):
-        yield [
+    large = {axis: size + (1 if is_batch(axis) else 9) for axis, size in old.items()}
+    capped = {a: min(n, LONG_ENOUGH + (1 if is_batch(a) else 9)) for a, n in large.items()}
+    for choices in ((small, tied, half), (capped, large, {a: 2 * n for a, n in old.items()})):
+        yield (
             resized(example, shapes, sizes, scale_lengths=scale)
             for sizes in choices
             if sizes != old
             for scale in (True, False)
-        ]
+        )
 
 
 def axis_sizes(arrays: Arrays, shapes: Mapping[str, Shape]) -> dict[str, int]:

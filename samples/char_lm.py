@@ -1,6 +1,7 @@
 """Train a character model on SRU layers, and ship it to ONNX Runtime and TensorRT."""
 
 import argparse
+import codecs
 import statistics
 import sys
 import timeit
@@ -40,11 +41,14 @@ def read_text(path: Path | None) -> str:
         # The topics repeat paragraphs, which would leak from the training text to the held-out.
         return "\n\n".join(dict.fromkeys("\n\n".join(topics.values()).split("\n\n")))
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        is_utf16 = path.read_bytes()[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        text = path.read_text(encoding="utf-16" if is_utf16 else "utf-8-sig")
     except OSError as error:
         sys.exit(f"Cannot read {path}: {error.strerror}.")
     except UnicodeDecodeError as error:
         sys.exit(f"{path} is not UTF-8 (at byte {error.start}). Save it as UTF-8.")
+    if "\0" in text:
+        sys.exit(f"{path} holds zero bytes, so it is not UTF-8 text. Save it as UTF-8.")
     if len(text) < MIN_CHARACTERS:
         sys.exit(f"{path} must have at least {MIN_CHARACTERS} characters, got {len(text)}.")
     return text

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from samples.char_lm import read_text
+
 SAMPLES = Path(__file__).parents[1] / "samples"
 
 
@@ -26,21 +28,28 @@ def test_the_character_model_beats_a_bigram_and_ships(tmp_path):
     assert re.search("The engine was built and not run|TensorRT: .* ms", result.stdout)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_text_reads_the_same_however_it_was_saved(tmp_path, encoding):
+    text = "Déjà vu\n" * 200
+    (tmp_path / "text").write_text(text, encoding, newline="\r\n")
+    assert read_text(tmp_path / "text") == text
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         (None, "Cannot read"),
         (b"short", "at least 1280 characters, got 5"),
-        (b"\xff" * 9999, "not UTF-8"),
+        ("Déjà vu".encode("latin-1") * 200, "not UTF-8"),
+        ("plain".encode("utf-16-le") * 400, "holds zero bytes"),
     ],
+    ids=["missing", "short", "latin-1", "unmarked utf-16"],
 )
 def test_a_bad_text_is_named(tmp_path, content, message):
     if content:
         (tmp_path / "text").write_bytes(content)
-    result = run_sample("char_lm.py", "--text", tmp_path / "text")
-    assert result.returncode == 1
-    assert message in result.stderr
-    assert "Traceback" not in result.stderr
+    with pytest.raises(SystemExit, match=message):
+        read_text(tmp_path / "text")
 
 
 def test_the_digit_classifier_learns_and_its_file_matches(tmp_path):

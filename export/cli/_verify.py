@@ -129,7 +129,7 @@ def _cases(first: Runner, second: Runner, given: Given) -> Iterator[Arrays]:
             for spec in first.inputs
         }
         if not profiles:  # other sizes might be outside them
-            yield from (candidates[0] for candidates in other_sizes(example, shapes))
+            yield from (next(candidates) for candidates in other_sizes(example, shapes))
     elif profiles:
         for profile in profiles:
             for bound in range(3):

@@ -2,12 +2,12 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from trtrnn.export._examples import other_sizes, varied
@@ -17,7 +17,7 @@ from trtrnn.export.onnx._editing import name_ports
 from trtrnn.export.tracing._dynamic import read_overrides, report_frozen
 from trtrnn.export.tracing._example import Example, port_names
 from trtrnn.export.tracing._modules import attach_bodies, registered_nodes
-from trtrnn.export.tracing._probe import Probe
+from trtrnn.export.tracing._probe import Probe, as_array, as_tensors, longer
 from trtrnn.export.tracing._stock import stock_layers
 from trtrnn.export.tracing._trace import trace
 from trtrnn.nn._convert import conversions, copy_of
@@ -46,16 +46,17 @@ class Source:
     ) -> ir.Model:
         model, example, probe = self._model, self._example, self._probe
         with _converted(model):
+            short = probe.shortened(as_tensors(self._varied(), like=self._tensors))
             try:
-                results = probe.call(self._varied())
+                results = probe.call(short)
             except (RuntimeError, IndexError) as error:
                 raise ValueError(f"the model refuses the example: {error}") from error
-            probe.refuse_hidden_state(self._varied())
+            probe.refuse_hidden_state(short)
             if not results:
                 raise ValueError("the model must return a tensor, and it returned none")
             names = port_names(example.paths, input_names, list(results), output_names)
             overrides = read_overrides(dynamic_shapes, example, names[0])
-            tensors = probe.grown(self._tensors, overrides.fixed)
+            tensors = longer(self._tensors, probe.growing(short, overrides.fixed), 2)
 
             def function(inputs: Sequence[Tensor]) -> list[Tensor]:
                 return list(example.call(model, inputs).values())
@@ -72,14 +73,14 @@ class Source:
     def checks(self, graph: ir.Graph) -> list[tuple[Arrays, Arrays]]:
         """Inputs of other sizes than the example's, with the unconverted model's results."""
         shapes = {str(value.name): shape_of(value) for value in graph.inputs}
-        example = {name: t.numpy() for name, t in zip(shapes, self._varied(), strict=True)}
+        example = dict(zip(shapes, self._varied(), strict=True))
 
-        def first_accepted(candidates: Sequence[Arrays]) -> Iterator[tuple[Arrays, Arrays]]:
+        def first_accepted(candidates: Iterable[Arrays]) -> Iterator[tuple[Arrays, Arrays]]:
             for inputs in candidates:
-                results = self._reference([torch.from_numpy(np.array(a)) for a in inputs.values()])
+                results = self._reference(as_tensors(inputs.values(), like=self._tensors))
                 if results is not None:
                     outputs = zip(graph.outputs, results, strict=True)
-                    yield inputs, {str(v.name): t.detach().numpy() for v, t in outputs}
+                    yield inputs, {str(v.name): as_array(t) for v, t in outputs}
                     return
 
         found = [
@@ -91,7 +92,7 @@ class Source:
                 "was verified at the example's size only",
                 stacklevel=3,
             )
-        unchanged = {name: t.numpy() for name, t in zip(shapes, self._tensors, strict=True)}
+        unchanged = dict(zip(shapes, map(as_array, self._tensors), strict=True))
         return found or list(first_accepted([unchanged]))
 
     def _reference(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
@@ -101,11 +102,8 @@ class Source:
                 results = self._probe.try_call(tensors)
         return None if results is None else list(results.values())
 
-    def _varied(self) -> list[Tensor]:
-        return [
-            torch.from_numpy(varied(t.double().numpy())).to(t.dtype) if t.is_floating_point() else t
-            for t in self._tensors
-        ]
+    def _varied(self) -> list[NDArray[Any]]:
+        return [varied(as_array(tensor)) for tensor in self._tensors]
 
 
 @contextlib.contextmanager

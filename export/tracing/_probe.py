@@ -3,13 +3,15 @@
 import contextlib
 import itertools
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from trtrnn.export._examples import LONG_ENOUGH, axis_sizes, resized
 from trtrnn.export.tracing._example import Example, Path
 
 Axis = tuple[int, int]  # the index of a tensor among the inputs, and an axis of it
@@ -57,20 +59,31 @@ class Probe:
                 "drop each update. Pass the state in as an argument, and out as a result."
             )
 
-    def grown(self, tensors: Sequence[Tensor], fixed: Collection[Axis]) -> list[Tensor]:
-        """Repeated along as many of their size-1 axes as the model accepts.
+    def shortened(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """With each long axis cut, if the model accepts that, so that probing is quick."""
+        result = list(tensors)
+        for size in sorted({n for t in tensors for n in t.shape if n > LONG_ENOUGH}, reverse=True):
+            arrays = {str(i): as_array(tensor) for i, tensor in enumerate(result)}
+            shapes = {i: [str(n) if n > 1 else n for n in a.shape] for i, a in arrays.items()}
+            sizes = axis_sizes(arrays, shapes) | {str(size): LONG_ENOUGH}
+            cut = as_tensors(resized(arrays, shapes, sizes).values(), like=tensors)
+            result = cut if self.try_call(cut) is not None else result
+        return result
+
+    def growing(self, tensors: Sequence[Tensor], fixed: Collection[Axis]) -> list[Axis]:
+        """As many of the axes of size 1 as the model lets grow.
 
         The tracer takes a size of 1 to be constant. Which such axes are time or batch, and which a
         layer count or a width, only the model knows; and a batch must grow in all inputs at once.
         """
         units = [a for a in axes_of(tensors) if tensors[a[0]].shape[a[1]] == 1 and a not in fixed]
         if not units:
-            return list(tensors)
+            return []
         # Axes that grow alone, such as time; then the most of the others that grow together.
         alone = [axis for axis in units if self._accepts_longer(tensors, [axis])]
         for together in _subsets([axis for axis in units if axis not in alone]):
             if self._accepts_longer(tensors, [*alone, *together]):
-                return _longer(tensors, [*alone, *together], 2)
+                return [*alone, *together]
         raise ValueError(
             f"cannot tell which of the example's {len(units)} axes of size 1 are time and batch. "
             "Give an example with a length and a batch above 1."
@@ -86,7 +99,7 @@ class Probe:
 
     def _accepts_longer(self, tensors: Sequence[Tensor], axes: Sequence[Axis]) -> bool:
         # Two sizes, since one might happen to be a width that the axis broadcasts against.
-        return all(self.try_call(_longer(tensors, axes, extra)) is not None for extra in (1, 2))
+        return all(self.try_call(longer(tensors, axes, extra)) is not None for extra in (1, 2))
 
     def _call(self, tensors: Sequence[Tensor]) -> dict[Path, Tensor]:
         with torch.random.fork_rng(devices=[]):
@@ -119,12 +132,20 @@ def axes_of(tensors: Sequence[Tensor]) -> list[Axis]:
     return [(i, axis) for i, tensor in enumerate(tensors) for axis in range(tensor.dim())]
 
 
+def as_array(tensor: Tensor) -> NDArray[Any]:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().numpy()
+
+
+def as_tensors(arrays: Iterable[NDArray[Any]], like: Sequence[Tensor]) -> list[Tensor]:
+    return [torch.tensor(array, dtype=t.dtype) for array, t in zip(arrays, like, strict=True)]
+
+
 def _subsets(axes: Sequence[Axis], least: int = 0) -> Iterator[Sequence[Axis]]:
     sets = (s for n in range(len(axes), least - 1, -1) for s in itertools.combinations(axes, n))
     return itertools.islice(sets, _MAX_TRIALS)
 
 
-def _longer(tensors: Sequence[Tensor], axes: Sequence[Axis], extra: int) -> list[Tensor]:
+def longer(tensors: Sequence[Tensor], axes: Sequence[Axis], extra: int) -> list[Tensor]:
     """With the last slice repeated, so that ids and sorted lengths stay valid."""
     result = list(tensors)
     for i, axis in axes:

@@ -58,6 +58,11 @@ def emit_node(op: Op, arguments: Sequence[Any]) -> Sequence[Tensor]:
     named: dict[str, Any] = {
         spec.name: v for spec, v in zip(op.attributes, attributes, strict=True)
     }
+    # The attributes fix some sizes, which the file must then not call dynamic.
+    for tensor, rule in zip(inputs, op.rules(attributes)[0], strict=True):
+        for size, axis in zip(() if tensor is None else tensor.shape, rule.axes, strict=False):
+            if axis.input < 0:
+                torch._check(size == axis.factor)
     outputs = _outputs(op, inputs, attributes)
     return torch.onnx.ops.symbolic_multi_out(
         f"{DOMAIN}::{op.name}",
