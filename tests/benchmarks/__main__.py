@@ -1,37 +1,33 @@
-"""Time trtrnn beside its peers, and print a Markdown table."""
+"""Time trtrnn beside its peers and the machine's limits."""
 
 import argparse
-import statistics
+import dataclasses
+import importlib
+import json
+import re
 import warnings
+from pathlib import Path
 
 import torch
 
-from tests.benchmarks import dense, qrnn, sru, timing
-from tests.benchmarks.layers import THREADS
+from tests.benchmarks import columns, dense, report, stress, timing
 from trtrnn.native import core
 
-SUITES = {"sru": sru, "qrnn": qrnn, "dense": dense}
-COLUMNS = ["Work", "Shape", "trtrnn, ms", "Peer", "Peer, ms", "Speed-up (range)", "Target"]
+SUITES = {"dense": dense, "columns": columns, "stress": stress}
+DOCS = Path(__file__).parents[2] / "docs"
 
 
-def row(contest, result):
-    ratio = statistics.median(result.ratios)
-    target = ""
-    if contest.target is not None:
-        target = f"{contest.target:.3g}" + (", missed" if ratio < contest.target else "")
-    return [
-        contest.work,
-        str(contest.shape),
-        f"{result.ours * 1e3:.3f}",
-        contest.peer_name,
-        f"{result.peer * 1e3:.3f}",
-        f"{ratio:.2f} ({result.ratios[0]:.2f} to {result.ratios[-1]:.2f})",
-        target,
-    ]
-
-
-def show(cells):
-    print(f"| {' | '.join(cells)} |", flush=True)
+def publish(results):
+    """Replaces the table that follows each marker."""
+    text = (DOCS / "performance.md").read_text()
+    tables = {
+        "targets": report.targets_table(results),
+        "results": report.table(report.COLUMNS, map(report.row, results)),
+    }
+    for name, table in tables.items():
+        text = re.sub(rf"(?<=<!-- {name} -->\n)(\|.*\n)*", f"{table}\n", text)
+    (DOCS / "performance.md").write_text(text)
+    report.plot(results, DOCS / "performance.svg")
 
 
 def main():
@@ -39,21 +35,34 @@ def main():
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--only", choices=SUITES, action="append")
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--json", type=Path, default=Path("build/benchmark.json"))
+    parser.add_argument("--publish", action="store_true", help="update docs/performance.md")
     options = parser.parse_args()
+    if options.publish and (options.only or options.device != "cpu"):
+        parser.error("--publish needs a whole run on the CPU")
 
     warnings.filterwarnings("ignore", "Running SRU on CPU")
     torch.manual_seed(0)
     if options.device == "cuda":
-        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, float32\n")
+        machine = torch.cuda.get_device_name()
     else:
-        torch.set_num_threads(THREADS)
-        print(f"{THREADS} threads, {core().cpu_level()}, torch {torch.__version__}, float32\n")
-    show(COLUMNS)
-    show(["---"] * len(COLUMNS))
+        machine = f"{timing.THREADS} threads, {core().cpu_level()}"
+        torch.set_num_threads(timing.THREADS)
+        importlib.import_module("sru")  # with the kernel that it compiles, which the tests skip
+    print(f"{machine}, torch {torch.__version__}\n\n{report.table(report.COLUMNS, [])}")
+
+    results = []
     for name in options.only or SUITES:
         for make in SUITES[name].CONTESTS[options.device]:
-            contest = make()
-            show(row(contest, timing.run(contest, options.device, options.rounds)))
+            results.append(timing.run(make(), options.device, options.rounds))
+            print(report.line(report.row(results[-1])), flush=True)
+    options.json.parent.mkdir(parents=True, exist_ok=True)
+    seconds = list(map(dataclasses.asdict, results))
+    options.json.write_text(json.dumps({"machine": machine, "seconds": seconds}))
+    if options.device == "cpu":
+        print(f"\n{report.targets_table(results)}")
+    if options.publish:
+        publish(results)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The contests of LSTM and GRU. Shapes are (time, batch, hidden), with an input of that size."""
+"""The contests of LSTM, GRU and Elman. Shapes are (time, batch, hidden)."""
 
 import tempfile
 import warnings
@@ -6,66 +6,73 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 import trtrnn
-from tests.benchmarks.layers import THREADS, training
+from tests.benchmarks.layers import checked, product_rate, session, training
 from tests.benchmarks.timing import Contest
-from tests.support.compare import assert_close
 
-# For inference, and for training.
-TARGETS = {
-    (256, 1, 256): (1.3, 1.5),
-    (1, 1, 512): (1.0, 1.5),
-    (2048, 4, 256): (1.2, 1.3),
-    (128, 32, 512): (0.95, 1.0),
-}
+CELLS = ("LSTM", "GRU", "RNN")
+BATCH_OF_ONE = [(256, 1, 128), (256, 1, 256), (256, 1, 512)]
+# Two bidirectional layers on 293 inputs. All others are one layer on `hidden` inputs.
+STACKED = (60, 32, 128)
+SMALL_BATCHES = [(2048, 4, 256), STACKED]
+AT_THE_LIMIT = [(128, 32, 512), (1, 1, 128), (1, 1, 512)]
+SHAPES = [*BATCH_OF_ONE, *SMALL_BATCHES, *AT_THE_LIMIT]
 GPU_SHAPES = [
-    (60, 32, 128),
+    STACKED,
     (512, 1, 256),
     (128, 32, 512),
     (1024, 16, 768),
     (128, 256, 256),
     (256, 64, 1024),
 ]
-TWO_LAYERS = {"input_size": 293, "num_layers": 2, "bidirectional": True}
 
 
-def layers(name, hidden, **options):
-    ours, theirs = (
-        getattr(package, name)(**{"input_size": hidden} | options, hidden_size=hidden)
-        for package in (trtrnn.nn, torch.nn)
-    )
-    ours.load_state_dict(theirs.state_dict())
-    return ours, theirs
+def layers(name, shape):
+    """Ours, torch.nn's, and an input."""
+    options = {"input_size": shape[2], "hidden_size": shape[2]}
+    if shape == STACKED:
+        options |= {"input_size": 293, "num_layers": 2, "bidirectional": True}
+    theirs = getattr(torch.nn, name)(**options)
+    return trtrnn.convert(theirs), theirs, torch.randn(*shape[:2], theirs.input_size)
 
 
-def in_onnxruntime(name, shape, target=None):
-    """Both take a state, as a streaming model does: ONNX Runtime skips work without one."""
-    ours, theirs = layers(name, shape[2])
-    x = torch.randn(shape)
-    state = theirs(x[:1])[1]
-    tensors = [x, *(state if name == "LSTM" else [state])]
-    names = {"input_names": ["x", "h0", "c0"][: len(tensors)], "output_names": ["y"]}
+def state_of(layer, x):
+    """All take a state, as a streaming model does: ONNX Runtime skips work without one."""
+    with torch.no_grad():
+        return layer(x[:1])[1]
+
+
+def multiplications(layer, x):
+    return x.shape[0] * x.shape[1] * sum(p.numel() for p in layer.parameters() if p.dim() == 2)
+
+
+def inference(name, shape):
+    """Ours is the file that `rewrite` makes of the stock one."""
+    _, theirs, x = layers(name, shape)
+    state = state_of(theirs, x)
+    inputs = tree_leaves((x, state))
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        paths = Path(folder) / "ours.onnx", Path(folder) / "stock.onnx"
-        trtrnn.export.to_onnx(ours, (x[:2], state), paths[0], **names)
-        torch.onnx.export(theirs, (x, state), paths[1], dynamo=False, **names)
-        native, stock = (trtrnn.export.load(path, threads=THREADS) for path in paths)
-    inputs = {key: t.detach().numpy() for key, t in zip(names["input_names"], tensors, strict=True)}
-    assert_close(native.run(inputs)["y"], stock.run(inputs)["y"], 1e-4)
-    return Contest(
-        f"{name}, ONNX Runtime",
-        shape,
-        partial(native.run, inputs),
-        "its built-in op",
-        partial(stock.run, inputs),
-        target,
-    )
+        stock, rewritten = Path(folder, "stock.onnx"), Path(folder, "ours.onnx")
+        torch.onnx.export(theirs, (x, state), stock, dynamo=False)
+        trtrnn.export.rewrite(stock, rewritten)
+        ours, built_in = session(rewritten, *inputs, native=True), session(stock, *inputs)
+    peers = {"the built-in op": built_in, "torch.nn": torch.no_grad()(lambda: theirs(x, state)[:1])}
+    limit = product_rate(multiplications(theirs, x))
+    return checked(Contest(f"{name}, inference", shape, ours, peers, limit))
 
 
-def in_training(name, shape, target=None):
-    ours, theirs = layers(name, shape[2])
-    return training(name, ours, "torch.nn", theirs, shape, target)
+def in_training(name, shape):
+    ours, theirs, x = layers(name, shape)
+    limit = product_rate(3 * multiplications(theirs, x))
+    return training(name, shape, ours, {"torch.nn": theirs}, x, state_of(theirs, x), limit=limit)
+
+
+def eager_call(name, shape):
+    ours, theirs, x = layers(name, shape)
+    ours, theirs = (torch.no_grad()(lambda layer=layer: layer(x)[:1]) for layer in (ours, theirs))
+    return checked(Contest(f"{name}, PyTorch without grad", shape, ours, {"torch.nn": theirs}))
 
 
 def replayed(function):
@@ -76,36 +83,37 @@ def replayed(function):
     return lambda: (graph.replay(), result)[1]
 
 
-def against_cudnn(shape, dtype, mode, device="cuda", **options):
-    ours, theirs = (layer.to(device, dtype) for layer in layers("LSTM", shape[2], **options))
-    x = torch.randn(*shape[:2], ours.input_size, device=device, dtype=dtype)
+def against_cudnn(name, shape, dtype, mode, device="cuda"):
+    ours, theirs, x = (part.to(device, dtype) for part in layers(name, shape))
 
     def run(layer):
         with torch.set_grad_enabled(mode == "training"):
             y = layer(x)[0]
             if y.requires_grad:
                 torch.autograd.grad(y, list(layer.parameters()), y.detach())
-        return y
+        return [y]
 
-    assert_close(run(ours), run(theirs), 0.05)
-    contenders = [partial(run, layer) for layer in (ours, theirs)]
-    if mode == "graph":
-        contenders = list(map(replayed, contenders))
-    work = f"LSTM{', two bidirectional layers' if options else ''}, {dtype}, {mode}"
-    return Contest(work, shape, contenders[0], "cuDNN", contenders[1])
+    mine, cudnn = map(
+        replayed if mode == "graph" else partial, (partial(run, ours), partial(run, theirs))
+    )
+    return checked(Contest(f"{name}, {dtype}, {mode}", shape, mine, {"cuDNN": cudnn}), 0.05)
 
 
 CONTESTS = {
     "cpu": [
-        partial(contest, name, shape, targets[i])
-        for i, contest in enumerate([in_onnxruntime, in_training])
-        for name in ("LSTM", "GRU")
-        for shape, targets in TARGETS.items()
+        *(
+            partial(contest, name, shape)
+            for contest in (inference, in_training)
+            for name in CELLS
+            for shape in SHAPES
+        ),
+        *(partial(eager_call, name, (1, 1, 32)) for name in CELLS),
     ],
     "cuda": [
-        partial(against_cudnn, shape, dtype, mode, **options)
+        partial(against_cudnn, name, shape, dtype, mode)
+        for name in ("LSTM", "GRU")
         for dtype in (torch.float32, torch.float16)
-        for shape, options in [*((shape, {}) for shape in GPU_SHAPES), ((60, 32, 128), TWO_LAYERS)]
+        for shape in GPU_SHAPES
         for mode in ("eager", "graph", "training")
     ],
 }

@@ -1,52 +1,54 @@
-"""Contests that any layer can enter. Each checks the contenders' results before it is timed."""
+"""What the contests share. Each checks its contenders' results before they are timed."""
 
-import tempfile
-from pathlib import Path
+from functools import partial
 
+import onnxruntime
 import torch
 
 import trtrnn
-from tests.benchmarks.timing import Contest
+from tests.benchmarks.timing import THREADS, Contest, Limit
 from tests.support.compare import assert_close
 
-THREADS = 2
+
+def checked(contest, tolerance=1e-3):
+    """The contenders return lists of tensors, and a peer's may be shorter."""
+    ours = contest.ours()
+    for name, peer in contest.peers.items():
+        for mine, theirs in zip(ours, peer(), strict=False):
+            assert_close(mine, theirs, tolerance, f"{contest.work} against {name}")
+    return contest
 
 
-def native_against_fallback(name, layer, shape, target):
-    x = torch.randn(shape)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "layer.onnx"
-        trtrnn.export.to_onnx(layer, x[:2], path, input_names=["x"], output_names=["y"])
-        native = trtrnn.export.load(path, threads=THREADS)
-        stock = trtrnn.export.load(path, native=False, threads=THREADS)
-    inputs = {"x": x.numpy()}
-    assert_close(native.run(inputs)["y"], stock.run(inputs)["y"], 1e-4)
-    return Contest(
-        f"{name}, ONNX Runtime",
-        shape,
-        lambda: native.run(inputs),
-        "the file's fallback",
-        lambda: stock.run(inputs),
-        target,
-    )
+def session(model, *inputs, native=False):
+    """A call that runs the file, without the runner's checks."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = THREADS
+    if native:
+        trtrnn.export.register_ops(options)
+    loaded = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    feed = {i.name: x.detach().numpy() for i, x in zip(loaded.get_inputs(), inputs, strict=True)}
+    return partial(loaded.run, None, feed)
 
 
-def training(name, layer, peer_name, peer, shape, target):
-    layer.load_state_dict(peer.state_dict())
-    x = torch.randn(shape, requires_grad=True)
-    d_y = torch.randn_like(layer(x)[0])
+def training(name, shape, layer, peers, x, *others, limit):
+    """A peer is a module with the layer's parameters, or a function that uses the layer's own."""
+    x.requires_grad_()
+    d_y = torch.randn_like(layer(x, *others)[0])
 
-    def step(module):
-        y = module(x)[0]
-        return y, *torch.autograd.grad(y, [x, *module.parameters()], d_y)
+    def step(model):
+        leaves = [x, *(model if isinstance(model, torch.nn.Module) else layer).parameters()]
 
-    for ours, theirs in zip(step(layer), step(peer), strict=True):
-        assert_close(ours, theirs, 1e-3)
-    return Contest(
-        f"{name}, forward and backward",
-        shape,
-        lambda: step(layer),
-        peer_name,
-        lambda: step(peer),
-        target,
-    )
+        def run():
+            y = model(x, *others)[0]
+            return y, *torch.autograd.grad(y, leaves, d_y)
+
+        return run
+
+    steps = {key: step(peer) for key, peer in peers.items()}
+    return checked(Contest(f"{name}, training", shape, step(layer), steps, limit))
+
+
+def product_rate(multiplications):
+    """That many, at the rate of one large matrix product."""
+    a, b, out = torch.randn(3, 1024, 1024)
+    return Limit("product rate", partial(torch.mm, a, b, out=out), multiplications / 1024**3)

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import torch
 
-from tests.benchmarks.dense import layers
+from tests.benchmarks.dense import CELLS, layers
+from tests.benchmarks.report import table
 
-SHAPE = (256, 32, 256)
+SHAPE, TENFOLD = (256, 32, 256), (2560, 32, 256)
 M_MMAP_THRESHOLD = -3
 
 
@@ -16,8 +17,8 @@ def megabytes(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
-def peak(layer):
-    x, d_y = torch.randn(SHAPE, requires_grad=True), torch.randn(SHAPE)
+def peak(layer, shape=SHAPE):
+    x, d_y = torch.randn(shape, requires_grad=True), torch.randn(shape)
     layer(torch.randn(4, 2, SHAPE[2]))[0].sum().backward()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = megabytes("VmRSS")
@@ -28,12 +29,15 @@ def peak(layer):
 def main():
     # So that freed tensors leave the resident set at once.
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 16 << 10)
+    rows = []
+    for name in CELLS:
+        ours, theirs, _ = layers(name, SHAPE)
+        used = peak(ours)
+        ratios = used / peak(theirs), peak(ours, TENFOLD) / used
+        rows.append([name, f"{used:.0f}", *(f"{ratio:.2f}" for ratio in ratios)])
     print(
-        f"\n| Peak memory at {SHAPE} | trtrnn, MB | torch.nn, MB | Ratio |\n" + "| --- " * 4 + "|"
+        "\n" + table([f"At {SHAPE}", "trtrnn, MB", "Over torch.nn", "Ten times the length"], rows)
     )
-    for name in ("LSTM", "GRU", "RNN"):
-        ours, theirs = map(peak, layers(name, SHAPE[2]))
-        print(f"| {name} | {ours:.0f} | {theirs:.0f} | {ours / theirs:.2f} |")
 
 
 if __name__ == "__main__":

@@ -3,13 +3,24 @@
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
+THREADS = 2
+
 # Thread pools spin for a while after their work, and would slow whoever comes next.
-SETTLE_SECONDS = 0.05
+SETTLE_SECONDS = 0.06
 TURN_SECONDS = 0.05
+
+
+class Limit(NamedTuple):
+    """The least that the work could take: `scale` times as long as `function`."""
+
+    name: str
+    function: Callable[[], object]
+    scale: float = 1
 
 
 @dataclass
@@ -17,25 +28,36 @@ class Contest:
     work: str
     shape: object
     ours: Callable[[], object]
-    peer_name: str
-    peer: Callable[[], object]
-    # The least speed-up over the peer that the project aims for.
-    target: float | None = None
+    peers: dict[str, Callable[[], object]] = field(default_factory=dict)
+    limit: Limit | None = None
 
 
 @dataclass
 class Result:
-    ours: float
-    peer: float
-    ratios: list[float]
+    """Seconds, for each round."""
+
+    work: str
+    shape: object
+    ours: list[float]
+    peers: dict[str, list[float]]
+    limit_name: str | None
+    limit: list[float] | None
+
+    def fastest_peer(self):
+        return min(self.peers, key=lambda name: statistics.median(self.peers[name]), default=None)
+
+    def speedups(self, peer):
+        return [theirs / ours for ours, theirs in zip(self.ours, self.peers[peer], strict=True)]
+
+    def over_limit(self):
+        return [ours / least for ours, least in zip(self.ours, self.limit, strict=True)]
 
 
 def turn_on_cpu(function):
     time.sleep(SETTLE_SECONDS)
     function()
-    times = []
-    while sum(times) < TURN_SECONDS:
-        start = time.perf_counter()
+    times, end = [], time.perf_counter() + TURN_SECONDS
+    while (start := time.perf_counter()) < end:
         function()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
@@ -59,7 +81,10 @@ def turn_on_cuda(function):
 
 
 def run(contest, device, rounds):
-    turn = turn_on_cuda if device == "cuda" else turn_on_cpu
-    times = [(turn(contest.ours), turn(contest.peer)) for _ in range(rounds)]
-    ours, peer = map(statistics.median, zip(*times, strict=True))
-    return Result(ours, peer, sorted(theirs / mine for mine, theirs in times))
+    turn, limit = turn_on_cuda if device == "cuda" else turn_on_cpu, contest.limit
+    functions = [contest.ours, *contest.peers.values(), *([limit.function] if limit else [])]
+    times = [list(map(turn, functions)) for _ in range(rounds)]
+    ours, *others = map(list, zip(*times, strict=True))
+    least = limit and [limit.scale * seconds for seconds in others.pop()]
+    peers = dict(zip(contest.peers, others, strict=True))
+    return Result(contest.work, contest.shape, ours, peers, limit and limit.name, least)

@@ -1,0 +1,165 @@
+"""The contests of SRU, QRNN, ForgetMult and Tile. Shapes are (time, batch, hidden)."""
+
+import functools
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+from onnx import TensorProto, helper, numpy_helper
+
+import trtrnn
+from tests.benchmarks.layers import checked, product_rate, session, training
+from tests.benchmarks.timing import Contest, Limit
+from tests.support.cases import sru_arguments
+from tests.support.compare import assert_close, converted
+from tests.support.sru_package import sru_package
+
+SHAPES = [(256, 1, 256), (128, 32, 512), (2048, 4, 256)]
+FORGET_MULT_SHAPES = [(128, 32, 512), (2048, 4, 256), (4096, 1, 512)]
+GPU_SHAPES = [*FORGET_MULT_SHAPES, (4096, 8, 1536), (1024, 64, 1024)]
+TILINGS = [
+    ((1, 32, 512), (128, 1, 1)),
+    ((64, 1, 512), (1, 256, 1)),
+    ((256, 256), (16, 16)),
+    ((8, 16, 32, 32), (2, 2, 4, 4)),
+]
+
+
+def input_product(x):
+    weight = numpy_helper.from_array(torch.randn(x.shape[2], 3 * x.shape[2]).numpy(), "w")
+    ports = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, None)] for name in "xu")
+    graph = helper.make_graph([helper.make_node("MatMul", "xw", "u")], "product", *ports, [weight])
+    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 18)])
+    return Limit("its input product", session(model.SerializeToString(), x))
+
+
+def srus(hidden):
+    ours, theirs = (package.SRU(hidden, hidden, 1) for package in (trtrnn.nn, sru_package()))
+    ours.load_state_dict(theirs.state_dict())
+    return ours, theirs
+
+
+def inference(name, shape, *, with_package=True):
+    x, peers = torch.randn(shape), {}
+    layer, theirs = srus(shape[2]) if name == "SRU" else (trtrnn.nn.QRNN(shape[2], shape[2]), None)
+    if theirs and with_package:
+        peers["sru"] = torch.no_grad()(partial(theirs.eval(), x))
+    with tempfile.TemporaryDirectory() as folder:
+        trtrnn.export.to_onnx(layer, x[:2], path := Path(folder, "layer.onnx"))
+        ours, peers["the fallback"] = session(path, x, native=True), session(path, x)
+    return checked(Contest(f"{name}, inference", shape, ours, peers, input_product(x)))
+
+
+def loops(step):
+    """By name, plain PyTorch's ways to run `state, output = step(state, *sequences at t)`."""
+
+    def loop(step, *sequences):
+        state, outputs = torch.zeros_like(sequences[0][0]), []
+        for frames in zip(*sequences, strict=True):
+            state, output = step(state, *frames)
+            outputs.append(output)
+        return torch.stack(outputs)
+
+    return {"a loop": partial(loop, step), "a compiled loop": partial(loop, compiled(step))}
+
+
+@functools.cache
+def compiled(step):
+    """One step, since compiling the unrolled loop takes minutes for each length."""
+    return torch.compile(step, dynamic=True)
+
+
+def forget_mult_step(h, x, f):
+    h = torch.lerp(h, x, f)
+    return h, h
+
+
+def qrnn_step(c, gates_z, gates_f, gates_o):
+    c = torch.lerp(c, gates_z.tanh(), gates_f.sigmoid())
+    return c, gates_o.sigmoid() * c
+
+
+def in_training(name, shape):
+    steps, batch, hidden = shape
+    if name == "SRU":
+        layer, theirs = srus(hidden)
+        peers = {"sru": theirs}
+    else:
+        layer = trtrnn.nn.QRNN(hidden, hidden)
+
+        def plain(loop, x):
+            return [loop(*torch.nn.functional.linear(x, *layer.parameters()).chunk(3, 2))]
+
+        peers = {key: partial(plain, loop) for key, loop in loops(qrnn_step).items()}
+    limit = product_rate(3 * steps * batch * 3 * hidden**2)
+    return training(name, shape, layer, peers, torch.randn(shape), limit=limit)
+
+
+def passes(forward, leaves, gradient):
+    """A call of the forward pass, or with a gradient, one of the backward pass alone."""
+    if gradient is None:
+        return lambda: [forward(*leaves)]
+    leaves = [leaf.detach().requires_grad_() for leaf in leaves]
+    return partial(torch.autograd.grad, forward(*leaves), leaves, gradient, retain_graph=True)
+
+
+def forget_mult(shape, mode, device="cpu"):
+    """`torch.mul` moves as many bytes as the forward pass, and half as many as the backward."""
+    x, f = torch.randn(shape, device=device), torch.rand(shape, device=device)
+    gradient = torch.randn_like(x) if mode == "backward" else None
+    ours = passes(trtrnn.ops.forget_mult, [x, f], gradient)
+    peers = {name: passes(loop, [x, f], gradient) for name, loop in loops(forget_mult_step).items()}
+    limit = Limit("bandwidth", partial(torch.mul, f, x), 2 if mode == "backward" else 1)
+    return checked(Contest(f"ForgetMult, {mode}", shape, ours, peers, limit))
+
+
+def tile(shape, reps, mode, device="cpu"):
+    x = torch.randn(shape, device=device)
+    y = torch.randn_like(x.tile(reps))
+    ours, theirs = (
+        passes(lambda x, op=op: op(x, reps), [x], y if mode == "backward" else None)
+        for op in (trtrnn.ops.tile, torch.tile)
+    )
+    limit = Limit("bandwidth", y.sum if mode == "backward" else partial(torch.ones_like, y))
+    return checked(
+        Contest(f"Tile, {mode}", f"{shape} x {reps}", ours, {"torch.tile": theirs}, limit)
+    )
+
+
+def sru_kernel(shape, mode, device="cuda"):
+    """Beside a copy of as many bytes as the kernel moves."""
+    arguments = sru_arguments(*shape)
+    expected, _ = trtrnn.ops.sru(**arguments)
+    arguments, names = converted(arguments, device), ("u", "x", "v", "bias")
+
+    def forward(*leaves):
+        return trtrnn.ops.sru(**arguments | dict(zip(names, leaves, strict=True)))[0]
+
+    leaves = [arguments[name] for name in names]
+    assert_close(h := forward(*leaves), expected, 1e-3)
+    ours = passes(forward, leaves, h if mode == "backward" else None)
+    source, copy = h.new_zeros(2, h.numel() * (10 if mode == "backward" else 5) // 2)
+    limit = Limit("bandwidth", partial(copy.copy_, source))
+    return Contest(f"SRU kernel, {mode}", shape, ours, limit=limit)
+
+
+def kernels(shapes, device):
+    for mode in ("forward", "backward"):
+        yield from (partial(sru_kernel, shape, mode, device) for shape in shapes)
+        yield from (partial(forget_mult, shape, mode, device) for shape in shapes)
+        yield from (partial(tile, *tiling, mode, device) for tiling in TILINGS)
+
+
+CONTESTS = {
+    "cpu": [
+        *(
+            partial(contest, name, shape)
+            for contest in (inference, in_training)
+            for name in ("SRU", "QRNN")
+            for shape in SHAPES
+        ),
+        *kernels(FORGET_MULT_SHAPES, "cpu"),
+    ],
+    "cuda": list(kernels(GPU_SHAPES, "cuda")),
+}

@@ -1,0 +1,121 @@
+"""Each way to install, into a fresh environment outside the checkout.
+
+`make check-wheel` runs the first test, and `make check-install` all. They install from the index.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tomllib
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+EXTRAS = "[torch,onnxruntime,tensorrt-rtx]"
+TORCH = re.search(r"^torch==.*", (ROOT / "requirements-dev.txt").read_text(), re.MULTILINE)[0]
+README_EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+
+pytestmark = pytest.mark.install
+
+
+def run(*command, **options):
+    result = subprocess.run(command, capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
+    return result.stdout
+
+
+class Environment:
+    def __init__(self, folder):
+        self.folder = folder
+        venv.create(folder / "env")
+
+    def install(self, *requirements):
+        python = self.folder / "env/bin/python"
+        run(
+            sys.executable,
+            "-m",
+            "pip",
+            "--python",
+            python,
+            "install",
+            "--no-compile",
+            *requirements,
+        )
+
+    def run(self, program, *arguments):
+        return run(self.folder / "env/bin" / program, *arguments, cwd=self.folder)
+
+    def assert_serves(self):
+        for file in sorted((ROOT / "tests/stored").glob("v*/*.onnx")):
+            assert json.loads(self.run("trtrnn", "verify", file, "--json"))["ok"]
+
+    def assert_does_the_main_job(self):
+        self.run("python", "-c", README_EXAMPLE)
+        assert json.loads(self.run("trtrnn", "verify", "model.onnx", "--json"))["ok"]
+        assert json.loads(self.run("trtrnn", "inspect", "model.engine", "--json"))["plugin_layers"]
+
+
+@pytest.fixture
+def fresh(tmp_path):
+    return Environment(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """From the objects that `make install` has compiled."""
+    folder = tmp_path_factory.mktemp("wheel")
+    options = ["--no-deps", "--no-build-isolation", "--config-settings", "build-dir=build/native"]
+    run(sys.executable, "-m", "pip", "wheel", *options, "--wheel-dir", folder, ROOT)
+    [file] = folder.iterdir()
+    return file
+
+
+def test_the_wheel_serves_without_torch_and_does_the_main_job_with_it(fresh, wheel):
+    assert wheel.stat().st_size < 30e6
+    assert "trtrnn/py.typed" in zipfile.ZipFile(wheel).namelist()
+    fresh.install(f"{wheel}[onnxruntime]")
+    assert not list(fresh.folder.glob("env/lib/*/site-packages/torch"))
+    fresh.assert_serves()
+    fresh.install(f"{wheel}{EXTRAS}", TORCH)
+    fresh.assert_does_the_main_job()
+
+
+def test_an_sdist(fresh):
+    build = "import sys, scikit_build_core.build as b; b.build_sdist(sys.argv[1])"
+    run(sys.executable, "-c", build, fresh.folder, cwd=ROOT)
+    [sdist] = fresh.folder.glob("*.tar.gz")
+    fresh.install(f"{sdist}{EXTRAS}", TORCH)
+    fresh.assert_does_the_main_job()
+
+
+def test_a_git_url_without_cuda(fresh, monkeypatch):
+    monkeypatch.setenv("TRTRNN_NO_CUDA", "1")
+    fresh.install(f"trtrnn{EXTRAS} @ git+{ROOT.as_uri()}", TORCH)
+    [library] = fresh.folder.glob("env/lib/*/site-packages/trtrnn/native/libtrtrnn.so")
+    assert b".nv_fatbin" not in library.read_bytes()
+    fresh.assert_does_the_main_job()
+
+
+def lowest_versions():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = (project["optional-dependencies"][name] for name in ("torch", "onnxruntime"))
+    return [r.replace(">=", "==") for group in (project["dependencies"], *extras) for r in group]
+
+
+@pytest.mark.parametrize("versions", [lowest_versions(), []], ids=["lowest", "newest"])
+def test_the_ends_of_the_ranges_in_the_metadata(fresh, wheel, versions):
+    fresh.install(f"{wheel}{EXTRAS}", *versions, "pytest", "sru")
+    fresh.assert_does_the_main_job()
+    fresh.assert_serves()
+    (fresh.folder / "tests").symlink_to(ROOT / "tests")
+    tests = [
+        "nn/test_recurrent",
+        "export/test_models",
+        "export/test_options",
+        "export/test_rewrite",
+    ]
+    fresh.run("python", "-m", "pytest", "-m", "not gpu", *(f"tests/{name}.py" for name in tests))
