@@ -32,3 +32,6 @@ list(APPEND TRTRNN_CUDA_FLAGS --expt-relaxed-constexpr)
 if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
   list(APPEND TRTRNN_CUDA_FLAGS --compress-mode=size)
 endif()
+
+set_property(TARGET trtrnn PROPERTY
+  CUDA_COMPILER_LAUNCHER sh "${CMAKE_CURRENT_LIST_DIR}/keep_report.sh")

@@ -17,6 +17,11 @@ constexpr int64_t kPipelineFromSteps = 32;
 // threads along time: one figure for loads of one unit, and one for those of a pack.
 constexpr int64_t kWideScanFromUnits = 64, kWideScanFromPacks = 4;
 
+// float64 is for checking gradients, and slow on most GPUs whatever the schedule. It gets only the
+// most general ones, which shortens the build.
+template <class Cell>
+constexpr bool kTuned = sizeof(typename Cell::Scalar) == 4;
+
 template <class Cell>
 Grid column_grid(const Cell& cell, int columns_in_block) {
     return {divide_up(cell.batch * cell.hidden, columns_in_block), cell.directions};
@@ -24,13 +29,13 @@ Grid column_grid(const Cell& cell, int columns_in_block) {
 
 template <class Cell>
 void run_chain(const Cell& cell, const Call& call) {
-    // Doubles take twice the registers and shared memory, so they get half the depth.
-    constexpr int kWords = sizeof(typename Cell::Scalar) / 4;
-    if (cell.steps >= kPipelineFromSteps &&
-        cell.batch * cell.width < kPrefetchFromColumns * multiprocessors())
-        return enqueue(pipeline<Cell, 4 / kWords>, column_grid(cell, kWarp), kPipelineThreads, call,
-                       cell);
-    enqueue(prefetch<Cell, 8 / kWords>, column_grid(cell, kPrefetchThreads), kPrefetchThreads, call,
+    if constexpr (kTuned<Cell>)
+        if (cell.steps >= kPipelineFromSteps &&
+            cell.batch * cell.width < kPrefetchFromColumns * multiprocessors())
+            return enqueue(pipeline<Cell, 4>, column_grid(cell, kWarp), kPipelineThreads, call,
+                           cell);
+    constexpr int kDepth = kTuned<Cell> ? 8 : 2;
+    enqueue(prefetch<Cell, kDepth>, column_grid(cell, kPrefetchThreads), kPrefetchThreads, call,
             cell);
 }
 
@@ -43,16 +48,17 @@ void enqueue_scan(const Cell& cell, const Call& call) {
 
 template <class Cell>
 void choose_scan(const Cell& cell, const Call& call) {
-    const int64_t columns = cell.batch * cell.width;
-    if constexpr (Cell::kPackable) {
+    [[maybe_unused]] const int64_t columns = cell.batch * cell.width;
+    if constexpr (kTuned<Cell> && Cell::kPackable) {
         constexpr int N = 16 / sizeof(typename Cell::Scalar);
         if (cell.hidden % N == 0 && call.is_aligned_to(16)) {
             if (columns < N * kWideScanFromPacks * multiprocessors())
                 return enqueue_scan<N, 2, 64>(cell, call);
             return enqueue_scan<N, 8, 16>(cell, call);
         }
-    } else if (columns >= kWideScanFromUnits * multiprocessors()) {
-        return enqueue_scan<1, 32, 4>(cell, call);
+    } else if constexpr (kTuned<Cell>) {
+        if (columns >= kWideScanFromUnits * multiprocessors())
+            return enqueue_scan<1, 32, 4>(cell, call);
     }
     enqueue_scan<1, 8, 32>(cell, call);
 }

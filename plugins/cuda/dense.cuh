@@ -72,6 +72,9 @@ bool try_persistent(const P& phase, const Call& call, const DenseWorkspace& layo
     // One slice for each warp covers 512 bytes of units.
     if (bytes <= 512) return try_polling<2, 1>(phase, call, layout, room);
     if (bytes <= 1024) return try_polling<2, 2>(phase, call, layout, room);
+    // 768 units are too common to multiply by a quarter of zeros.
+    if constexpr (sizeof(T) == 2)
+        if (bytes <= 1536) return try_polling<2, 3>(phase, call, layout, room);
     if (bytes <= 2048) return try_polling<2, 4>(phase, call, layout, room);
     if constexpr (sizeof(T) == 4)
         if (bytes <= DenseWorkspace::kMostResidentBytes)

@@ -60,7 +60,7 @@ struct Fragments {
     // A band is one sum of one group. An instruction takes two.
     static constexpr int kBands = kGroups * kSums;
 
-    uint4 weights[kBands + kBands % 2][kSlices] = {};
+    uint4 weights[kBands][kSlices] = {};
 
     // column(slice) is where this lane's inputs start.
     template <class Column>
@@ -82,7 +82,7 @@ struct Fragments {
     template <class Heard, class Take>
     TRTRNN_INLINE void multiply(Heard heard, Take take) const {
         TRTRNN_UNROLL
-        for (int band = 0; band < kBands; band += 2) {
+        for (int band = 0; band + 1 < kBands; band += 2) {
             float sums[2][4] = {};
             TRTRNN_UNROLL
             for (int slice = 0; slice < kSlices; ++slice) {
@@ -92,13 +92,30 @@ struct Fragments {
                 accumulate(sums[1], {top.z, bottom.z, top.w, bottom.w}, {in.z, in.w});
             }
             TRTRNN_UNROLL
-            for (int i = 0; i < 4; ++i)
-                if (const int b = band + i / 2; b < kBands)
-                    take(b / kSums, b % kSums, i % 2, sums[0][i] + sums[1][i]);
+            for (int i = 0; i < 4; ++i) {
+                const int b = band + i / 2;
+                take(b / kSums, b % kSums, i % 2, sums[0][i] + sums[1][i]);
+            }
         }
+        if constexpr (kBands % 2) multiply_last(heard, take);
     }
 
 private:
+    // A band without a partner. Zeros in the partner's place would double its registers, so its
+    // second half goes there, and each instruction gives one half that counts.
+    template <class Heard, class Take>
+    TRTRNN_INLINE void multiply_last(Heard heard, Take take) const {
+        float top[4] = {}, bottom[4] = {};
+        TRTRNN_UNROLL
+        for (int slice = 0; slice < kSlices; ++slice) {
+            const uint4 both = weights[kBands - 1][slice], in = heard(slice);
+            accumulate(top, {both.x, both.z, both.y, both.w}, {in.x, in.y});
+            accumulate(bottom, {both.x, both.z, both.y, both.w}, {in.z, in.w});
+        }
+        TRTRNN_UNROLL
+        for (int n = 0; n < 2; ++n) take(kGroups - 1, kSums - 1, n, top[n] + bottom[2 + n]);
+    }
+
     // float32 takes three TF32 products, which restores its accuracy.
     static TRTRNN_INLINE void accumulate(float (&sums)[4], uint4 a, uint2 b) {
         if constexpr (sizeof(T) == 4) {

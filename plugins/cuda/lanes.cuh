@@ -29,8 +29,9 @@ struct alignas(sizeof(T) * N) Raw {
     T values[N];
 };
 
+// Aligned so that shared memory takes it in one instruction.
 template <class S, int N>
-struct Pack {
+struct alignas(sizeof(S) * N) Pack {
     using Scalar = S;
 
     S values[N];

@@ -43,8 +43,9 @@ __global__ void __launch_bounds__(kPollingThreads, 1)
         const int warp = threadIdx.x / kWarp, line = threadIdx.x % kWarp / 4,
                   quad = threadIdx.x % 4;
         const int direction = first_direction + blockIdx.z, inputs = int(packed.inputs);
+        constexpr int kSliceStride = kPollingWarps * F::kPerSlice;
         const auto column = [&](int slice) {
-            return (slice * kPollingWarps + warp) * F::kPerSlice + quad * F::kPerLane;
+            return slice * kSliceStride + warp * F::kPerSlice + quad * F::kPerLane;
         };
         const F fragments(packed, direction, blockIdx.x * kUnits, column);
         const int my_row = threadIdx.x / kUnits, unit = blockIdx.x * kUnits + threadIdx.x % kUnits;
@@ -62,12 +63,15 @@ __global__ void __launch_bounds__(kPollingThreads, 1)
                 Player<P, L> player{};
                 if (plays) player.join(phase, L{}, site, round);
 
+                // One address and one bound serve all slices, since registers are short.
+                const int left = first + line < phase.batch ? inputs - column(0) : 0;
                 uint4 heard[kSlices] = {};
                 for (bool waiting = round > 0; waiting;) {
+                    const T* const from = message(round - 1, first + line) + column(0);
                     TRTRNN_UNROLL
                     for (int s = 0; s < kSlices; ++s)
-                        if (first + line < phase.batch && column(s) < inputs)
-                            heard[s] = load_relaxed(message(round - 1, first + line) + column(s));
+                        if (s * kSliceStride < left)
+                            heard[s] = load_relaxed(from + s * kSliceStride);
                     uint32_t highest = 0;
                     TRTRNN_UNROLL
                     for (int s = 0; s < kSlices; ++s)

@@ -13,9 +13,10 @@ struct ScanShared {
     typename Column<Cell, N>::Carried passed[kChunks][kLanes];
 };
 
-// `row_sums` is (batch, Cell::kSums, width).
+// `row_sums` is (batch, Cell::kSums, width). Left to choose how many blocks share a multiprocessor,
+// which a bound of 0 lets it, ptxas spills SRU's registers to fit one more.
 template <class Cell, int N, int kLanes, int kChunks, int kSteps>
-__global__ void __launch_bounds__(kLanes* kChunks)
+__global__ void __launch_bounds__(kLanes* kChunks, Cell::kPackable ? 0 : 1)
     scan(const Cell cell, typename Cell::Scalar* row_sums) {
     using C = Column<Cell, N>;
     auto& [folded, passed] = shared_memory<ScanShared<Cell, N, kLanes, kChunks>>();
@@ -67,6 +68,7 @@ __global__ void __launch_bounds__(kLanes* kChunks)
             __syncthreads();
             if (chunk == 0 && column.exists) {
                 typename C::R sum = 0;
+                TRTRNN_KEEP_LOOP
                 for (int c = 0; c < kChunks; ++c) sum = sum + folded[c][lane].offset;
                 const int64_t row = column.site.row, at = column.site.column;
                 typename C::L{}.store(row_sums + (row * Cell::kSums + k) * cell.width + at, sum);

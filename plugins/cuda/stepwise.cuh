@@ -18,9 +18,9 @@ struct StepwiseShared {
 };
 
 // The grid is (groups of rows * groups of units, directions). Messages are (direction, batch,
-// pitch).
+// pitch). Left to choose how many blocks share a multiprocessor, ptxas spills to fit one more.
 template <class P, class T = typename P::Element, class S = typename P::Scalar>
-__global__ void __launch_bounds__(kStepwiseThreads)
+__global__ void __launch_bounds__(kStepwiseThreads, 2)
     stepwise(const __grid_constant__ P phase, const Packed<T> packed, int64_t round, const S* heard,
              S* said, int64_t pitch) {
     using L = Lanes<S>;

@@ -24,8 +24,9 @@ __global__ void __launch_bounds__(kTileThreads)
     *reinterpret_cast<Raw<T, N>*>(tile.y + at) = *reinterpret_cast<const Raw<T, N>*>(from);
 }
 
+// Left to choose how many blocks share a multiprocessor, ptxas spills to fit one more.
 template <class In, class Out, int N>
-__global__ void __launch_bounds__(kTileThreads)
+__global__ void __launch_bounds__(kTileThreads, 3)
     tile_sum(const __grid_constant__ TileSum<In, Out> tile) {
     using L = Lanes<State<In>, N>;
     using R = typename L::Real;

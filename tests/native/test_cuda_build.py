@@ -1,0 +1,140 @@
+"""What nvcc made of the kernels, from the reports that the build of `make install` keeps."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+BUILD = ROOT / "build" / "native"
+SOURCES = sorted((ROOT / "plugins" / "cuda" / "kernels").glob("*.cu"))
+
+pytestmark = pytest.mark.skipif(
+    os.environ.get("TRTRNN_NO_CUDA", "0") not in ("", "0"), reason="built without CUDA"
+)
+
+
+class Usage(NamedTuple):
+    kernel: str
+    architecture: str
+    stack_bytes: int  # spills and local arrays both lie there
+
+
+def readable(symbols):
+    """Such as `polling<LstmForward<float, false>, 2, 4, float>`."""
+    names = subprocess.check_output(["c++filt", "-p"], input="\n".join(symbols), text=True)
+    return re.sub(r"trtrnn::(cuda::)?", "", names).splitlines()
+
+
+def usages(report):
+    text = (report / "resources.txt").read_text()
+    found = re.findall(r"entry function '(\w+)' for '(\w+)'.*?(\d+) bytes stack frame", text, re.S)
+    assert len(found) == text.count("entry function") > 0
+    symbols, architectures, stacks = zip(*found, strict=True)
+    return list(map(Usage, readable(symbols), architectures, map(int, stacks)))
+
+
+def report_of(source):
+    reports = list(BUILD.rglob(f"{source.name}.o.report"))
+    assert reports, f"{BUILD} has no report on {source.name}. Run: make install"
+    return reports[0]
+
+
+@pytest.fixture(scope="module")
+def ptx():
+    """The body of each kernel by name. That for compute capability 7.5 has no tensor cores."""
+    bodies = {}
+    for source in SOURCES:
+        file = next(f for f in report_of(source).glob("*.ptx") if "compute_75" not in f.name)
+        _, *parts = re.split(r"\.entry (\w+)", file.read_text())
+        bodies |= zip(readable(parts[::2]), parts[1::2], strict=True)
+    return bodies
+
+
+def kernels(ptx, pattern):
+    found = {name: body for name, body in ptx.items() if re.match(pattern, name)}
+    assert found, f"no kernel matches {pattern}"
+    return found.items()
+
+
+def access_bits(body, instruction):
+    """The width of each such load or store."""
+    found = re.findall(rf"\b{instruction}(?:\.nc)?(?:\.v(\d))?\.[bfsu](\d+)\s", body)
+    return [int(count or 1) * int(bits) for count, bits in found]
+
+
+@pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.name)
+def test_no_kernel_spills_or_has_a_local_array(source):
+    assert [usage for usage in usages(report_of(source)) if usage.stack_bytes] == []
+
+
+FAULTY = """
+extern "C" __global__ void local_array(float* x, int i) {
+    float values[64];
+    for (int k = 0; k < i; ++k) values[k] = x[k];
+    *x = values[int(*x)];
+}
+extern "C" __global__ void __launch_bounds__(1024, 1) spill(volatile float* x) {
+    float values[100];
+#pragma unroll
+    for (int k = 0; k < 200; ++k) k < 100 ? void(values[k] = x[k]) : void(x[k] = values[199 - k]);
+}
+extern "C" __global__ void sound(float* x) { *x = 1; }
+"""
+
+
+def test_the_report_shows_a_spill_and_a_local_array(tmp_path):
+    nvcc = re.search(r"^CMAKE_CUDA_COMPILER:\w+=(.*)", (BUILD / "CMakeCache.txt").read_text(), re.M)
+    (tmp_path / "faulty.cu").write_text(FAULTY)
+    cmake = ROOT / "plugins" / "cmake"
+    command = [nvcc[1], f"-I{cmake / 'glibc'}", "-arch=sm_80", "-cubin", "faulty.cu", "-o", "out"]
+    subprocess.run(["sh", cmake / "keep_report.sh", *command], cwd=tmp_path, check=True)
+    found = {usage.kernel: usage.stack_bytes > 0 for usage in usages(tmp_path / "out.report")}
+    assert found == {"local_array": True, "spill": True, "sound": False}
+
+
+@pytest.mark.parametrize(
+    ("element", "instruction"),
+    [
+        ("float", "m16n8k8.row.col.f32.tf32.tf32"),
+        ("Half", "m16n8k16.row.col.f32.f16.f16"),
+        ("BFloat16", "m16n8k16.row.col.f32.bf16.bf16"),
+    ],
+)
+def test_the_persistent_schedules_use_tensor_cores(ptx, element, instruction):
+    for name, body in kernels(ptx, rf"(polling|one_block)<\w+<{element}\b"):
+        assert f"mma.sync.aligned.{instruction}" in body, name
+        assert 128 in access_bits(body, "ld.global"), f"the weights of {name}"
+
+
+def test_messages_are_read_16_bytes_at_a_time(ptx):
+    for name, body in kernels(ptx, "polling<"):
+        assert set(access_bits(body, "ld.relaxed.gpu.global")) == {128}, name
+    for name, body in kernels(ptx, "one_block<"):
+        assert set(access_bits(body, "ld.shared")) == {128}, name
+
+
+def test_the_pipelines_chain_reads_a_step_in_one_instruction(ptx):
+    steps_in_a_tile = 32
+    for name, body in kernels(ptx, "pipeline<"):
+        assert access_bits(body, "ld.shared").count(128) >= steps_in_a_tile, name
+
+
+@pytest.mark.parametrize(
+    ("pattern", "loads", "bits"),
+    [
+        # Four steps of at least two inputs.
+        (r"scan<\w+<float>, 4,", 8, 128),
+        (r"scan<\w+<(Half|BFloat16)>, 4,", 8, 64),
+        (r"tile_copy<\w+, [248]>", 1, 128),
+        (r"tile_sum<float, float, 4>", 4, 128),
+        (r"tile_sum<(Half, Half|BFloat16, BFloat16), 4>", 4, 64),
+    ],
+)
+def test_packs_are_loaded_and_stored_whole(ptx, pattern, loads, bits):
+    for name, body in kernels(ptx, pattern):
+        assert access_bits(body, "ld.global").count(bits) >= loads, name
+        assert bits in access_bits(body, "st.global"), name
