@@ -62,6 +62,7 @@ Axis Rules::axis(const char* name, const char* input, int axis) const {
 void Rules::tensor(const char* name, std::span<const Axis> axes) {
     if (const int port = find_port(op(), name); port >= 0) {
         rules_[port].rank = int(axes.size());
+        rules_[port].optional = 0;
         std::copy(axes.begin(), axes.end(), rules_[port].axes);
     }
     if (const int port = find_port(op(), name, kGradient); port >= 0) {

@@ -68,6 +68,11 @@ def test_a_bad_problem_is_refused(change, error, message):
         plan(**change)
 
 
+def test_a_gradient_that_is_missing_and_cannot_be_zero_is_refused_by_the_plan():
+    with pytest.raises(ValueError, match="input d_y is required"):
+        plan(((2,),), "TileBackward", x=(F32, (3,)))
+
+
 @pytest.mark.parametrize(
     ("first", "workspace", "message"),
     [

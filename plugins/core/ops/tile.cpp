@@ -32,6 +32,8 @@ void shapes(Rules& rules) {
     }
     rules.tensor("x", std::span(x, reps.size()));
     rules.tensor("y", std::span(y, reps.size()));
+    // Other ops take a missing gradient to be zero; this one has nothing else to work on.
+    rules.tensor("d_y", std::span(y, reps.size()));
 }
 
 size_t backward_workspace(const Plan& plan) {
@@ -39,12 +41,6 @@ size_t backward_workspace(const Plan& plan) {
     const int64_t parts = tile_parts(plan);
     if (parts == 1) return 0;
     return parts * tiling.rows * tiling.run * size_of(role_dtype(kState, plan.dtype()));
-}
-
-void run_backward(const Call& call) {
-    // Other ops take a missing gradient to be zero; this one has nothing else to work on.
-    require(call.shape_of("d_y").dtype != TRTRNN_ABSENT, "input d_y is required, got none");
-    launch<KernelOf<TileBackward>>(call);
 }
 
 }  // namespace
@@ -66,7 +62,7 @@ extern constexpr Op kTileBackward = make_op({
     .attributes = kAttributes,
     .shapes = shapes,
     .workspace = backward_workspace,
-    .run = run_backward,
+    .run = launch<KernelOf<TileBackward>>,
 });
 
 }  // namespace trtrnn
