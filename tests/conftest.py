@@ -1,23 +1,24 @@
-import functools
-import shutil
-import tempfile
+import os
 import zlib
-from pathlib import Path
 
 import pytest
 import torch
 
-from tests.simt.emulator import Emulator, emulated_core
-from trtrnn.native import Core, library_path
-from trtrnn.ops import _launch
+from tests.support.backends import KERNEL_BUILDS, poison_memory, running_on, runs_here
 
-CPU_LEVELS = ["avx512", "avx2", "baseline"]
+# ONNX Runtime would queue a report on each session, which the tests of leaks would see.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+    if item.get_closest_marker("slow") and item.config.option.markexpr != "slow":
+        pytest.skip("needs 14 GB of memory: make test-slow")
+    if item.get_closest_marker("install") and item.config.option.markexpr != "install":
+        pytest.skip("makes fresh environments: make check-install")
 
 
 @pytest.fixture(autouse=True)
@@ -25,43 +26,19 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@functools.cache
-def core_capped_at(level):
-    """A library reads its cap once, so each level gets a copy of its own."""
-    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TRTRNN_CPU_LEVEL", level)
-        core = Core(Path(shutil.copy(library_path("trtrnn"), Path(folder) / f"{level}.so")))
-        core.cpu_level()
-    return core
-
-
 @pytest.fixture
 def poisoned_memory(monkeypatch):
-    """The binding's outputs and workspaces start as NaN, so whatever goes unwritten shows."""
-    empty = torch.empty
-
-    def poisoned(*shape, **options):
-        tensor = empty(*shape, **options)
-        return tensor.fill_(
-            torch.nan if tensor.is_floating_point() else 1 if tensor.dtype == torch.bool else -1
-        )
-
-    monkeypatch.setattr(torch, "empty", poisoned)
+    poison_memory(monkeypatch)
 
 
-@pytest.fixture(params=[*CPU_LEVELS, "sixteen-lanes", "emulated", CUDA])
-def backend(request, monkeypatch, poisoned_memory):
+@pytest.fixture(params=[*KERNEL_BUILDS, CUDA])
+def backend(request):
     """Each build of the kernels in turn. Its value is the device for the tensors."""
     name = request.param
-    if name == "emulated":
-        Emulator(seed=zlib.crc32(request.node.name.encode()) >> 1).install(monkeypatch)
-    elif name == "sixteen-lanes":
-        monkeypatch.setattr(_launch, "core", lambda: emulated_core("plain"))
-    elif name in CPU_LEVELS:
-        if core_capped_at(name).cpu_level() != name:
-            pytest.skip(f"this CPU has no {name}")
-        monkeypatch.setattr(_launch, "core", lambda: core_capped_at(name))
-    return "cuda" if name == "cuda" else "cpu"
+    if not runs_here(name):
+        pytest.skip(f"this CPU has no {name}")
+    with running_on(name, seed=zlib.crc32(request.node.name.encode()) >> 1):
+        yield "cuda" if name == "cuda" else "cpu"
 
 
 @pytest.fixture(params=["cpu", CUDA])

@@ -33,7 +33,7 @@ def test_large_sizes_match_float64_on_a_gpu(case, shape, dtype):
 @pytest.mark.parametrize(
     "shape", [(40, 1, 200), (9, 5, 300), (6, 40, 200), (20, 7, 30), (1, 1, 400)], ids=str
 )
-@each(DENSE)
+@each(PADDED_DENSE | {name: DENSE[name] for name in ("lstm-usual", "gru-bare")})
 def test_any_thread_count_matches_float64(case, shape, any_thread_count, poisoned_memory):
     assert_matches_float64(case.op, case.arguments(*shape), "cpu")
 

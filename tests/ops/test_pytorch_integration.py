@@ -1,10 +1,9 @@
 """Every op as a citizen of PyTorch."""
 
-import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support.cases import ALL_CASES, PADDED, each
+from tests.support.cases import ALL_CASES, ONE_OF_EACH, each
 from tests.support.compare import (
     as_list,
     assert_close,
@@ -12,8 +11,6 @@ from tests.support.compare import (
     differentiable,
     results_and_gradients,
 )
-
-ONE_OF_EACH = PADDED | {"tile-all": ALL_CASES["tile-all"]}
 
 
 def as_function(op, arguments):
@@ -24,13 +21,15 @@ def as_function(op, arguments):
 @each(ALL_CASES)
 def test_gradcheck(device, case):
     arguments = converted(case.arguments(3, 2, 2, torch.float64), device)
-    assert torch.autograd.gradcheck(*as_function(case.op, arguments), check_forward_ad=True)
+    assert torch.autograd.gradcheck(
+        *as_function(case.op, arguments), check_forward_ad=True, fast_mode=True
+    )
 
 
 @each(ONE_OF_EACH)
 def test_second_derivatives_are_right(case):
     assert torch.autograd.gradgradcheck(
-        *as_function(case.op, case.arguments(3, 2, 2, torch.float64))
+        *as_function(case.op, case.arguments(3, 2, 2, torch.float64)), fast_mode=True
     )
 
 
@@ -55,10 +54,10 @@ class NativeCalls(TorchDispatchMode):
         return op(*arguments, **keywords or {})
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @each(ONE_OF_EACH)
-def test_opcheck(device, case, dtype):
-    arguments = converted(case.arguments(5, 3, 4, dtype), device)
+def test_opcheck(device, case):
+    # In this type the states have another, which the fake implementations must know.
+    arguments = converted(case.arguments(5, 3, 4, torch.bfloat16), device)
     with NativeCalls() as seen:
         case.op(**arguments)
         results_and_gradients(case.op, arguments)

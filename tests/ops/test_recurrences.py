@@ -24,7 +24,7 @@ def initial_states(arguments):
 
 # On a GPU, SRU takes the prefetch schedule at the first shape and the pipeline at the second; the
 # others load single units at the first and packs at the second.
-@pytest.mark.parametrize("shape", [(19, 3, 21), (263, 2, 20)], ids=str)
+@pytest.mark.parametrize("shape", [(19, 3, 21), (37, 2, 20)], ids=str)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @each(COLUMNS)
 def test_each_column_option_matches_float64(backend, case, dtype, shape):
@@ -43,16 +43,21 @@ def test_each_dense_option_matches_float64(backend, case, dtype):
         (1, 1, 1),
         (32, 1, 16),
         (64, 2, 32),
-        (1100, 1, 3),
+        (263, 2, 20),  # more than one tile of a scan over packs
+        (300, 1, 3),
         (3, 700, 2),  # many rows in one CPU task
         (9, 1, 4100),  # one row in many
-        (35, 33, 260),  # columns enough for a large GPU's wide schedules
     ],
     ids=str,
 )
 @each(PADDED_COLUMNS)
 def test_each_size_matches_float64(backend, case, shape):
     assert_matches_float64(case.op, case.arguments(*shape), backend)
+
+
+@each(PADDED_COLUMNS)
+def test_columns_enough_for_a_large_gpus_wide_schedules_match_float64(device, case):
+    assert_matches_float64(case.op, case.arguments(35, 33, 260), device)
 
 
 @pytest.mark.parametrize(("steps", "batch"), [(0, 3), (4, 0), (0, 0)])

@@ -4,54 +4,78 @@ project(simt LANGUAGES CXX)
 
 include(../../plugins/cmake/core.cmake)
 include_directories(BEFORE include)
-add_compile_options(-Og -g1)
 add_compile_definitions(TRTRNN_WITH_CUDA TRTRNN_QUICK_BUILD)
 # The launch log finds a kernel's name among the exported symbols.
 set(CMAKE_CXX_VISIBILITY_PRESET default)
-set_source_files_properties(${TRTRNN_CUDA_SOURCES} PROPERTIES
-  LANGUAGE CXX COMPILE_OPTIONS "-fsanitize=alignment;-fno-strict-aliasing")
+set(CMAKE_ENABLE_EXPORTS ON)
+set_source_files_properties(${TRTRNN_CUDA_SOURCES} PROPERTIES LANGUAGE CXX)
 
-add_library(core OBJECT ${TRTRNN_CORE_SOURCES} runtime.cpp scheduler.cpp)
-# The CPU kernels at the width of AVX-512, in instructions that any machine has.
-trtrnn_add_cpu_level(core baseline 64)
+add_library(emulator OBJECT hardware.cpp runtime.cpp scheduler.cpp)
+target_compile_options(emulator PRIVATE -O2 -g1 -fcf-protection=none)
+
+# Makes a target see a copy of a header in which `right` has become `wrong`.
+function(edit_header target header right wrong)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${TRTRNN_PLUGINS}/${header})
+  file(READ ${TRTRNN_PLUGINS}/${header} text)
+  string(REPLACE "${right}" "${wrong}" edited "${text}")
+  if(edited STREQUAL text)
+    message(FATAL_ERROR "${header} no longer contains '${right}'")
+  endif()
+  file(CONFIGURE OUTPUT edited/${target}/${header} CONTENT "${edited}" @ONLY)
+  target_include_directories(${target} BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/edited/${target})
+endfunction()
+
+# The objects of one build, as the list ${build}_objects. Its flags are those of ${build}_flags.
+# The kernels of each kind are one translation unit, so what they share is compiled once.
+function(add_objects build vector_bytes)
+  add_library(${build}_core OBJECT ${TRTRNN_CORE_SOURCES})
+  add_library(${build}_cuda OBJECT ${TRTRNN_CUDA_SOURCES})
+  target_compile_options(${build}_cuda PRIVATE -fsanitize=alignment -fno-strict-aliasing)
+  trtrnn_add_cpu_level(${build}_core baseline ${vector_bytes} ${ARGN})
+  set_target_properties(${build}_cuda ${build}_core_baseline PROPERTIES
+    UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  foreach(part core cuda core_baseline)
+    target_compile_options(${build}_${part} PRIVATE ${${build}_flags})
+    list(APPEND objects $<TARGET_OBJECTS:${build}_${part}>)
+  endforeach()
+  set(${build}_objects ${objects} $<TARGET_OBJECTS:emulator> PARENT_SCOPE)
+endfunction()
 
 function(add_emulated name)
-  add_library(${name} SHARED ${ARGN} $<TARGET_OBJECTS:core> $<TARGET_OBJECTS:core_baseline>)
+  add_library(${name} SHARED ${ARGN})
   target_link_libraries(${name} PRIVATE ${CMAKE_DL_LIBS})
   target_link_options(${name} PRIVATE "LINKER:-Bsymbolic")
 endfunction()
 
-foreach(source ${TRTRNN_CUDA_SOURCES})
-  get_filename_component(kernel ${source} NAME_WE)
-  add_library(${kernel} OBJECT ${source})
-  list(APPEND objects $<TARGET_OBJECTS:${kernel}>)
-endforeach()
-
-add_emulated(plain ${objects})
-
-add_emulated(sanitized ${TRTRNN_CUDA_SOURCES})
-target_compile_options(sanitized PRIVATE -fsanitize=address)
-target_link_options(sanitized PRIVATE -fsanitize=address)
-
-# One file of kernels with a fault planted in a header, to show that the emulator finds it.
-function(add_mutant name kernel header right wrong)
-  set(original ${TRTRNN_PLUGINS}/cuda/${header})
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${original})
-  file(READ ${original} text)
-  string(REPLACE "${right}" "${wrong}" mutated "${text}")
-  if(mutated STREQUAL text)
-    message(FATAL_ERROR "${header} no longer contains '${right}'")
-  endif()
-  file(CONFIGURE OUTPUT ${name}/cuda/${header} CONTENT "${mutated}" @ONLY)
-  list(REMOVE_ITEM objects $<TARGET_OBJECTS:${kernel}>)
-  add_emulated(${name} ${TRTRNN_PLUGINS}/cuda/kernels/${kernel}.cu ${objects})
-  target_include_directories(${name} BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name})
+# One cell's GPU kernels with a fault planted in a header. Templates are weak symbols, so these
+# replace the sound ones of a build when they are linked ahead of them.
+function(add_fault name build cell_header cell header right wrong)
+  file(CONFIGURE OUTPUT ${name}.cpp CONTENT [[
+#include "cells/@cell_header@"
+#include "cuda/launch.cuh"
+using namespace trtrnn;
+template void trtrnn::cuda::run(const @cell@&, const Call&);
+]])
+  add_library(${name}_fault OBJECT ${CMAKE_CURRENT_BINARY_DIR}/${name}.cpp)
+  target_compile_options(${name}_fault PRIVATE ${${build}_flags} -fsanitize=alignment -fno-strict-aliasing)
+  edit_header(${name}_fault cuda/${header} "${right}" "${wrong}")
 endfunction()
 
-add_mutant(no_barrier sru_forward pipeline.cuh "__syncthreads()" "(void)0")
-add_mutant(skipped_barrier sru_forward pipeline.cuh "__syncthreads()" "if (helper) __syncthreads()")
-add_mutant(unchecked_alignment tile tile.cuh "call.is_aligned_to(16)" "true")
-add_mutant(marker_sent lstm polling.cuh "word < kUnwritten ? word : kUnwritten - 1" "word")
-add_mutant(past_the_end sru_forward column.cuh "!exists || step >= cell.steps" "!exists || step > cell.steps")
-target_compile_options(past_the_end PRIVATE -fsanitize=address)
-target_link_options(past_the_end PRIVATE -fsanitize=address)
+function(add_mutant name cell_header cell header right wrong)
+  add_fault(${name} plain ${cell_header} "${cell}" ${header} "${right}" "${wrong}")
+  add_emulated(${name} $<TARGET_OBJECTS:${name}_fault> ${plain_objects})
+endfunction()
+
+# Its CPU kernels have the width of AVX-512, in instructions that any machine has.
+set(plain_flags -Og)
+add_objects(plain 64)
+add_emulated(plain ${plain_objects})
+
+set(sru "SruForward<float, false>")
+add_mutant(no_barrier sru.h ${sru} pipeline.cuh "__syncthreads()" "(void)0")
+add_mutant(skipped_barrier sru.h ${sru} pipeline.cuh "__syncthreads()" "if (helper) __syncthreads()")
+add_mutant(unchecked_alignment tile.h "TileForward<float>" tile.cuh "call.is_aligned_to(16)" "true")
+add_mutant(marker_sent lstm.h "Phases<LstmForward<float, false>>" polling.cuh
+           "word < kUnwritten ? word : kUnwritten - 1" "word")
+
+include(sanitized.cmake)

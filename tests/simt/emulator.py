@@ -1,54 +1,22 @@
-"""Building the emulated libraries, and pointing the PyTorch binding at one."""
+"""Pointing the PyTorch binding at an emulated library."""
 
 import contextlib
 import ctypes
-import fcntl
 import functools
-import os
 import re
-import subprocess
-from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
 
+from tests.simt.build import built
 from trtrnn.native import Core
 from trtrnn.ops import _launch
-
-SOURCE = Path(__file__).parent
-BUILD = SOURCE.parents[1] / "build" / "simt"
-
-
-@functools.cache
-def library(name):
-    """Bring a target of CMakeLists.txt up to date, and return its path."""
-    BUILD.mkdir(parents=True, exist_ok=True)
-    plain_environment = {key: value for key, value in os.environ.items() if key != "LD_PRELOAD"}
-    with (BUILD / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        for arguments in (
-            ["-G", "Ninja", "-S", SOURCE, "-B", BUILD],
-            ["--build", BUILD, "--target", name],
-        ):
-            subprocess.run(["cmake", *arguments], check=True, env=plain_environment)
-    return BUILD / f"lib{name}.so"
 
 
 @functools.cache
 def emulated_core(name):
-    return Core(library(name))
-
-
-def sanitizer_environment(name):
-    """For a Python process whose emulated tests are to run on this AddressSanitizer build."""
-    library(name)
-    runtimes = [
-        subprocess.check_output(["c++", f"-print-file-name={file}"], text=True).strip()
-        for file in ("libasan.so", "libstdc++.so")
-    ]
-    preload = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-    return os.environ | preload | {"SIMT_LIBRARY": name}
+    return Core(built(f"lib{name}.so"))
 
 
 class Launch(NamedTuple):
@@ -58,9 +26,11 @@ class Launch(NamedTuple):
 
 
 class Emulator:
+    DEFAULT_BUILD = "plain"
+
     def __init__(self, name=None, *, multiprocessors=132, granted=None, major=9, seed=0):
         """A cooperative launch gets only the `granted` multiprocessors, if that is given."""
-        self.core = emulated_core(name or os.environ.get("SIMT_LIBRARY", "plain"))
+        self.core = emulated_core(name or self.DEFAULT_BUILD)
         self.core.library.simt_launches.restype = ctypes.c_char_p
         self.core.library.simt_reset(
             multiprocessors, multiprocessors if granted is None else granted, major, seed

@@ -5,8 +5,10 @@
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <map>
 #include <utility>
 
+#include "controls.h"
 #include "scheduler.h"
 
 namespace {
@@ -18,12 +20,19 @@ unsigned seed = 0;
 thread_local int current_device = 0;
 thread_local std::string last_error, launches;
 
-std::string name_of(const void* kernel) {
+std::string look_up_name(const void* kernel) {
     Dl_info info;
     if (!dladdr(kernel, &info) || !info.dli_sname) return "?";
     char* readable = abi::__cxa_demangle(info.dli_sname, nullptr, nullptr, nullptr);
     std::string name = readable ? readable : info.dli_sname;
     std::free(readable);
+    return name;
+}
+
+const std::string& name_of(const void* kernel) {
+    static thread_local std::map<const void*, std::string> known;
+    std::string& name = known[kernel];
+    if (name.empty()) name = look_up_name(kernel);
     return name;
 }
 
@@ -69,8 +78,8 @@ cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t) {
     return cudaSuccess;
 }
 
-extern "C" void simt_reset(int multiprocessor_count, int granted_count, int major_version,
-                           unsigned first_seed) {
+void simt_reset(int multiprocessor_count, int granted_count, int major_version,
+                unsigned first_seed) {
     granted = granted_count;
     major = major_version;
     multiprocessors = multiprocessor_count;
@@ -78,8 +87,6 @@ extern "C" void simt_reset(int multiprocessor_count, int granted_count, int majo
     launches.clear();
 }
 
-// Returns the device that was current.
-extern "C" int simt_set_device(int device) { return std::exchange(current_device, device); }
+int simt_set_device(int device) { return std::exchange(current_device, device); }
 
-// A line for each of this thread's launches since the reset: device, stream and kernel.
-extern "C" const char* simt_launches() { return launches.c_str(); }
+const char* simt_launches() { return launches.c_str(); }

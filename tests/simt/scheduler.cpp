@@ -1,7 +1,5 @@
 #include "scheduler.h"
 
-#include <ucontext.h>
-
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
@@ -10,12 +8,13 @@
 #include <random>
 #include <vector>
 
+#include "fiber.h"
+
 thread_local dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace simt {
 namespace {
 
-constexpr size_t kStackBytes = 64 << 10;
 constexpr int kPoison = 0xFF;  // NaN in every floating-point type
 
 dim3 unflatten(size_t index, dim3 extent) {
@@ -30,25 +29,23 @@ struct Warp {
     int arrived = 0, side = 0;
 };
 
-struct Fiber {
+struct Thread : Fiber {
     enum class State { ready, at_barrier, in_exchange, finished };
 
-    ucontext_t context;
-    std::unique_ptr<char[]> stack{new char[kStackBytes]};
     size_t index;
-    State state;
+    State state = State::finished;
     int barrier;  // the source line of the one that it waits at
 };
 
 struct Block {
     dim3 index;
-    std::vector<Fiber*> fibers;
+    std::vector<Thread*> threads;
     std::vector<Warp> warps;
     std::unique_ptr<void, decltype(&std::free)> shared{nullptr, std::free};
 };
 
 class Grid {
-    using enum Fiber::State;
+    using enum Thread::State;
 
 public:
     Grid(unsigned seed, const std::function<void()>& thread) : random_(seed), thread_(thread) {
@@ -96,7 +93,7 @@ public:
     // The fiber is never resumed.
     void fault(const char* what) {
         fault_ = what;
-        suspend(finished);
+        suspend(at_barrier);
     }
 
     // Exactly as large as asked, so that AddressSanitizer guards its ends.
@@ -111,31 +108,30 @@ private:
     static constexpr size_t kPatience = 2000;
 
     Block start(size_t index, size_t slot) {
-        // Stacks are kept from launch to launch, since touching new ones dominates small grids.
-        static thread_local std::vector<std::unique_ptr<Fiber>> pool;
+        // Fibers serve launch after launch, since starting new ones would dominate small grids.
+        static thread_local std::vector<std::unique_ptr<Thread>> pool;
         const size_t threads = volume(blockDim);
-        while (pool.size() < (slot + 1) * threads) pool.push_back(std::make_unique<Fiber>());
+        while (pool.size() < (slot + 1) * threads) pool.push_back(std::make_unique<Thread>());
         Block block{unflatten(index, gridDim), {}, std::vector<Warp>((threads + 31) / 32)};
         for (size_t t = 0; t < threads; ++t) {
-            Fiber& fiber = *block.fibers.emplace_back(pool[slot * threads + t].get());
+            Thread& fiber = *block.threads.emplace_back(pool[slot * threads + t].get());
+            if (fiber.state != finished) fiber.abandon();  // an earlier launch failed
             fiber.index = t;
             fiber.state = ready;
-            getcontext(&fiber.context);
-            fiber.context.uc_stack = {fiber.stack.get(), 0, kStackBytes};
-            fiber.context.uc_link = &scheduler_;
-            makecontext(&fiber.context, enter, 0);
         }
         return block;
     }
 
     static void enter() {
-        running->thread_();
-        running->current_->state = finished;
+        for (;;) {
+            running->thread_();
+            running->suspend(finished);
+        }
     }
 
-    void suspend(Fiber::State state) {
+    void suspend(Thread::State state) {
         current_->state = state;
-        swapcontext(&current_->context, &scheduler_);
+        current_->yield();
     }
 
     // Runs each thread alone until it must wait, so a missing barrier shows at once. Returns
@@ -143,12 +139,12 @@ private:
     bool sweep(Block& block) {
         block_ = &block;
         blockIdx = block.index;
-        std::shuffle(block.fibers.begin(), block.fibers.end(), random_);
-        for (Fiber* fiber : block.fibers) {
+        std::shuffle(block.threads.begin(), block.threads.end(), random_);
+        for (Thread* fiber : block.threads) {
             if (fiber->state != ready || !fault_.empty()) continue;
             current_ = fiber;
             threadIdx = unflatten(fiber->index, blockDim);
-            swapcontext(&scheduler_, &fiber->context);
+            fiber->resume(enter);
         }
         return fault_.empty() && (release_warps(block) || release_barrier(block));
     }
@@ -162,17 +158,17 @@ private:
             warp.side ^= 1;
             any = true;
         }
-        for (Fiber* fiber : block.fibers)
+        for (Thread* fiber : block.threads)
             if (fiber->state == in_exchange) fiber->state = ready;
         return any;
     }
 
     bool release_barrier(Block& block) {
         note_progress();
-        const auto waiting = std::ranges::find(block.fibers, at_barrier, &Fiber::state);
-        if (waiting == block.fibers.end()) return false;
+        const auto waiting = std::ranges::find(block.threads, at_barrier, &Thread::state);
+        if (waiting == block.threads.end()) return false;
         const int line = (*waiting)->barrier;
-        for (Fiber* fiber : block.fibers) {
+        for (Thread* fiber : block.threads) {
             if (fiber->state != at_barrier || fiber->barrier != line)
                 fault_ = "not every thread reached the barrier on line " + std::to_string(line);
             fiber->state = ready;
@@ -182,9 +178,8 @@ private:
 
     std::mt19937 random_;
     const std::function<void()>& thread_;
-    ucontext_t scheduler_;
     Block* block_ = nullptr;
-    Fiber* current_ = nullptr;
+    Thread* current_ = nullptr;
     size_t idle_ = 0;
     std::string fault_;
 };

@@ -39,18 +39,22 @@ def test_each_dense_schedule_matches_float64(
 
 
 @pytest.mark.parametrize(
-    ("dtype", "hidden", "kernel"),
+    ("cell", "dtype", "hidden", "kernel"),
     [
-        (F32, 257, "polling"),
-        (F32, 513, "polling"),
-        (F16, 257, "polling"),
-        (F16, 513, "polling"),
-        (F32, 769, "stepwise"),
+        ("lstm", F32, 129, "polling"),
+        ("elman", F32, 257, "polling"),
+        ("gru", F32, 513, "polling"),  # an odd number of bands
+        ("elman", F32, 769, "stepwise"),
+        ("lstm", F16, 257, "polling"),
+        ("elman", F16, 513, "polling"),
+        ("elman", F16, 769, "polling"),
     ],
     ids=str,
 )
-def test_each_depth_of_weights_matches_float64(monkeypatch, poisoned_memory, dtype, hidden, kernel):
-    assert kernels_run(monkeypatch, DENSE["lstm-usual"], (1, 1, hidden), dtype) == {kernel}
+def test_each_depth_of_weights_matches_float64(
+    monkeypatch, poisoned_memory, cell, dtype, hidden, kernel
+):
+    assert kernels_run(monkeypatch, DENSE[f"{cell}-usual"], (1, 1, hidden), dtype) == {kernel}
 
 
 @pytest.mark.parametrize(

@@ -209,6 +209,7 @@ PADDED_COLUMNS = {
 }
 PADDED_DENSE = {name: case for name, case in DENSE.items() if name.endswith("padded")}
 PADDED = PADDED_COLUMNS | PADDED_DENSE
+ONE_OF_EACH = PADDED | {"tile-all": ALL_CASES["tile-all"]}
 
 
 def each(cases):

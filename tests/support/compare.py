@@ -54,7 +54,11 @@ def results_and_gradients(op, arguments):
     random = torch.Generator().manual_seed(1)
     # Eighths are exact in every type.
     weights = [torch.randint(-8, 9, y.shape, generator=random).to(y) / 8 for y in outputs]
-    gradients = torch.autograd.grad(outputs, list(leaves.values()), weights, materialize_grads=True)
+    # With no steps and no initial state, a reference's final state is a constant.
+    ys, weights = zip(
+        *((y, w) for y, w in zip(outputs, weights, strict=True) if y.requires_grad), strict=True
+    )
+    gradients = torch.autograd.grad(ys, list(leaves.values()), weights, materialize_grads=True)
     found = {f"output {i}": y.detach() for i, y in enumerate(outputs)}
     return found | {f"gradient of {name}": d for name, d in zip(leaves, gradients, strict=True)}
 
@@ -105,3 +109,8 @@ def transposed(tensor):
     """An equal tensor with its axes in the opposite order in memory."""
     order = list(reversed(range(tensor.dim())))
     return tensor.permute(order).contiguous().permute(order)
+
+
+def strided(tensor):
+    """An equal tensor with a gap after each element."""
+    return torch.stack([tensor, torch.zeros_like(tensor)], -1)[..., 0]

@@ -1,0 +1,59 @@
+// Takes a node through the fields of a TensorRT plugin, as a parser or a stored engine gives them.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "buffer.h"
+#include "core/plugin.h"
+#include "draw.h"
+#include "promise.h"
+
+namespace fuzz {
+
+template <class Ask>
+auto unless_refused(Ask ask) -> std::optional<decltype(ask())> {
+    try {
+        return ask();
+    } catch (const trtrnn::Error& error) {
+        expect(error.what()[0], "a refusal has a message");
+        return {};
+    }
+}
+
+// The fields are gone when this returns, so a plugin that kept a pointer to them is caught.
+inline std::optional<trtrnn::Plugin> through_fields(Draw& draw, const trtrnn_op& op,
+                                                    std::span<const trtrnn_attribute> attributes) {
+    std::vector<Buffer> storage;
+    std::vector<trtrnn::Field> fields;
+    for (const trtrnn_attribute& attribute : attributes) {
+        const int32_t type = draw.spoiled(draw.pick({trtrnn::kInt64Field, trtrnn::kInt32Field}));
+        // Of other types, the smallest takes a byte.
+        const size_t width = type == trtrnn::kInt64Field ? 8 : type == trtrnn::kInt32Field ? 4 : 1;
+        const int length = std::min(attribute.count, 4 * TRTRNN_MAX_RANK);
+        char* const data = storage.emplace_back(std::max(length, 0) * width, draw.below(8)).data();
+        for (int i = 0; i < length; ++i)
+            std::memcpy(data + i * width, &attribute.values[i % TRTRNN_MAX_RANK], width);
+        const char* const name =
+            op.attributes[draw.spoiled(fields.size()) % attributes.size()].name;
+        fields.push_back(
+            {draw.spoiled(1) ? name : nullptr, draw.spoiled(1) ? data : nullptr, type, length});
+    }
+    return unless_refused([&] { return trtrnn::Plugin(op, fields); });
+}
+
+inline void check_plugin(Draw& draw, const trtrnn::Plugin& plugin,
+                         std::span<const trtrnn_tensor> inputs) {
+    const trtrnn::Plugin restored(plugin.op(), plugin.fields());
+    const auto needed = unless_refused([&] { return plugin.plan(inputs); });
+    expect(needed == unless_refused([&] { return restored.plan(inputs); }),
+           "a stored plugin plans as the original does");
+
+    std::vector<trtrnn_tensor> largest(inputs.begin(), inputs.end());
+    for (int64_t& size : largest[0].shape) size = uint64_t(size) + draw.size();
+    const auto bound = unless_refused([&] { return plugin.workspace_bound(largest); });
+    expect(!needed || !bound || *bound >= *needed, "a bound covers all smaller inputs");
+    plugin.port_type(draw.spoiled(0), inputs[0].dtype);
+}
+
+}  // namespace fuzz

@@ -1,0 +1,102 @@
+// Runs a planned problem on memory of exactly the planned sizes.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "buffer.h"
+#include "controls.h"
+#include "core/types.h"
+#include "draw.h"
+#include "promise.h"
+
+namespace fuzz {
+
+// Larger problems take too long. The second figure counts a weight once for each use.
+constexpr double kMostElements = 100e3, kMostProducts = 500e3;
+
+inline double elements(const trtrnn_tensor& tensor) {
+    double count = tensor.dtype != TRTRNN_ABSENT;
+    for (int a = 0; count > 0 && a < tensor.rank; ++a) count *= double(tensor.shape[a]);
+    return count;
+}
+
+inline bool is_small(const trtrnn_op& op, std::span<const trtrnn_tensor> tensors,
+                     size_t workspace_bytes) {
+    const double uses = double(tensors[0].shape[0]) * double(tensors[0].shape[1]);
+    double all = double(workspace_bytes) / 32, products = 0;
+    for (const trtrnn_tensor& tensor : tensors) all += elements(tensor);
+    for (int i = 0; i < op.input_count; ++i)
+        if (std::string_view(op.inputs[i].name).starts_with("weight"))
+            products += elements(tensors[i]) * uses;
+    return all <= kMostElements && products <= kMostProducts;
+}
+
+// With values near 1e-3 no recurrence grows, so a NaN can only be memory that was never written.
+inline void fill_input(Buffer& buffer, int32_t dtype) {
+    switch (dtype) {
+        case TRTRNN_INT32: return buffer.fill<int32_t>({0, 0, 1, 0, -1, 0, 0});
+        case TRTRNN_FLOAT32: return buffer.fill({1e-3f, -1e-3f, 0.f});
+        case TRTRNN_FLOAT64: return buffer.fill({1e-3, -1e-3, 0.});
+        default: return buffer.fill<uint16_t>({0x1400, 0x9400, 0});
+    }
+}
+
+// As a pool may do that has one thread to spare.
+inline int32_t one_at_a_time(void*, int32_t, trtrnn_task task, void* closure, size_t count) {
+    while (count > 0) task(closure, --count);
+    return 0;
+}
+
+inline void pretend_a_device(Draw& draw) {
+    const int multiprocessors = draw.pick({132, 1, 5, 16});
+    const int granted = draw.one_in(8) ? 2 : multiprocessors, major = draw.one_in(8) ? 7 : 9;
+    simt_reset(multiprocessors, granted, major, draw.below(256));
+}
+
+inline std::optional<Buffer> perhaps_prepared(Draw& draw, const trtrnn_problem& problem,
+                                              void* const* data) {
+    size_t bytes = 0;
+    expect(accepts(trtrnn_prepare, &problem, data, nullptr, &bytes), "a plan can be prepared");
+    if (bytes == 0 || draw.one_in(2)) return {};
+    Buffer prepared(bytes, draw.below(64));
+    expect(accepts(trtrnn_prepare, &problem, data, prepared.data(), &bytes),
+           "the size asked for is enough");
+    return prepared;
+}
+
+// `tensors` are the inputs, then the outputs.
+inline void run(Draw& draw, const trtrnn_problem& problem, std::span<const trtrnn_tensor> tensors,
+                size_t workspace_bytes) {
+    const bool aligned = !draw.one_in(4);
+    std::vector<Buffer> buffers;
+    std::vector<void*> data;
+    for (const trtrnn_tensor& tensor : tensors) {
+        const size_t element = trtrnn::size_of(tensor.dtype);
+        Buffer& buffer =
+            buffers.emplace_back(size_t(elements(tensor)) * element, aligned ? 0 : element);
+        if (int(data.size()) < problem.input_count) fill_input(buffer, tensor.dtype);
+        data.push_back(buffer.data());
+    }
+    const Buffer workspace(workspace_bytes, 16 * draw.below(4));
+    const auto prepared = perhaps_prepared(draw, problem, data.data());
+
+    pretend_a_device(draw);
+    trtrnn_executor executor{};
+    executor.parallel_for = one_at_a_time;
+    executor.threads = draw.spoiled(draw.pick({1, 2, 3, 8, 64}));
+    executor.prepared = prepared ? prepared->data() : nullptr;
+    trtrnn_error error{};
+    const auto status =
+        trtrnn_run(&problem, data.data(), workspace.data(), workspace_bytes, &executor, &error);
+    expect(status == TRTRNN_OK, "what was planned runs", error.message);
+    for (int i = 0; i < problem.output_count; ++i) {
+        const int port = problem.input_count + i;
+        expect(!buffers[port].has_unwritten(trtrnn::size_of(tensors[port].dtype)),
+               "every output is written", problem.node.op->outputs[i].name);
+    }
+}
+
+}  // namespace fuzz

@@ -1,0 +1,58 @@
+"""Sending the ops' CPU tensors to each build of the kernels."""
+
+import contextlib
+import functools
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.simt.emulator import Emulator, emulated_core
+from trtrnn.native import Core, library_path
+from trtrnn.ops import _launch
+
+CPU_LEVELS = ["avx512", "avx2", "baseline"]
+KERNEL_BUILDS = [*CPU_LEVELS, "sixteen-lanes", "emulated"]
+
+
+@functools.cache
+def _core_capped_at(level):
+    """A library reads its cap once, so each level gets a copy of its own."""
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRTRNN_CPU_LEVEL", level)
+        core = Core(Path(shutil.copy(library_path("trtrnn"), Path(folder) / f"{level}.so")))
+        core.cpu_level()
+    return core
+
+
+def runs_here(name):
+    return name not in CPU_LEVELS or _core_capped_at(name).cpu_level() == name
+
+
+def poison_memory(patch):
+    """The binding's outputs and workspaces start as NaN, so whatever goes unwritten shows."""
+    empty = torch.empty
+
+    def poisoned(*shape, **options):
+        tensor = empty(*shape, **options)
+        return tensor.fill_(
+            torch.nan if tensor.is_floating_point() else 1 if tensor.dtype == torch.bool else -1
+        )
+
+    patch.setattr(torch, "empty", poisoned)
+
+
+@contextlib.contextmanager
+def running_on(name, seed=0):
+    """`seed` orders the emulator's threads."""
+    with pytest.MonkeyPatch.context() as patch:
+        poison_memory(patch)
+        if name == "emulated":
+            Emulator(seed=seed).install(patch)
+        elif name == "sixteen-lanes":
+            patch.setattr(_launch, "core", lambda: emulated_core("plain"))
+        elif name in CPU_LEVELS:
+            patch.setattr(_launch, "core", lambda: _core_capped_at(name))
+        yield
