@@ -1,0 +1,118 @@
+"""A process that serves or trains for ever does not grow."""
+
+import contextlib
+import ctypes
+import gc
+import math
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+
+from tests.support.cases import ONE_OF_EACH
+from tests.support.compare import results_and_gradients
+from tests.support.nodes import node_of, open_node
+
+# Half of the smallest block that either allocator gives out.
+LEAK_BYTES = 8
+
+
+class MallocInfo(ctypes.Structure):
+    _fields_ = (
+        ("before", ctypes.c_size_t * 4),
+        ("mapped", ctypes.c_size_t),
+        ("between", ctypes.c_size_t * 2),
+        ("allocated", ctypes.c_size_t),
+        ("after", ctypes.c_size_t * 2),
+    )
+
+
+LIBC = ctypes.CDLL(None)
+pytestmark = pytest.mark.skipif(not hasattr(LIBC, "mallinfo2"), reason="needs glibc 2.33")
+
+
+def bytes_in_use():
+    """From malloc, and at least as much as from Python's own allocator."""
+    sys._clear_type_cache()
+    gc.collect()
+    LIBC.mallinfo2.restype = MallocInfo
+    info = LIBC.mallinfo2()
+    return info.allocated + info.mapped + 16 * sys.getallocatedblocks()
+
+
+def on_a_new_thread(work):
+    """malloc counts the blocks that a thread keeps for reuse as in use, until the thread ends."""
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(work).result()
+
+
+def leaks(works, calls):
+    """Whether taking the works in turn keeps growing. A cache fills once, and a leak goes on."""
+    rounds = math.ceil(calls / 2 / len(works))
+
+    def half_of_the_calls():
+        for work in works * rounds:
+            work()
+
+    def grows():
+        before = bytes_in_use()
+        on_a_new_thread(half_of_the_calls)
+        return bytes_in_use() - before >= LEAK_BYTES * rounds
+
+    grows()
+    return all(grows() for _ in range(5))
+
+
+def examples():
+    return [(case.op, case.arguments(2, 2, 3)) for case in ONE_OF_EACH.values()]
+
+
+def served(op, attributes, arrays):
+    """A session whose weights are constants, and its feed."""
+    constants = [name for name in arrays if name.startswith("weight")]
+    feed = {name: array for name, array in arrays.items() if name not in constants}
+    return open_node(op, attributes, arrays, constants), feed
+
+
+def test_the_measure_sees_the_smallest_leaks():
+    kept = [None]
+
+    def keep_an_object():
+        kept[0] = (kept[0],)
+
+    assert not leaks([int] * 9, 1_000)
+    assert leaks([partial(LIBC.malloc, 1), *[int] * 8], 1_000)
+    assert leaks([keep_an_object, *[int] * 8], 1_000)
+
+
+def test_100_000_calls_from_pytorch_leak_nothing():
+    calls = [partial(op, **arguments) for op, arguments in examples()]
+    assert not leaks(calls, 100_000)
+
+
+def test_training_leaks_nothing():
+    steps = [partial(results_and_gradients, *example) for example in examples()]
+    assert not leaks(steps, 1_000)
+
+
+def test_100_000_runs_of_sessions_leak_nothing():
+    def refused(session, feed):
+        with contextlib.suppress(InvalidArgument):
+            session.run(None, feed | {"bias": feed["bias"][1:]})
+            pytest.fail("a short bias was accepted")
+
+    sessions = [served(*node_of(*example)) for example in examples()]
+    runs = [partial(session.run, None, feed) for session, feed in sessions]
+    runs.append(partial(refused, *sessions[0]))
+    assert not leaks(runs, 100_000)
+
+
+def test_1_000_sessions_leak_nothing():
+    def open_and_run(node):
+        session, feed = served(*node)
+        session.run(None, feed)
+
+    sessions = [partial(open_and_run, node_of(*example)) for example in examples()]
+    assert not leaks(sessions, 1_000)
