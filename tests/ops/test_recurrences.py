@@ -56,7 +56,7 @@ def test_each_size_matches_float64(backend, case, shape):
 
 
 @each(PADDED_COLUMNS)
-def test_columns_enough_for_a_large_gpus_wide_schedules_match_float64(device, case):
+def test_a_batch_that_fills_a_large_gpu_matches_float64(device, case):
     assert_matches_float64(case.op, case.arguments(35, 33, 260), device)
 
 
