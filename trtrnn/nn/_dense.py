@@ -32,14 +32,15 @@ def run_layers(
     name = type(module).__name__
     if not isinstance(input, PackedSequence):
         given = Arguments(name, "input", input, None)
-        if input.dim() == 2:
+        if (rank := input.dim()) == 2:
             states = _states(given, module, hx, (_depth(module),), "layers * directions")
             y, finals = _run(
                 given, module, op, input[:, None], [s[:, None] for s in states], lengths
             )
             return y[:, 0], _returned([final[:, 0] for final in finals], input)
-        axes = ("batch", "time") if module.batch_first else ("time", "batch")
-        given.check_rank("input", input, (*axes, "input_size"))
+        if rank != 3:
+            axes = ("batch", "time") if module.batch_first else ("time", "batch")
+            given.check_rank("input", input, (*axes, "input_size"))
         x = input.transpose(0, 1) if module.batch_first else input
         states = _states(
             given, module, hx, (_depth(module), x.shape[1]), "layers * directions, batch"

@@ -26,13 +26,13 @@ class Arguments:
     def __init__(self, caller: str, name: str, first: Tensor, axes: Sequence[str] | None) -> None:
         self.caller, self._first_name = caller, name
         self._check_is_tensor(name, first)
-        if first.dtype not in FLOAT_TYPES:
+        self._dtype, self._device = first.dtype, first.device
+        if self._dtype not in FLOAT_TYPES:
             raise TypeError(
                 f"{caller}: {name} must be float32, float16, bfloat16 or float64, got {first.dtype}"
             )
-        if axes is not None:
+        if axes is not None and first.dim() != len(axes):
             self.check_rank(name, first, axes)
-        self._dtype, self._device = first.dtype, first.device
 
     def choice(self, name: str, given: str, choices: Mapping[str, Choice]) -> Choice:
         if given not in choices:
@@ -52,16 +52,11 @@ class Arguments:
 
     def data(self, name: str, tensor: Tensor, axes: str, shape: tuple[Any, ...]) -> Tensor:
         """A tensor of the first one's type."""
-        self.check(name, tensor, axes, shape)
-        self.check_type(name, tensor, self._dtype)
-        return cast(tensor, self._dtype)
+        return self._converted(name, tensor, axes, shape, self._dtype)
 
     def state(self, name: str, tensor: Tensor, axes: str, shape: tuple[Any, ...]) -> Tensor:
         """A tensor of the first one's type or of the state's, converted to the state's."""
-        self.check(name, tensor, axes, shape)
-        dtype = state_type(self._dtype)
-        self.check_type(name, tensor, self._dtype, dtype)
-        return cast(tensor, dtype)
+        return self._converted(name, tensor, axes, shape, state_type(self._dtype))
 
     def mask(self, name: str, tensor: Tensor, axes: str, shape: tuple[Any, ...]) -> Tensor:
         """A tensor of any type, converted to int32 with its zeros and non-zeros kept."""
@@ -114,6 +109,21 @@ class Arguments:
     def under_autocast(self) -> bool:
         kind = self._device.type
         return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+
+    def _converted(
+        self, name: str, tensor: Tensor, axes: str, shape: tuple[Any, ...], dtype: torch.dtype
+    ) -> Tensor:
+        # At one frame a call, these checks cost more than the kernel.
+        if (
+            isinstance(tensor, Tensor)
+            and tensor.dtype == dtype
+            and tensor.shape == shape
+            and tensor.device == self._device
+        ):
+            return tensor
+        self.check(name, tensor, axes, shape)
+        self.check_type(name, tensor, self._dtype, dtype)
+        return cast(tensor, dtype)
 
     def _check_is_tensor(self, name: str, value: object) -> None:
         if not isinstance(value, Tensor):

@@ -1,6 +1,6 @@
 """What LSTM, GRU and Elman share: their arguments, time loop and weight gradients."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -83,25 +83,22 @@ def walk(
     return torch.cat(outputs, 2).to(gates.dtype), *map(torch.stack, zip(*finals, strict=True))
 
 
-def weight_gradient(blocks: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
-    """Of a weight whose rows run (direction, block), with one matrix product for each.
-
-    A block is the gradient of its product and the product's input, each (steps, directions, size).
-    """
-    directions = blocks[0][1].shape[1]
-    pairs = [(d_out[:, d].T, x[:, d]) for d in range(directions) for d_out, x in blocks]
-    rows = [len(d_out) for d_out, _ in pairs]
-    gradient = pairs[0][0].new_empty(sum(rows), pairs[0][1].shape[1])
-    for i, pair in enumerate(pairs):
-        gradient.narrow(0, sum(rows[:i]), rows[i]).addmm_(*pair, beta=0)
+def weight_gradient(blocks: Sequence[Sequence[Tensor]]) -> Tensor:
+    """Of a weight whose rows are these blocks: each a product's gradient, and its input."""
+    rows = [d_product.shape[1] for d_product, _ in blocks]
+    gradient = blocks[0][0].new_empty(sum(rows), blocks[0][1].shape[1])
+    for i, (d_product, x) in enumerate(blocks):
+        part = gradient if len(blocks) == 1 else gradient.narrow(0, sum(rows[:i]), rows[i])
+        part.addmm_(d_product.t(), x, beta=0)
     return gradient
 
 
-def by_direction(sequence: Tensor, known: dict[str, Any]) -> Tensor:
-    """(time, batch, directions * size) as (time * batch, directions, size)."""
-    directions = known["d_h0"].shape[0]
-    steps, batch, size = sequence.shape
-    return sequence.reshape(steps * batch, directions, size // directions)
+def by_direction(known: dict[str, Any], *names: str) -> Iterable[tuple[Tensor, ...]]:
+    """For each direction, its part of these sequences, as (time * batch, size)."""
+    matrices = tuple([known[name].flatten(0, 1) for name in names])
+    if known["d_h0"].shape[0] == 1:
+        return [matrices]
+    return zip(*(matrix.chunk(2, 1) for matrix in matrices), strict=True)
 
 
 def bias_gradient(d_product: Tensor) -> Tensor:
@@ -111,8 +108,7 @@ def bias_gradient(d_product: Tensor) -> Tensor:
 def common_gradient(name: str, known: dict[str, Any]) -> Tensor:
     """For a cell in which both biases and all of weight_hh's product are simply added to gates."""
     if name == "weight_hh":
-        pair = by_direction(known["d_gates"], known), by_direction(known["entering_h"], known)
-        return weight_gradient([pair])
+        return weight_gradient(list(by_direction(known, "d_gates", "entering_h")))
     if "d_bias_ih" not in known:
         return bias_gradient(known["d_gates"])
     # Each parameter needs a tensor of its own, or accumulating into one would change the other.

@@ -38,13 +38,24 @@ def _parameter_gradient(
 ) -> Tensor:
     if name == "bias_ih":
         return bias_gradient(known["d_gates"])
-    d_rz = by_direction(known["d_gates"], known)[..., : 2 * hidden_size]
-    d_n = by_direction(known["d_product_n"], known)
-    if name == "bias_hh":
-        return torch.cat([bias_gradient(d[None]) for d in (d_rz, d_n)], 1).reshape(-1)
-    h = by_direction(known["entering_h"], known)
-    into_n = h if linear_before_reset else by_direction(known["recurrent_n"], known)
-    return weight_gradient([(d_rz, h), (d_n, into_n)])
+    if name == "bias_hh":  # as bias_ih's, but for the candidate's block
+        whole = (
+            known["d_bias_ih"].clone() if "d_bias_ih" in known else bias_gradient(known["d_gates"])
+        )
+        whole.view(-1, 3, hidden_size)[:, 2] = bias_gradient(known["d_product_n"]).view(
+            -1, hidden_size
+        )
+        return whole
+    blocks = []
+    for d_gates, d_n, h, *reset in by_direction(
+        known,
+        "d_gates",
+        "d_product_n",
+        "entering_h",
+        *([] if linear_before_reset else ["recurrent_n"]),
+    ):
+        blocks += [(d_gates[:, : 2 * hidden_size], h), (d_n, reset[0] if reset else h)]
+    return weight_gradient(blocks)
 
 
 _GRU = Operator(

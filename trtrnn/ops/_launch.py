@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import mmap
 from collections.abc import Callable, Sequence
 
@@ -39,21 +40,21 @@ def core_type(op: Op, port: int, dtype: torch.dtype) -> int:
 
 def launch(name: str, inputs: Inputs, attributes: Attributes) -> list[Tensor]:
     op = core().ops[name]
-    device = _common_device(op, inputs)
-    return LAUNCHERS[device.type](op, inputs, attributes, device)
-
-
-def _common_device(op: Op, inputs: Inputs) -> torch.device:
     if inputs[0] is None:
         raise ValueError(f"{op.name}: input {op.inputs[0].name} is required, got none")
     device = inputs[0].device
-    for port, tensor in zip(op.inputs, inputs, strict=True):
+    for tensor in inputs:
         if tensor is not None and tensor.device != device:
+            port = next(p for p, t in zip(op.inputs, inputs, strict=True) if t is tensor)
             raise ValueError(
                 f"{op.name}: {port.name} must be on {device}, as {op.inputs[0].name} is, "
                 f"got {tensor.device}"
             )
-    return device
+    return LAUNCHERS[device_type(inputs[0])](op, inputs, attributes, device)
+
+
+def device_type(tensor: Tensor) -> str:
+    return "cpu" if tensor.is_cpu else tensor.device.type  # which makes a new string each time
 
 
 def _on_cpu(op: Op, inputs: Inputs, attributes: Attributes, device: torch.device) -> list[Tensor]:
@@ -81,27 +82,20 @@ def _run(
     executor: Executor,
 ) -> list[Tensor]:
     signature = tuple([None if t is None else (t.dtype, t.shape) for t in inputs])
-    plan = _plan(op, attributes, signature, kind)
+    plan, buffers, large = _plan(op, attributes, signature, kind)
     dense = [None if t is None else t.contiguous() for t in inputs]
-    outputs = [
-        torch.empty(shape, dtype=TORCH_TYPES[dtype], device=device) for dtype, shape in plan.outputs
-    ]
-    if kind == Device.CPU:
-        for output in outputs:
-            _prefer_huge_pages(output)
-    workspace = None
-    if plan.workspace_bytes:
-        workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=device)
-    *addresses, scratch = [0 if t is None else t.data_ptr() for t in (*dense, *outputs, workspace)]
-    plan.run(addresses, scratch, executor)
-    return outputs
+    made = [torch.empty(*shape, dtype=dtype, device=device) for dtype, shape in buffers]
+    for index in large:
+        _prefer_huge_pages(made[index])
+    *addresses, workspace = [0 if t is None else t.data_ptr() for t in (*dense, *made)]
+    plan.run(addresses, workspace, executor)
+    return made[:-1]
 
 
 def _prefer_huge_pages(tensor: Tensor) -> None:
     """Faulting a large new tensor in 4 KB at a time can take four times as long as the kernel."""
-    if tensor.nbytes >= _HUGE_PAGES_FROM_BYTES:
-        offset = -tensor.data_ptr() % mmap.PAGESIZE
-        _madvise(tensor.data_ptr() + offset, tensor.nbytes - offset, mmap.MADV_HUGEPAGE)
+    offset = -tensor.data_ptr() % mmap.PAGESIZE
+    _madvise(tensor.data_ptr() + offset, tensor.nbytes - offset, mmap.MADV_HUGEPAGE)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -110,12 +104,20 @@ def _plan(
     attributes: Attributes,
     signature: tuple[tuple[torch.dtype, torch.Size] | None, ...],
     kind: Device,
-) -> Plan:
+) -> tuple[Plan, list[tuple[torch.dtype, Sequence[int]]], list[int]]:
+    """With what to allocate, outputs and then workspace, and which of those are large."""
     specs = [
         None if entry is None else TensorSpec(core_type(op, port, entry[0]), entry[1])
         for port, entry in enumerate(signature)
     ]
-    return Plan(op, attributes, specs, kind)
+    plan = Plan(op, attributes, specs, kind)
+    buffers: list[tuple[torch.dtype, Sequence[int]]] = [
+        *((TORCH_TYPES[dtype], shape) for dtype, shape in plan.outputs),
+        (torch.uint8, (plan.workspace_bytes,)),
+    ]
+    sizes = (dtype.itemsize * math.prod(shape) for dtype, shape in buffers)
+    large = [i for i, size in enumerate(sizes) if size >= _HUGE_PAGES_FROM_BYTES]
+    return plan, buffers, large if kind == Device.CPU else []
 
 
 @functools.cache

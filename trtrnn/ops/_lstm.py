@@ -40,11 +40,11 @@ def reference(
 def _parameter_gradient(name: str, known: dict[str, Any], *attributes: int) -> Tensor:
     if name != "weight_hr":
         return common_gradient(name, known)
-    i, f, g, o = by_direction(known["activated"], known).chunk(4, 2)
-    unprojected = o * torch.tanh(f * by_direction(known["entering_c"], known) + i * g)
-    return weight_gradient(
-        [(by_direction(known["d_projected"], known), cast(unprojected, o.dtype))]
-    )
+    blocks = []
+    for gates, c, d_projected in by_direction(known, "activated", "entering_c", "d_projected"):
+        i, f, g, o = gates.chunk(4, 1)
+        blocks.append((d_projected, cast(o * torch.tanh(f * c + i * g), o.dtype)))
+    return weight_gradient(blocks)
 
 
 _LSTM = Operator(

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from trtrnn.native import core
-from trtrnn.ops._launch import LAUNCHERS
-from trtrnn.ops._registry import define, emit_node, exporting_to_onnx
+from trtrnn.ops._launch import LAUNCHERS, device_type, launch
+from trtrnn.ops._registry import define, emit_node, exporting_to_onnx, is_unobserved
 
 
 class Operator:
@@ -43,19 +43,34 @@ class Operator:
         needed = {port.name for port in self._backward.inputs}
         needed.update(self._output_names[self._output_count :])
         self._saved_outputs = [name for name in self._output_names if name in needed]
+        self._gradient_names = [f"d_{name}" for name in self._output_names]
+        self._backward_inputs = [port.name for port in self._backward.inputs]
+        self._backward_outputs = [port.name for port in self._backward.outputs]
         torch.library.register_autograd(self._train, self._gradients, setup_context=self._save)
+        methods = {
+            "forward": staticmethod(self._forward),
+            "backward": staticmethod(self._gradients),
+        }
+        self._function: Any = type(node, (torch.autograd.Function,), methods)
 
     def __call__(self, *arguments: Any) -> Sequence[Tensor]:
         if exporting_to_onnx():
             return emit_node(self._node, arguments)
-        inputs = arguments[: self._input_count]
-        outputs: Sequence[Tensor]
         if not has_kernels(arguments[0]):
-            outputs = self._reference(*arguments)
-        elif torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
-            outputs = self._train(*arguments)[: self._output_count]
-        else:
-            outputs = self._infer(*arguments)
+            return self._reference(*arguments)
+        inputs, attributes = arguments[: self._input_count], arguments[self._input_count :]
+        direct = is_unobserved(inputs)
+        outputs: Sequence[Tensor]
+        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
+            outputs = (self._function.apply if direct else self._train)(*arguments)
+            return outputs[: self._output_count]
+        outputs = launch(self._node.name, inputs, attributes) if direct else self._infer(*arguments)
+        return outputs
+
+    def _forward(self, ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        count = self._input_count
+        outputs = tuple(launch(self._training.name, arguments[:count], arguments[count:]))
+        self._save(ctx, arguments, outputs)
         return outputs
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -85,9 +100,13 @@ class Operator:
         attributes: Sequence[Any],
         wanted: list[str],
     ) -> dict[str, Tensor]:
-        known = known | {f"d_{n}": d for n, d in zip(self._output_names, d_outputs, strict=True)}
-        results = self._differentiate(*(known[p.name] for p in self._backward.inputs), *attributes)
-        known |= {p.name: d for p, d in zip(self._backward.outputs, results, strict=True)}
+        known.update(zip(self._gradient_names, d_outputs, strict=True))
+        inputs = [known[name] for name in self._backward_inputs]
+        if is_unobserved(inputs):
+            results = launch(self._backward.name, inputs, tuple(attributes))
+        else:
+            results = self._differentiate(*inputs, *attributes)
+        known.update(zip(self._backward_outputs, results, strict=True))
         for name in wanted:
             if f"d_{name}" in known:
                 continue
@@ -124,4 +143,4 @@ def has_kernels(tensor: Tensor) -> bool:
     # The kernels have no forward-mode derivative, which PyTorch would take to be zero, and
     # torch.func refuses their registered backward pass.
     transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-    return tensor.device.type in LAUNCHERS and not transformed
+    return device_type(tensor) in LAUNCHERS and not transformed
