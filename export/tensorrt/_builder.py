@@ -15,6 +15,7 @@ from trtrnn.export.onnx._model import check_nodes, input_specs, read_graph
 from trtrnn.export.tensorrt._backend import errors, is_rtx, require_gpu, tensorrt
 from trtrnn.export.tensorrt._config import Settings
 from trtrnn.export.tensorrt._network import Network, refuse_float64
+from trtrnn.export.tensorrt._plugin import collecting_faults
 from trtrnn.export.tensorrt._progress import deferred_interrupt, monitoring
 from trtrnn.export.tensorrt._ranges import Ranges, make_profiles
 from trtrnn.export.tensorrt._record import (
@@ -100,6 +101,7 @@ def build_engine(
         known.add_own()
         log.take()
         config = settings.create(trt, builder, profiles)
+        faults = cleanup.enter_context(collecting_faults())
         with deferred_interrupt():
             network = Network(trt, builder, model, parsed, native=native)
         del model  # its weights, before TensorRT makes its own copy
@@ -122,6 +124,8 @@ def build_engine(
         network.definition.name = as_name(record) or source.stem
         with monitoring(trt, show=progress) as config.progress_monitor:
             plan = builder.build_serialized_network(network.definition, config)
+        if faults:
+            raise ValueError(f"{source} cannot be built for these ranges: {faults[0]}")
         if plan is None:
             raise _failure(source, log.take(), workspace)
         file.write(plan)
@@ -133,9 +137,12 @@ def build_engine(
 
 def _failure(source: Path, reason: str, workspace: int | None) -> Exception:
     """TensorRT says only that it found no tactic, when a layer's workspace is over the limit."""
-    if workspace is not None and re.search("tactic|workspace", reason, re.IGNORECASE):
-        return ValueError(
-            f"TensorRT cannot build {source} within a workspace of {workspace} bytes. Allow more, "
+    if re.search("tactic|workspace", reason, re.IGNORECASE):
+        limit = (
+            "the default workspace" if workspace is None else f"a workspace of {workspace} bytes"
+        )
+        return RuntimeError(
+            f"TensorRT finds no way to build {source} within {limit}. Allow more with --workspace, "
             f"or narrow the ranges. It says: {reason}"
         )
     return RuntimeError(f"TensorRT cannot build {source}: {reason}")

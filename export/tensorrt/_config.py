@@ -1,5 +1,6 @@
 """The builder's settings."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,7 +49,11 @@ class Settings:
         if self.compute_capabilities:
             self._set_targets(trt, config)
         if self.timing_cache:
-            self._read_timing_cache(trt, config, self.timing_cache)
+            self._read_timing_cache(config, self.timing_cache)
+            if is_rtx(trt):
+                warnings.warn(
+                    "TensorRT-RTX times no kernels, so its cache stays empty", stacklevel=3
+                )
         return config
 
     def _set_targets(self, trt: Any, config: Any) -> None:
@@ -71,7 +76,7 @@ class Settings:
                 )
 
     @staticmethod
-    def _read_timing_cache(trt: Any, config: Any, path: Path) -> None:
+    def _read_timing_cache(config: Any, path: Path) -> None:
         stored = path.read_bytes() if path.exists() else b""
         # TensorRT-RTX takes any bytes for a cache, and the file would then be overwritten.
         magic = bytes(config.create_timing_cache(b"").serialize())[:_MAGIC_BYTES]

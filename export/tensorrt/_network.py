@@ -83,7 +83,8 @@ class Network:
         # The parser renames a function's nodes, so of those any that names a creator may be in use.
         inner = [node for function in model.functions for node in _nodes(function.node)]
         outer = [n for n in _nodes(model.graph.node) if _layer_name(n) in self.plugin_layers]
-        self.creators = sorted({_creator(node) for node in (*outer, *inner) if node.domain})
+        custom = [n for n in (*outer, *inner) if n.domain or not onnx.defs.has(n.op_type)]
+        self.creators = sorted(set(map(_creator, custom)))
 
     def inputs(self) -> list[InputSpec]:
         tensors = list(map(self.definition.get_input, range(self.definition.num_inputs)))
@@ -115,7 +116,8 @@ class Network:
 
 
 def _error_text(error: Any) -> str:
-    where = f"node {error.node_name()!r} ({error.node_operator()})"
+    name = repr(error.node_name()) if error.node_name() else error.node()
+    where = f"node {name} ({error.node_operator()})"
     if "Plugin not found" in error.desc():
         return (
             f"{where} is no operator that TensorRT has, and has no function and no registered "

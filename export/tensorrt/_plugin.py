@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -32,20 +33,35 @@ _CORE_TYPES = {name: dtype for dtype, name in _TYPE_NAMES.items()}
 # unless something else refers to it. They never release one that was used, so this adds no leak.
 _KEPT_ALIVE: list["Plugin"] = []
 
+_FAULTS: ContextVar[list[Exception] | None] = ContextVar("faults", default=None)
+
+
+@contextlib.contextmanager
+def collecting_faults() -> Iterator[list[Exception]]:
+    """Plugins that are made in the block, and their clones, list what is wrong with their shapes.
+
+    Otherwise they raise it into TensorRT, whose bindings print a traceback.
+    """
+    token = _FAULTS.set(faults := list[Exception]())
+    try:
+        yield faults
+    finally:
+        _FAULTS.reset(token)
+
 
 class Plugin:
     """The methods of the plugin. `_plugin_class` adds the bases, which belong to the backend."""
 
     trt: Any
 
-    def __init__(self, op: Op, attributes: Attributes) -> None:
+    def __init__(self, op: Op, attributes: Attributes, faults: list[Exception] | None) -> None:
         for base in type(self).__bases__[1:]:
             base.__init__(self)  # type: ignore[misc]
         _KEPT_ALIVE.append(self)
         self.plugin_name, self.plugin_namespace = op.name, DOMAIN
         self.plugin_version = str(DOMAIN_VERSION)
         self.num_outputs = len(op.outputs)
-        self._op, self._attributes = op, attributes
+        self._op, self._attributes, self._faults = op, attributes, faults
         self._input_rules, self._output_rules = op.rules(attributes)
         # TensorRT reads the fields after get_fields_to_serialize returns, so they live here.
         self._fields = self.trt.PluginFieldCollection(
@@ -61,7 +77,7 @@ class Plugin:
         return self
 
     def clone(self) -> "Plugin":
-        return type(self)(self._op, self._attributes)
+        return type(self)(self._op, self._attributes, self._faults)
 
     def attach_to_context(self, context: Any) -> "Plugin":
         return self.clone()
@@ -93,14 +109,14 @@ class Plugin:
         return [self.trt.DimsExprs([size(a) for a in rule.axes]) for rule in self._output_rules]
 
     def configure_plugin(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        self._plan([(port.desc.type, port.opt) for port in inputs])
+        with self._collecting():
+            self._plan([(port.desc.type, port.opt) for port in inputs])
+            self._largest_plan(inputs)  # get_workspace_size has no way to fail the build
 
     def get_workspace_size(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
-        # Each input's bound is found on its own, so the rules make them agree.
-        largest = [tuple(port.max) for port in inputs]
-        shapes = [rule.shape(largest) for rule in self._input_rules]
-        types = [port.desc.type for port in inputs]
-        return self._plan(list(zip(types, shapes, strict=True))).workspace_bytes
+        with self._collecting():
+            return self._largest_plan(inputs).workspace_bytes
+        return 0
 
     def set_tactic(self, tactic: int) -> None:
         """There is one tactic: the core chooses its schedule from the shapes."""
@@ -143,6 +159,21 @@ class Plugin:
         with self._reporting():
             return Plan(self._op, self._attributes, specs, Device.CUDA)
 
+    def _largest_plan(self, inputs: Sequence[Any]) -> Plan:
+        # Each input's bound is found on its own, so the rules make them agree.
+        largest = [tuple(port.max) for port in inputs]
+        shapes = [rule.shape(largest) for rule in self._input_rules]
+        return self._plan([(p.desc.type, shape) for p, shape in zip(inputs, shapes, strict=True)])
+
+    @contextlib.contextmanager
+    def _collecting(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, TypeError) as error:
+            if self._faults is None:
+                raise
+            self._faults.append(error)
+
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
         """The bindings print an exception and drop it, so its message is kept for the caller."""
@@ -165,7 +196,8 @@ def make_creator(trt: Any, op: Op) -> Any:
             # The parser passes integers as INT32 or INT64; `data` reads a field by its own type.
             integers = (trt.PluginFieldType.INT32, trt.PluginFieldType.INT64)
             given = {f.name: tuple(f.data.tolist()) for f in fields if f.type in integers}
-            return _plugin_class(trt)(op, tuple(given.get(s.name, ()) for s in op.attributes))
+            attributes = tuple(given.get(spec.name, ()) for spec in op.attributes)
+            return _plugin_class(trt)(op, attributes, _FAULTS.get())
 
     creator = Creator()
     creator.name, creator.plugin_namespace = op.name, DOMAIN

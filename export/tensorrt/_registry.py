@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from trtrnn.export._files import PathLike, existing_file
-from trtrnn.export.tensorrt._backend import BACKENDS, errors, tensorrt
+from trtrnn.export.tensorrt._backend import BACKENDS, errors, is_rtx, tensorrt
 from trtrnn.export.tensorrt._plugin import make_creator
 from trtrnn.native import DOMAIN, DOMAIN_VERSION, core, library_path
 
@@ -65,6 +65,8 @@ class Registry:
         self._loaded: dict[str, object] = {}  # the registry does not own what it holds
         self.sources: dict[Key, str] = {}
         self.embeddable: set[str] = set()
+        if not is_rtx(trt):  # the parser builds some standard operators from NVIDIA's own plugins
+            trt.init_libnvinfer_plugins(errors(trt).logger, "")
 
     def creators(self) -> set[Key]:
         return {(c.name, c.plugin_version, c.plugin_namespace) for c in self._registry.all_creators}
@@ -84,7 +86,7 @@ class Registry:
         """Each is a shared library, a Python file or the name of a module."""
         if isinstance(plugins, str | os.PathLike):
             raise TypeError(f"plugins must be a list, got {plugins!r}. Put it in brackets.")
-        for plugin in map(os.fspath, plugins):
+        for plugin in [os.fspath(given) for given in plugins]:
             source = str(file.resolve()) if (file := plugin_file(plugin)) else plugin
             with self._lock:
                 if source not in self._loaded:

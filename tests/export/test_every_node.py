@@ -19,7 +19,6 @@ from tests.support.exporting import (
     operators_run,
 )
 from tests.support.plugin import STREAM, through_the_plugin
-from trtrnn.export.tensorrt import _builder
 from trtrnn.native import core
 
 OPS = list(dict.fromkeys(case.op for case in ALL_CASES.values()))
@@ -101,19 +100,14 @@ def test_tensorrt_builds_plugin_layers(export, op, dtype):
     assert len(engine.plugin_layers) == len(model.cases)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @each_op
-def test_tensorrt_builds_the_fallback_functions(export, op, tmp_path, monkeypatch):
-    model, path = export(op, torch.float32)
-    proto = onnx.load(path)
-    for node in proto.graph.node:
-        if node.domain == "ai.trtrnn":
-            node.attribute.remove(next(a for a in node.attribute if a.name == "plugin_namespace"))
-    onnx.save(proto, tmp_path / "loops.onnx")
-    monkeypatch.setattr(_builder, "custom_nodes", lambda model: [])
+def test_tensorrt_builds_the_fallback_functions(export, op, dtype):
+    model, path = export(op, dtype)
     engine = trtrnn.export.build_engine(
-        tmp_path / "loops.onnx", tmp_path / "loops.engine", shapes=ranges(model, path)
+        path, path.with_suffix(".engine"), shapes=ranges(model, path), native=False
     )
-    assert engine.plugin_layers == ()
+    assert (engine.plugin_layers, len(engine.function_layers)) == ((), len(model.cases))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)

@@ -23,6 +23,24 @@ trtrnn.export.build_engine(sys.argv[1], sys.argv[2], shapes={exported.shapes})
     assert (result.returncode, result.stderr) == (0, "")
 
 
+def test_the_deployment_commands_need_neither_torch_nor_onnxruntime(exported, tmp_path):
+    code = """
+from trtrnn.export.cli import app
+model, engine, repository = sys.argv[1:]
+for command in (
+    ["build", model, "-o", engine, "--shape", "time=1:8:64", "--shape", "batch=1"],
+    ["triton", engine, "-o", repository],
+    ["doctor", "--check"],
+    ["paths"],
+):
+    assert not app(command, standalone_mode=False)
+"""
+    hidden = ["torch", "onnxscript", "onnxruntime"]
+    result = run_without(hidden, code, exported.path, tmp_path / "m.engine", tmp_path / "models")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "'.[torch]'" in result.stdout
+
+
 def test_importing_and_a_first_call_compile_nothing():
     code = """
 import torch

@@ -33,7 +33,8 @@ def assert_rewrites(source, examples, reference=in_onnxruntime, tolerance=1e-5):
         for inputs in examples:
             results = zip(runner.run(inputs).values(), reference(source, inputs), strict=True)
             for actual, expected in results:
-                np.testing.assert_allclose(actual, expected, tolerance, tolerance, strict=True)
+                assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+                np.testing.assert_allclose(actual, expected, tolerance, tolerance)
     return target
 
 
@@ -48,7 +49,7 @@ def source(tmp_path):
     [
         ("LSTM", {"given": ALL}),
         ("LSTM", {"given": ("c0",), "opset": 7}),
-        ("GRU", {"given": ALL[:3], "linear_before_reset": 1, "opset": 22}),
+        ("GRU", {"given": ALL[:3], "linear_before_reset": 1, "opset": 21}),
         ("GRU", {"given": ALL[:2], "fed": ("W", "R", "B"), "opset": 11}),
         ("RNN", {"given": ("B", "h0")}),
     ],

@@ -1,0 +1,133 @@
+"""ONNX Runtime's CUDA route: the kernels on the emulator, and the runner on a CPU session."""
+
+import ctypes
+from types import SimpleNamespace
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+from tests.export.harness import compile_harness
+from tests.simt.emulator import Emulator
+from tests.support.cases import ALL_CASES, each
+from tests.support.compare import as_list, assert_close, converted, reference_only, tolerance_for
+from tests.support.exporting import run
+from tests.support.gpu import Gpu
+from tests.support.nodes import node_model, node_of
+from tests.support.plugin import STREAM
+from trtrnn.export import NoGpuError, load
+
+CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+
+
+@pytest.fixture(scope="module")
+def provider(tmp_path_factory):
+    sources = ["onnxruntime/kernel.cpp", "onnxruntime/library.cpp"]
+    folder = tmp_path_factory.mktemp("harness")
+    return compile_harness("cuda_provider", folder, sources, "-DRegisterCustomOps=RegisterAdapter")
+
+
+def on_the_emulator(provider, case, arguments):
+    op, attributes, arrays = node_of(case.op, arguments)
+    options = onnxruntime.SessionOptions()
+    options.register_custom_ops_library(str(provider))
+    model = node_model(op, attributes, arrays).SerializeToString()
+    return onnxruntime.InferenceSession(model, options, providers=[CPU]).run(None, arrays)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@each(ALL_CASES)
+def test_the_cuda_kernels_match_float64_on_the_providers_stream(provider, case, dtype):
+    emulator, arguments = Emulator(), case.arguments(9, 3, 5, dtype)
+    with reference_only():
+        expected = as_list(case.op(**converted(arguments, torch.float64)))
+    outputs = on_the_emulator(provider, case, arguments)[: len(expected)]
+    for found, wanted in zip(outputs, expected, strict=True):
+        assert_close(found.reshape(wanted.shape), wanted, tolerance_for(arguments))
+    assert {launch.stream for launch in emulator.launches()} == {STREAM}
+
+
+def test_the_workspace_is_the_providers_scratch_buffer_and_goes_back(provider):
+    taken, held = (
+        ctypes.c_int.in_dll(ctypes.CDLL(provider), f"scratch_buffers_{name}")
+        for name in ("taken", "held")
+    )
+    before, case = taken.value, ALL_CASES["lstm-projected-padded"]
+    on_the_emulator(provider, case, case.arguments(9, 3, 5))
+    assert (taken.value - before, held.value) == (1, 0)
+
+
+@pytest.fixture
+def cuda_session(monkeypatch):
+    """The real session and I/O binding, with the stand-in GPU's memory bound as the host's."""
+    state = SimpleNamespace(gpu=Gpu(monkeypatch), started=[CUDA, CPU], bound={})
+    session, binding = onnxruntime.InferenceSession, onnxruntime.IOBinding
+
+    class Session(session):
+        def __init__(self, path, options, providers, **more):
+            state.providers = providers
+            super().__init__(path, options, providers=[CPU], **more)
+
+        def get_providers(self):
+            return state.started
+
+    def as_host(bind):
+        def bound(self, name, device_type, device_id, *rest):
+            state.bound[name] = (device_type, device_id, *rest[2:])
+            bind(self, name, "cpu", 0, *rest)
+
+        return bound
+
+    def synchronize_inputs(self):
+        state.gpu.finish(7)
+
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA, CPU])
+    monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
+    monkeypatch.setattr(binding, "bind_input", as_host(binding.bind_input))
+    monkeypatch.setattr(binding, "bind_output", as_host(binding.bind_output))
+    monkeypatch.setattr(binding, "synchronize_inputs", synchronize_inputs)
+    return state
+
+
+@pytest.mark.parametrize("size", [(6, 3), (0, 2)])
+def test_numpy_arrays_give_numpy_arrays(exported, cuda_session, size):
+    example = exported.example(*size)
+    found = run(load(exported.path, device="cuda"), *example)
+    for actual, expected in zip(found, exported.model(*example), strict=True):
+        assert isinstance(actual, np.ndarray)
+        assert_close(actual, expected)
+
+
+def test_a_gpu_array_is_bound_in_place_and_the_outputs_stay_there(exported, cuda_session):
+    gpu, inputs = cuda_session.gpu, exported.inputs(6, 3)
+    gpu.device = 1
+    runner, x = load(exported.path, device="cuda:1"), gpu.array(inputs["x"], stream=7)
+    first = runner.run(inputs | {"x": x})["h"]
+    assert cuda_session.providers[0] == (CUDA, {"device_id": 1})
+    assert (cuda_session.bound["x"], cuda_session.bound["h"]) == (
+        ("cuda", 1, x.address),
+        ("cuda", 1),
+    )
+    runner.run(exported.inputs(6, 3))
+    assert_close(gpu.read(first), exported.model(*map(torch.from_numpy, inputs.values()))[0])
+
+
+def test_falling_back_to_the_cpu_is_an_error(exported, cuda_session):
+    cuda_session.started = [CPU]
+    with pytest.raises(NoGpuError, match="could not start its CUDA provider"):
+        load(exported.path, device="cuda")
+
+
+def test_a_build_without_cuda_names_the_extra(exported, monkeypatch):
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CPU])
+    with pytest.raises(NoGpuError, match=r"pip install '\.\[onnxruntime-gpu\]'"):
+        load(exported.path, device="cuda")
+
+
+def test_a_cpu_runner_refuses_gpu_arrays_and_streams(exported, monkeypatch):
+    runner, inputs = load(exported.path), exported.inputs(2, 1)
+    with pytest.raises(TypeError, match="'x' must be in host memory"):
+        runner.run(inputs | {"x": Gpu(monkeypatch).array(inputs["x"])})
+    with pytest.raises(ValueError, match="stream applies to a model on a GPU"):
+        runner.run(inputs, stream=7)
