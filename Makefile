@@ -6,13 +6,34 @@ NATIVE := $(shell find plugins -type f)
 C_FAMILY := $(shell find plugins tests samples -type f \
 	\( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \))
 
-.PHONY: demo test lint format bench install gpu-build gpu-check gpu-sanitize clean
+.PHONY: demo test test-slow check-wheel check-install fuzz lint format bench
+.PHONY: install gpu-build gpu-check gpu-sanitize clean
 
 demo: install
 	$(BIN)/python samples/char_lm.py $(ARGS)
 
 test: install
 	$(BIN)/pytest -n 2 $(ARGS)
+
+# One at a time, since each takes most of the memory.
+test-slow: install
+	$(BIN)/pytest -m slow $(ARGS)
+
+check-wheel: install
+	$(BIN)/pytest -m install tests/install -k the_wheel
+
+check-install: install
+	$(BIN)/pytest -m install tests/install $(ARGS)
+
+# Each run starts from another seed. A failure prints the command that repeats it.
+SEED := $(shell date +%s)000000
+TRIALS := 20000
+
+fuzz: .venv/.requirements
+	cmake -G Ninja -S tests/simt -B build/simt
+	cmake --build build/simt --target fuzz
+	build/simt/fuzz plan $(SEED) $$((100 * $(TRIALS)))
+	build/simt/fuzz run $(SEED) $(TRIALS)
 
 lint: install
 	$(BIN)/ruff check
@@ -44,7 +65,7 @@ install: .venv/.installed
 # These download nothing. They use the torch, pytest, scikit-build-core and nvcc that $(PYTHON)
 # has (those of .venv, if it exists), and compile for the GPU at hand alone.
 GPU_PYTHON := PYTHONPATH=$(CURDIR)/build/gpu/site $(PYTHON)
-GPU_TESTS := $(GPU_PYTHON) -m pytest tests/ops tests/nn -m gpu
+GPU_TESTS := $(GPU_PYTHON) -m pytest tests/ops tests/nn --ignore tests/ops/test_properties.py -m gpu
 
 gpu-build:
 	@$(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "PyTorch sees no CUDA device")'

@@ -28,7 +28,9 @@ def assert_gives_the_stored_outputs(path, run):
 
 
 def test_every_node_has_a_stored_file():
-    assert {op for path in HERE.glob("v*/*.onnx") for op in custom_op_types(path)} == {*core().nodes}
+    assert {op for path in HERE.glob("v*/*.onnx") for op in custom_op_types(path)} == {
+        *core().nodes
+    }
 
 
 @each(".onnx")
