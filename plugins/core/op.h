@@ -75,6 +75,50 @@ consteval Op make_op(const OpSpec& spec) {
             spec.run};
 }
 
+// A cell's three entries: the node that runtimes see, a forward pass that also keeps what the
+// backward pass needs, and the backward pass.
+struct Recurrence {
+    Op node, training, backward;
+};
+
+struct RecurrenceSpec {
+    const char* names[3];
+    std::span<const trtrnn_port> inputs, outputs;
+    size_t node_outputs = 2;  // the node has this many of the outputs, from the first
+    std::span<const trtrnn_port> backward_inputs, backward_outputs;
+    std::span<const trtrnn_attribute_spec> attributes;
+    void (*shapes)(Rules&);
+    void (*forward)(const Call&);
+    void (*backward)(const Call&);
+    size_t (*workspace)(const Plan&) = no_workspace;
+    size_t (*backward_workspace)(const Plan&) = workspace;
+    // For a node that can prepare its inputs named weight* once, ahead of its calls.
+    size_t (*prepared_bytes)(const Plan&) = no_workspace;
+};
+
+consteval Recurrence make_recurrence(const RecurrenceSpec& cell) {
+    OpSpec training{.name = cell.names[1],
+                    .inputs = cell.inputs,
+                    .outputs = cell.outputs,
+                    .attributes = cell.attributes,
+                    .shapes = cell.shapes,
+                    .workspace = cell.workspace,
+                    .run = cell.forward};
+    OpSpec node = training, backward = training;
+    node.name = cell.names[0];
+    node.is_node = true;
+    node.outputs = cell.outputs.first(cell.node_outputs);
+    node.prepared_bytes = cell.prepared_bytes;
+    for (size_t i = 0; i < cell.inputs.size(); ++i)
+        node.prepared_inputs |= std::string_view(cell.inputs[i].name).starts_with("weight") << i;
+    backward.name = cell.names[2];
+    backward.inputs = cell.backward_inputs;
+    backward.outputs = cell.backward_outputs;
+    backward.workspace = cell.backward_workspace;
+    backward.run = cell.backward;
+    return {make_op(node), make_op(training), make_op(backward)};
+}
+
 constexpr int32_t kData = TRTRNN_ROLE_DATA, kState = TRTRNN_ROLE_STATE, kMask = TRTRNN_ROLE_MASK;
 
 std::span<const Op* const> op_table();

@@ -1,25 +1,22 @@
+#include <vector>
+
 #include "core/op.h"
 
 namespace trtrnn {
 
-// Each is declared in its own file under ops/.
-extern const Op kSruRecurrence, kSruTraining, kSruBackward;
-extern const Op kForgetMultRecurrence, kForgetMultTraining, kForgetMultBackward;
-extern const Op kQrnnRecurrence, kQrnnTraining, kQrnnBackward;
+// These are defined under ops/.
+extern const Recurrence kSru, kForgetMult, kQrnn, kLstm, kGru, kElman;
 extern const Op kTileCopies, kTileBackward;
-extern const Op kLstmRecurrence, kLstmTraining, kLstmBackward;
-extern const Op kGruRecurrence, kGruTraining, kGruBackward;
-extern const Op kElmanRecurrence, kElmanTraining, kElmanBackward;
 
 std::span<const Op* const> op_table() {
-    static constexpr const Op* kTable[] = {
-        &kSruRecurrence,      &kSruTraining,        &kSruBackward,    &kForgetMultRecurrence,
-        &kForgetMultTraining, &kForgetMultBackward, &kQrnnRecurrence, &kQrnnTraining,
-        &kQrnnBackward,       &kTileCopies,         &kTileBackward,   &kLstmRecurrence,
-        &kLstmTraining,       &kLstmBackward,       &kGruRecurrence,  &kGruTraining,
-        &kGruBackward,        &kElmanRecurrence,    &kElmanTraining,  &kElmanBackward,
-    };
-    return kTable;
+    static const auto table = [] {
+        std::vector<const Op*> ops;
+        for (const Recurrence* cell : {&kSru, &kForgetMult, &kQrnn, &kLstm, &kGru, &kElman})
+            ops.insert(ops.end(), {&cell->node, &cell->training, &cell->backward});
+        ops.insert(ops.end(), {&kTileCopies, &kTileBackward});
+        return ops;
+    }();
+    return table;
 }
 
 const Op& table_entry(const trtrnn_op* op) {

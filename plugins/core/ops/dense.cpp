@@ -38,44 +38,6 @@ size_t packed_weights(const Plan& plan) {
     return plan.device() == TRTRNN_CPU ? layout.messages - layout.matrices + layout.kAlignment : 0;
 }
 
-// A cell's three entries. The training op's outputs begin with the node's.
-struct DenseOps {
-    Op node, training, backward;
-};
-
-struct DenseSpec {
-    const char* names[3];
-    std::span<const trtrnn_port> inputs, outputs;
-    size_t node_outputs;
-    std::span<const trtrnn_port> backward_inputs, backward_outputs;
-    std::span<const trtrnn_attribute_spec> attributes;
-    void (*shapes)(Rules&);
-    void (*forward)(const Call&);
-    void (*backward)(const Call&);
-};
-
-consteval DenseOps make_dense(const DenseSpec& cell) {
-    OpSpec training{.name = cell.names[1],
-                    .inputs = cell.inputs,
-                    .outputs = cell.outputs,
-                    .attributes = cell.attributes,
-                    .shapes = cell.shapes,
-                    .workspace = workspace,
-                    .run = cell.forward};
-    OpSpec node = training, backward = training;
-    node.name = cell.names[0];
-    node.is_node = true;
-    node.outputs = cell.outputs.first(cell.node_outputs);
-    node.prepared_bytes = packed_weights;
-    for (size_t i = 0; i < cell.inputs.size(); ++i)
-        node.prepared_inputs |= std::string_view(cell.inputs[i].name).starts_with("weight") << i;
-    backward.name = cell.names[2];
-    backward.inputs = cell.backward_inputs;
-    backward.outputs = cell.backward_outputs;
-    backward.run = cell.backward;
-    return {make_op(node), make_op(training), make_op(backward)};
-}
-
 namespace lstm {
 
 constexpr trtrnn_attribute_spec kAttributes[] = {
@@ -120,17 +82,6 @@ void shapes(Rules& rules) {
     }
 }
 
-constexpr DenseOps kOps = make_dense({{"LstmRecurrence", "LstmTraining", "LstmBackward"},
-                                      kInputs,
-                                      kOutputs,
-                                      3,
-                                      kBackwardInputs,
-                                      kBackwardOutputs,
-                                      kAttributes,
-                                      shapes,
-                                      launch<LstmForwardKernel>,
-                                      launch<LstmBackwardKernel>});
-
 }  // namespace lstm
 
 // GRU and Elman take the LSTM's inputs up to the mask.
@@ -156,17 +107,6 @@ void shapes(Rules& rules) {
     for (const char* name : {"recurrent_n", "d_product_n"}) rules.tensor(name, sequence);
 }
 
-constexpr DenseOps kOps = make_dense({{"GruRecurrence", "GruTraining", "GruBackward"},
-                                      kCommonInputs,
-                                      kOutputs,
-                                      2,
-                                      kBackwardInputs,
-                                      kBackwardOutputs,
-                                      kAttributes,
-                                      shapes,
-                                      launch<GruForwardKernel>,
-                                      launch<GruBackwardKernel>});
-
 }  // namespace gru
 
 namespace elman {
@@ -181,26 +121,51 @@ constexpr trtrnn_port kBackwardOutputs[] = {{"d_gates", kData}, {"d_h0", kState}
 
 void shapes(Rules& rules) { dense_shapes(rules, 1, rules.attribute("hidden_size")); }
 
-constexpr DenseOps kOps = make_dense({{"ElmanRecurrence", "ElmanTraining", "ElmanBackward"},
-                                      kCommonInputs,
-                                      kOutputs,
-                                      2,
-                                      kBackwardInputs,
-                                      kBackwardOutputs,
-                                      kAttributes,
-                                      shapes,
-                                      launch<ElmanForwardKernel>,
-                                      launch<ElmanBackwardKernel>});
-
 }  // namespace elman
 
 }  // namespace
 
-extern constexpr Op kLstmRecurrence = lstm::kOps.node, kLstmTraining = lstm::kOps.training,
-                    kLstmBackward = lstm::kOps.backward;
-extern constexpr Op kGruRecurrence = gru::kOps.node, kGruTraining = gru::kOps.training,
-                    kGruBackward = gru::kOps.backward;
-extern constexpr Op kElmanRecurrence = elman::kOps.node, kElmanTraining = elman::kOps.training,
-                    kElmanBackward = elman::kOps.backward;
+extern constexpr Recurrence kLstm = make_recurrence({
+    .names = {"LstmRecurrence", "LstmTraining", "LstmBackward"},
+    .inputs = lstm::kInputs,
+    .outputs = lstm::kOutputs,
+    .node_outputs = 3,
+    .backward_inputs = lstm::kBackwardInputs,
+    .backward_outputs = lstm::kBackwardOutputs,
+    .attributes = lstm::kAttributes,
+    .shapes = lstm::shapes,
+    .forward = launch<LstmForwardKernel>,
+    .backward = launch<LstmBackwardKernel>,
+    .workspace = workspace,
+    .prepared_bytes = packed_weights,
+});
+
+extern constexpr Recurrence kGru = make_recurrence({
+    .names = {"GruRecurrence", "GruTraining", "GruBackward"},
+    .inputs = kCommonInputs,
+    .outputs = gru::kOutputs,
+    .backward_inputs = gru::kBackwardInputs,
+    .backward_outputs = gru::kBackwardOutputs,
+    .attributes = gru::kAttributes,
+    .shapes = gru::shapes,
+    .forward = launch<GruForwardKernel>,
+    .backward = launch<GruBackwardKernel>,
+    .workspace = workspace,
+    .prepared_bytes = packed_weights,
+});
+
+extern constexpr Recurrence kElman = make_recurrence({
+    .names = {"ElmanRecurrence", "ElmanTraining", "ElmanBackward"},
+    .inputs = kCommonInputs,
+    .outputs = elman::kOutputs,
+    .backward_inputs = elman::kBackwardInputs,
+    .backward_outputs = elman::kBackwardOutputs,
+    .attributes = elman::kAttributes,
+    .shapes = elman::shapes,
+    .forward = launch<ElmanForwardKernel>,
+    .backward = launch<ElmanBackwardKernel>,
+    .workspace = workspace,
+    .prepared_bytes = packed_weights,
+});
 
 }  // namespace trtrnn

@@ -34,32 +34,16 @@ void shapes(Rules& rules) {
 
 }  // namespace
 
-extern constexpr Op kForgetMultRecurrence = make_op({
-    .name = "ForgetMultRecurrence",
-    .is_node = true,
-    .inputs = kInputs,
-    .outputs = std::span(kOutputs).first(2),
-    .attributes = kAttributes,
-    .shapes = shapes,
-    .run = launch<KernelOf<ForgetMultForward>>,
-});
-
-extern constexpr Op kForgetMultTraining = make_op({
-    .name = "ForgetMultTraining",
+extern constexpr Recurrence kForgetMult = make_recurrence({
+    .names = {"ForgetMultRecurrence", "ForgetMultTraining", "ForgetMultBackward"},
     .inputs = kInputs,
     .outputs = kOutputs,
+    .backward_inputs = kBackwardInputs,
+    .backward_outputs = kBackwardOutputs,
     .attributes = kAttributes,
     .shapes = shapes,
-    .run = launch<KernelOf<ForgetMultForward>>,
-});
-
-extern constexpr Op kForgetMultBackward = make_op({
-    .name = "ForgetMultBackward",
-    .inputs = kBackwardInputs,
-    .outputs = kBackwardOutputs,
-    .attributes = kAttributes,
-    .shapes = shapes,
-    .run = launch<KernelOf<ForgetMultBackward>>,
+    .forward = launch<KernelOf<ForgetMultForward>>,
+    .backward = launch<KernelOf<ForgetMultBackward>>,
 });
 
 }  // namespace trtrnn

@@ -50,33 +50,17 @@ size_t backward_workspace(const Plan& plan) { return row_sums_bytes(plan, "d_c0"
 
 }  // namespace
 
-extern constexpr Op kQrnnRecurrence = make_op({
-    .name = "QrnnRecurrence",
-    .is_node = true,
-    .inputs = kInputs,
-    .outputs = std::span(kOutputs).first(2),
-    .attributes = kAttributes,
-    .shapes = shapes,
-    .run = launch<KernelOf<QrnnForward>>,
-});
-
-extern constexpr Op kQrnnTraining = make_op({
-    .name = "QrnnTraining",
+extern constexpr Recurrence kQrnn = make_recurrence({
+    .names = {"QrnnRecurrence", "QrnnTraining", "QrnnBackward"},
     .inputs = kInputs,
     .outputs = kOutputs,
+    .backward_inputs = kBackwardInputs,
+    .backward_outputs = kBackwardOutputs,
     .attributes = kAttributes,
     .shapes = shapes,
-    .run = launch<KernelOf<QrnnForward>>,
-});
-
-extern constexpr Op kQrnnBackward = make_op({
-    .name = "QrnnBackward",
-    .inputs = kBackwardInputs,
-    .outputs = kBackwardOutputs,
-    .attributes = kAttributes,
-    .shapes = shapes,
-    .workspace = backward_workspace,
-    .run = launch<KernelOf<QrnnBackward>>,
+    .forward = launch<KernelOf<QrnnForward>>,
+    .backward = launch<KernelOf<QrnnBackward>>,
+    .backward_workspace = backward_workspace,
 });
 
 }  // namespace trtrnn

@@ -61,33 +61,17 @@ size_t backward_workspace(const Plan& plan) { return row_sums_bytes(plan, "d_c0"
 
 }  // namespace
 
-extern constexpr Op kSruRecurrence = make_op({
-    .name = "SruRecurrence",
-    .is_node = true,
-    .inputs = kInputs,
-    .outputs = std::span(kOutputs).first(2),
-    .attributes = kAttributes,
-    .shapes = shapes,
-    .run = launch<SruForwardKernel>,
-});
-
-extern constexpr Op kSruTraining = make_op({
-    .name = "SruTraining",
+extern constexpr Recurrence kSru = make_recurrence({
+    .names = {"SruRecurrence", "SruTraining", "SruBackward"},
     .inputs = kInputs,
     .outputs = kOutputs,
+    .backward_inputs = kBackwardInputs,
+    .backward_outputs = kBackwardOutputs,
     .attributes = kAttributes,
     .shapes = shapes,
-    .run = launch<SruForwardKernel>,
-});
-
-extern constexpr Op kSruBackward = make_op({
-    .name = "SruBackward",
-    .inputs = kBackwardInputs,
-    .outputs = kBackwardOutputs,
-    .attributes = kAttributes,
-    .shapes = shapes,
-    .workspace = backward_workspace,
-    .run = launch<SruBackwardKernel>,
+    .forward = launch<SruForwardKernel>,
+    .backward = launch<SruBackwardKernel>,
+    .backward_workspace = backward_workspace,
 });
 
 }  // namespace trtrnn
