@@ -1,11 +1,14 @@
 """Training steps that should be no slower than they have to, each beside an ordinary one."""
 
 from functools import partial
+from unittest import mock
 
 import torch
 
 import trtrnn
 from tests.benchmarks.timing import THREADS, Contest, Limit
+from tests.support.backends import core_capped_at, runs_here
+from trtrnn.ops import _launch
 
 SHAPE = (512, 4, 128)
 LAYERS = {
@@ -50,9 +53,22 @@ def threads(name, shape):
     return Contest(f"{name}, eight threads", shape, partial(on, 8), limit=limit)
 
 
+def avx2(name, shape):
+    """Only the kernels are capped. PyTorch's products stay as they are, so the layers have few."""
+    run = step(LAYERS[name](8, shape[2]), torch.randn(*shape[:2], 8), torch.ones(shape))
+
+    def on(level):
+        with mock.patch.object(_launch, "core", partial(core_capped_at, level)):
+            return run()
+
+    limit = Limit("AVX-512", partial(on, "avx512"))
+    return Contest(f"{name}, AVX2 only", shape, partial(on, "avx2"), limit=limit)
+
+
 CONTESTS = {
     "cpu": [
-        partial(contest, name, SHAPE) for contest in (length, denormals, threads) for name in LAYERS
+        *(partial(avx2, name, (128, 16, 256)) for name in LAYERS if runs_here("avx512")),
+        *(partial(each, name, SHAPE) for each in (length, denormals, threads) for name in LAYERS),
     ],
     "cuda": [],
 }

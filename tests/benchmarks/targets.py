@@ -46,5 +46,6 @@ TARGETS = [
     Target("ForgetMult, over the bandwidth", "ForgetMult, .*", 1.5),
     Target("Tile backward", "Tile, backward", 1, "torch.tile"),
     Target("Tile backward, over the bandwidth", "Tile, backward", 1.5),
+    Target("AVX2, over AVX-512", ".*AVX2 only", 2),
     Target("Ten times the length, over ten short runs", ".*ten times the length", 1.1),
 ]

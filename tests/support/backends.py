@@ -18,7 +18,7 @@ KERNEL_BUILDS = [*CPU_LEVELS, "sixteen-lanes", "emulated"]
 
 
 @functools.cache
-def _core_capped_at(level):
+def core_capped_at(level):
     """A library reads its cap once, so each level gets a copy of its own."""
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRTRNN_CPU_LEVEL", level)
@@ -28,7 +28,7 @@ def _core_capped_at(level):
 
 
 def runs_here(name):
-    return name not in CPU_LEVELS or _core_capped_at(name).cpu_level() == name
+    return name not in CPU_LEVELS or core_capped_at(name).cpu_level() == name
 
 
 def poison_memory(patch):
@@ -54,5 +54,5 @@ def running_on(name, seed=0):
         elif name == "sixteen-lanes":
             patch.setattr(_launch, "core", lambda: emulated_core("plain"))
         elif name in CPU_LEVELS:
-            patch.setattr(_launch, "core", lambda: _core_capped_at(name))
+            patch.setattr(_launch, "core", lambda: core_capped_at(name))
         yield
