@@ -1,26 +1,95 @@
-"""The README's example runs, and the documented nodes are the table's."""
+"""The manual's examples run, its links lead somewhere, and its nodes are the table's."""
 
 import re
+import runpy
+import shlex
 from pathlib import Path
 
+import pytest
+import torch
+
+import trtrnn
+from tests.support import commands
 from trtrnn.native import core
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_the_readmes_example_runs(tmp_path, monkeypatch):
-    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+def examples(page):
+    """Python blocks and `trtrnn` commands, in order. A block marked `py` or `shell` needs a GPU."""
+    for kind, block in re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.S | re.M):
+        if kind == "python":
+            yield block
+        else:
+            lines = (shlex.split(line, comments=True) for line in block.splitlines())
+            yield from (words[1:] for words in lines if words[0] == "trtrnn")
+
+
+def write_stock_lstm():
+    axes = {"x": {0: "time", 1: "batch"}}
+    example = (torch.randn(3, 1, 16),)
+    torch.onnx.export(
+        torch.nn.LSTM(16, 32),
+        example,
+        "stock.onnx",
+        input_names=["x"],
+        dynamic_axes=axes,
+        dynamo=False,
+    )
+
+
+def write_lstm():
+    example = torch.randn(3, 1, 16), tuple(torch.zeros(2, 1, 1, 32))
+    names = {"input_names": ["x", "h0", "c0"], "output_names": ["y", "h", "c"]}
+    trtrnn.export.to_onnx(torch.nn.LSTM(16, 32), example, "lstm.onnx", **names)
+
+
+def write_tagger():
+    first_example = next(examples(ROOT / "docs/export.md"))
+    Path("tagger.py").write_text(first_example.partition("\nexample =")[0])
+    torch.save(runpy.run_path("tagger.py")["Tagger"]().state_dict(), "tagger.pt")
+
+
+# What each page takes the reader to have, and the files that its examples must leave.
+STORIES = {
+    "README.md": ([write_stock_lstm], ["model.engine", "fast.engine"]),
+    "export.md": (
+        [write_stock_lstm, write_tagger],
+        ["scale.onnx", "outputs.npz", "rewritten.onnx"],
+    ),
+    "onnxruntime.md": ([write_lstm], []),
+    "tensorrt.md": ([], ["one.engine", "two.engine", "models/gru_engine/config.pbtxt"]),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("page", [p for p in PAGES if any(examples(p))], ids=lambda p: p.name)
+def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(example, variables := {})
-    assert variables["outputs"]["h"].shape == (500, 2, 256)
-    assert (tmp_path / "sru.engine").stat().st_size > 0
+    preparations, results = STORIES.get(page.name, ([], []))
+    for prepare in preparations:
+        prepare()
+    variables = {"__name__": __name__}
+    for example in examples(page):
+        exec(example, variables) if isinstance(example, str) else commands.trtrnn(*example)
+    assert [name for name in results if not Path(name).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+        text = (page.parent / (file or page.name)).read_text()
+        headings = re.findall(r"^#+ (.*)", text.lower(), re.M)
+        anchors = [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+        assert anchor in ["", *anchors], file
 
 
 def test_the_documented_nodes_are_those_of_the_table():
     """Signatures are stored formats, so this also catches one that changes by accident."""
-    sections = (ROOT / "docs" / "export.md").read_text().split("\n### ")[1:]
-    row = re.compile(r"^\| (input|output|attribute) \| `(\w+)` \| (\w+) \|", re.MULTILINE)
-    documented = {section.split()[0]: row.findall(section) for section in sections}
+    _, _, nodes = (ROOT / "docs/export.md").read_text().partition("\n## The nodes")
+    row = re.compile(r"^\| (input|output|attribute) \| `(\w+)` \| (\w+) \|", re.M)
+    documented = {part.split()[0]: row.findall(part) for part in nodes.split("\n### ")[1:]}
     roles = ["data", "state", "int32"]
     assert documented == {
         name: [
