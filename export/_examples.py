@@ -50,7 +50,7 @@ def other_sizes(example: Arrays, shapes: Mapping[str, Shape]) -> Iterator[Iterat
         )
 
 
-def axis_sizes(arrays: Arrays, shapes: Mapping[str, Shape]) -> dict[str, int]:
+def axis_sizes(arrays: Mapping[str, Any], shapes: Mapping[str, Shape]) -> dict[str, int]:
     pairs = (
         pair for name in arrays for pair in zip(shapes[name], arrays[name].shape, strict=False)
     )

@@ -69,7 +69,7 @@ class Editor:
 
     def weight(self, array: NDArray[Any], hint: str = "constant") -> ir.Value:
         tensor = ir.tensor(np.asarray(array, order="C"), name=self.name(hint))
-        value = ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor)
+        value = ir.val(tensor.name, tensor.dtype, array.shape, const_value=tensor)
         self._graph.register_initializer(value)
         return value
 
@@ -133,7 +133,7 @@ def name_ports(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -
     graph, editor = model.graph, Editor(model)
     wanted = dict(zip([*graph.inputs, *graph.outputs], [*inputs, *outputs], strict=True))
     for value in list(all_values(model)):
-        if value not in wanted and value.name in wanted.values():
+        if value not in wanted and value.name and value.name in wanted.values():
             value.name = editor.name(value.name)
     for value, name in wanted.items():
         value.name = name

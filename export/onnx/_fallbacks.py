@@ -35,9 +35,10 @@ def attach_functions(model: onnx.ModelProto) -> None:
 
 def attach_to_graph(model: ir.Model) -> None:
     """The same for a model that is being edited."""
-    graphs = (model.graph, *model.functions.values())
+    graphs: list[ir.Graph | ir.Function] = [model.graph, *model.functions.values()]
     needed = {node.op_type for g in graphs for node in g.all_nodes() if node.domain == DOMAIN}
-    for function in map(ir.from_proto, _functions(needed, model.opset_imports.get("", 0))):
+    for proto in _functions(needed, model.opset_imports.get("", 0)):
+        function = ir.serde.deserialize_function(proto)
         model.functions.setdefault(function.identifier(), function)
         model.opset_imports[DOMAIN] = DOMAIN_VERSION
 

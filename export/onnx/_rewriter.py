@@ -40,7 +40,9 @@ def rewrite(source: PathLike, target: PathLike) -> RewriteReport:
         model, nodes = _opened(proto, file)
         if any(obstacle(node) is None for node in nodes):
             model, nodes = _opened(upgraded(proto), file)
-        editor, replaced, kept = Editor(model), [], {}
+        editor = Editor(model)
+        replaced: list[str] = []
+        kept: dict[str, str] = {}
         for node in nodes:
             if not node.name or node.name in (*replaced, *kept):
                 node.name = editor.name(node.op_type)

@@ -40,7 +40,8 @@ def attach_variants(model: ir.Model, bodies: Mapping[ir.Node, ir.Model]) -> None
         inputs = [f"in{i}" for i in range(len(nodes[0].inputs))]
         outputs = {f"out{i}": value for i, value in enumerate(g.choose(VARIANT, *branches))}
         attributes = sorted({name for node in nodes for name in node.attributes})
-        function = ir.from_proto(g.function(domain, op_type, inputs, outputs, attributes, opsets))
+        proto = g.function(domain, op_type, inputs, outputs, attributes, opsets)
+        function = ir.serde.deserialize_function(proto)
         model.functions[function.identifier()] = function
         model.opset_imports.update(opsets)
 

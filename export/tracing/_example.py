@@ -46,10 +46,15 @@ def _is_opaque(value: object) -> bool:
     return isinstance(value, PackedSequence) or dataclasses.is_dataclass(value)
 
 
+def _label(key: Any) -> Any:
+    """Each kind of pytree key has one field: an index, a key or a name."""
+    return getattr(key, dataclasses.fields(key)[0].name)
+
+
 def named_tensors(tree: Any, root: Path = ()) -> dict[Path, Tensor]:
     found = {}
     for keys, leaf in pytree.tree_leaves_with_path(tree, is_leaf=_is_opaque):
-        path = (*root, *(getattr(key, dataclasses.fields(key)[0].name) for key in keys))
+        path = (*root, *map(_label, keys))
         if isinstance(leaf, Tensor):
             found[path] = leaf
         elif isinstance(leaf, PackedSequence):

@@ -14,7 +14,7 @@ from trtrnn.nn._recurrent import _Elman, _Gru, _Lstm
 
 @contextlib.contextmanager
 def stock_layers(model: nn.Module) -> Iterator[None]:
-    layers = [(module, stock) for module in model.modules() if (stock := _stock_of(module))]
+    layers = [(module, form) for module in model.modules() if (form := _stock_of(module))]
     for module, (stock, attributes) in layers:
         vars(module)["_layer"] = functools.partial(_layer, stock, attributes, module.hidden_size)
     try:

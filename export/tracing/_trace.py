@@ -99,7 +99,8 @@ def _cause(error: BaseException) -> str:
 
 def _forget_the_example(model: ir.Model) -> None:
     """The exporter's notes hold its sizes, and paths on the user's machine."""
-    for owner in (*model.graphs(), *model.graph.all_nodes(), *all_values(model)):
+    owners: list[Any] = [*model.graphs(), *model.graph.all_nodes(), *all_values(model)]
+    for owner in owners:
         owner.metadata_props.clear()
 
 

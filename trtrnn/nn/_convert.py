@@ -20,7 +20,7 @@ from trtrnn.nn._sru import SRU
 from trtrnn.nn._sru_cell import SRUCell
 
 Model = TypeVar("Model", bound=nn.Module)
-Class = type[nn.Module]
+Class = Any  # a subclass of nn.Module, which mypy does not take to be hashable
 
 # `forward`, and the steps into which the `sru` package splits it.
 _FORWARD_PASS = ("forward", "apply_recurrence", "compute_UV", "compute_U", "get_dropout_mask_")

@@ -6,7 +6,14 @@ import torch
 from torch import Tensor
 
 from trtrnn.ops._columns import Direction
-from trtrnn.ops._dense import DenseArguments, bias_gradient, by_direction, walk, weight_gradient
+from trtrnn.ops._dense import (
+    DenseArguments,
+    bias_gradient,
+    by_direction,
+    common_gradient,
+    walk,
+    weight_gradient,
+)
 from trtrnn.ops._operator import Operator
 
 
@@ -39,22 +46,16 @@ def _parameter_gradient(
     if name == "bias_ih":
         return bias_gradient(known["d_gates"])
     if name == "bias_hh":  # as bias_ih's, but for the candidate's block
-        whole = (
-            known["d_bias_ih"].clone() if "d_bias_ih" in known else bias_gradient(known["d_gates"])
-        )
-        whole.view(-1, 3, hidden_size)[:, 2] = bias_gradient(known["d_product_n"]).view(
-            -1, hidden_size
-        )
+        whole = common_gradient(name, known)
+        d_n = bias_gradient(known["d_product_n"])
+        whole.view(-1, 3, hidden_size)[:, 2] = d_n.view(-1, hidden_size)
         return whole
+    into_n = "entering_h" if linear_before_reset else "recurrent_n"
     blocks = []
-    for d_gates, d_n, h, *reset in by_direction(
-        known,
-        "d_gates",
-        "d_product_n",
-        "entering_h",
-        *([] if linear_before_reset else ["recurrent_n"]),
+    for d_gates, h, *candidate in by_direction(
+        known, "d_gates", "entering_h", "d_product_n", into_n
     ):
-        blocks += [(d_gates[:, : 2 * hidden_size], h), (d_n, reset[0] if reset else h)]
+        blocks += [[d_gates[:, : 2 * hidden_size], h], candidate]
     return weight_gradient(blocks)
 
 

@@ -60,12 +60,11 @@ class Operator:
             return self._reference(*arguments)
         inputs, attributes = arguments[: self._input_count], arguments[self._input_count :]
         direct = is_unobserved(inputs)
-        outputs: Sequence[Tensor]
         if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
-            outputs = (self._function.apply if direct else self._train)(*arguments)
+            train = self._function.apply if direct else self._train
+            outputs: Sequence[Tensor] = train(*arguments)
             return outputs[: self._output_count]
-        outputs = launch(self._node.name, inputs, attributes) if direct else self._infer(*arguments)
-        return outputs
+        return launch(self._node.name, inputs, attributes) if direct else self._infer(*arguments)
 
     def _forward(self, ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
         count = self._input_count
