@@ -83,7 +83,7 @@ def conversions(model: nn.Module) -> dict[nn.Module, Class]:
             bases = (_converted(type(module).__bases__[0]),)
             found[module] = type(type(module).__name__, bases, dict(vars(type(module))))
         else:
-            found[module] = _converted(type(module))
+            found[module] = _converted(module.__class__)
     if any(isinstance(module, nn.RNNBase) for module in found):
         allow_compiling()
     return found
@@ -120,6 +120,6 @@ def _converted(cls: Class) -> Class:
     return type(cls.__name__, (cls, ours), {"forward": ours.forward, "__reduce_ex__": reduce})
 
 
-def _blank(cls: Class) -> nn.Module:
+def _blank(cls: Class) -> Any:
     """Pickles of converted subclasses call this by name, so it must stay."""
     return object.__new__(_converted(cls))
