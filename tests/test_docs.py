@@ -78,7 +78,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+    for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", prose):
         text = (page.parent / (file or page.name)).read_text()
         headings = re.findall(r"^#+ (.*)", text.lower(), re.M)
         anchors = [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]

@@ -58,9 +58,9 @@ constexpr uint32_t kRebias = 112 << 23;
 
 TRTRNN_INLINE Floats load(const Half* from) {
     const HalfWords packed = read<Floats::kLanes>(&from->bits);
-#if defined(__AVX512F__)
+#if defined(__AVX512F__) && TRTRNN_VECTOR_BYTES == 64
     return Floats::Values(_mm512_maskz_cvtph_ps(0xFFFF, __m256i(packed)));
-#elif defined(__F16C__)
+#elif defined(__F16C__) && TRTRNN_VECTOR_BYTES == 32
     return Floats::Values(_mm256_cvtph_ps(__m128i(packed)));
 #else
     const Words bits = __builtin_convertvector(packed, Words), magnitude = bits & 0x7FFF;
@@ -72,10 +72,10 @@ TRTRNN_INLINE Floats load(const Half* from) {
 }
 
 TRTRNN_INLINE void store(Half* to, Floats x) {
-#if defined(__AVX512F__)
+#if defined(__AVX512F__) && TRTRNN_VECTOR_BYTES == 64
     const auto packed =
         HalfWords(_mm512_maskz_cvtps_ph(0xFFFF, x.values, _MM_FROUND_TO_NEAREST_INT));
-#elif defined(__F16C__)
+#elif defined(__F16C__) && TRTRNN_VECTOR_BYTES == 32
     const auto packed = HalfWords(_mm256_cvtps_ph(x.values, _MM_FROUND_TO_NEAREST_INT));
 #else
     const Words bits = Words(x.values), magnitude = bits & 0x7FFFFFFF;

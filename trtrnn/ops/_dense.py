@@ -95,7 +95,7 @@ def weight_gradient(blocks: Sequence[Sequence[Tensor]]) -> Tensor:
 
 def by_direction(known: dict[str, Any], *names: str) -> Iterable[tuple[Tensor, ...]]:
     """For each direction, its part of these sequences, as (time * batch, size)."""
-    matrices = tuple([known[name].flatten(0, 1) for name in names])
+    matrices = tuple([known[name].reshape(-1, known[name].shape[2]) for name in names])
     if known["d_h0"].shape[0] == 1:
         return [matrices]
     return zip(*(matrix.chunk(2, 1) for matrix in matrices), strict=True)
