@@ -14,6 +14,8 @@ struct DenseWorkspace {
     // With more bytes of hidden units than this, the weights do not fit in a GPU's registers.
     static constexpr int64_t kMostResidentBytes = 3072;
     static constexpr int64_t kAlignment = 64;
+    // A core that reads one message prefetches the rest of its page, from those who write the next.
+    static constexpr int64_t kCpuMessageGap = 4096;
 
     // Offsets in bytes. A (batch, width) scratch, for one phase to hand to the next, comes first.
     int64_t matrices, messages, end;
@@ -40,7 +42,8 @@ struct DenseWorkspace {
         // The polling schedule gives every round a message of its own; the others alternate two.
         const bool may_poll = gpu && hidden * element <= kMostResidentBytes;
         const int64_t polled = may_poll ? (plan.size(lead, "time") + 1) * element : 0;
-        end = messages + rows * message_pitch * std::max(2 * scalar, polled) + kAlignment;
+        const int64_t gaps = gpu ? 0 : 2 * directions * kCpuMessageGap;
+        end = messages + rows * message_pitch * std::max(2 * scalar, polled) + gaps + kAlignment;
     }
 
     template <class T>

@@ -1,6 +1,8 @@
 // How a cell reaches memory on the CPU: a vector of neighbouring units at a time.
 #pragma once
 
+#include <algorithm>
+
 #include "cpu/interleave.h"
 #include "cpu/memory.h"
 
@@ -55,11 +57,10 @@ private:
 
     template <int P, class T>
     TRTRNN_INLINE std::array<Real, P> load_planes(const T* from) const {
-        T staged[kWhole ? 1 : P * N] = {};
-        if constexpr (!kWhole) from = static_cast<T*>(std::memcpy(staged, from, bytes<T>(P)));
         std::array<Real, P> mixed;
         TRTRNN_UNROLL
-        for (int i = 0; i < P; ++i) mixed[i] = cpu::load(from + i * N);
+        for (int i = 0; i < P; ++i)
+            mixed[i] = kWhole ? cpu::load(from + i * N) : load_first(from + i * N, present(P, i));
         return separate<P, Real>(mixed);
     }
 
@@ -68,15 +69,15 @@ private:
         std::array<Real, P> planes;
         keep_first<P>(values, planes.data());
         const auto mixed = interleave<P, Real>(planes);
-        T staged[kWhole ? 1 : P * N];
         TRTRNN_UNROLL
-        for (int i = 0; i < P; ++i) cpu::store((kWhole ? to : staged) + i * N, mixed[i]);
-        if constexpr (!kWhole) std::memcpy(to, staged, bytes<T>(P));
+        for (int i = 0; i < P; ++i)
+            kWhole ? cpu::store(to + i * N, mixed[i])
+                   : store_first(to + i * N, mixed[i], present(P, i));
     }
 
-    template <class T>
-    TRTRNN_INLINE size_t bytes(int planes) const {
-        return sizeof(T) * planes * std::min(unsigned(count), unsigned(N));
+    // How many lanes of the i-th vector of interleaved planes exist.
+    TRTRNN_INLINE int present(int planes, int i) const {
+        return std::clamp(planes * count - i * N, 0, N);
     }
 };
 

@@ -1,4 +1,4 @@
-// Unaligned loads and stores of whole vectors, with the conversion of 16-bit types.
+// Unaligned loads and stores of vectors, with the conversion of 16-bit types.
 #pragma once
 
 #ifdef __F16C__
@@ -31,6 +31,14 @@ TRTRNN_INLINE Native<T, N> read(const T* from) {
 template <int N, class T>
 TRTRNN_INLINE void write(T* to, Native<T, N> values) {
     *reinterpret_cast<typename UnalignedOf<T, N>::type*>(to) = values;
+}
+
+constexpr int kLineBytes = 64;
+
+template <class T>
+TRTRNN_INLINE void prefetch(const T* from, int64_t count) {
+    for (int64_t i = 0; i < count; i += kLineBytes / sizeof(T)) __builtin_prefetch(from + i);
+    asm volatile("");  // or GCC deletes a caller that does nothing else
 }
 
 template <class S>
@@ -87,6 +95,44 @@ TRTRNN_INLINE void store(Half* to, Floats x) {
     const auto packed = __builtin_convertvector(narrow | (bits >> 16 & 0x8000), HalfWords);
 #endif
     write<Floats::kLanes>(&to->bits, packed);
+}
+
+// AddressSanitizer does not see masked instructions.
+#if defined(__AVX512F__) && TRTRNN_VECTOR_BYTES == 64 && !defined(__SANITIZE_ADDRESS__)
+TRTRNN_INLINE Floats load_first(const float* from, int count) {
+    return Floats::Values(_mm512_maskz_loadu_ps((1 << count) - 1, from));
+}
+
+TRTRNN_INLINE void store_first(float* to, Floats x, int count) {
+    _mm512_mask_storeu_ps(to, (1 << count) - 1, x.values);
+}
+#elif defined(__AVX2__) && TRTRNN_VECTOR_BYTES == 32 && !defined(__SANITIZE_ADDRESS__)
+TRTRNN_INLINE __m256i mask_of_first(int count) {
+    return __m256i(Native<int, 8>{0, 1, 2, 3, 4, 5, 6, 7} < count);
+}
+
+TRTRNN_INLINE Floats load_first(const float* from, int count) {
+    return Floats::Values(_mm256_maskload_ps(from, mask_of_first(count)));
+}
+
+TRTRNN_INLINE void store_first(float* to, Floats x, int count) {
+    _mm256_maskstore_ps(to, mask_of_first(count), x.values);
+}
+#endif
+
+// Of a vector of which only `count` lanes, perhaps none, exist in memory. The others read as 0.
+template <class T>
+__attribute__((noinline)) Vec<State<T>> load_first(const T* from, int count) {
+    T staged[Vec<State<T>>::kLanes] = {};
+    std::memcpy(staged, from, count * sizeof(T));
+    return load(staged);
+}
+
+template <class T>
+__attribute__((noinline)) void store_first(T* to, Vec<State<T>> x, int count) {
+    T staged[Vec<State<T>>::kLanes];
+    store(staged, x);
+    std::memcpy(to, staged, count * sizeof(T));
 }
 
 }  // namespace TRTRNN_LEVEL

@@ -2,30 +2,50 @@
 #pragma once
 
 #include "cells/dense.h"
-#include "cpu/lanes.h"
+#include "cpu/pair.h"
 
 namespace trtrnn::cpu {
 inline namespace TRTRNN_LEVEL {
 
 constexpr int kRegisters = kVectorBytes == 64 ? 32 : 16;
 
-// sums[row][column] for kRows rows of messages and kColumns vectors of packed weights, each
-// `inputs` long. All the sums stay in registers.
-template <int kRows, int kColumns, int kPitch, class S>
-TRTRNN_INLINE void multiply_block(const S* weights, int64_t inputs, const S* heard, int64_t pitch,
-                                  Vec<S>* out) {
+// The operands of a product: `rows` messages, and columns of packed weights, all `inputs` long.
+template <class S>
+struct Product {
+    const S *weights, *heard;
+    int64_t inputs, pitch;
+    S* sums;            // (row, column, lane), with room for kMostColumns
+    const S* upcoming;  // a column to bring into L2 meanwhile, if there are rows to hide it
+};
+
+constexpr int kMostColumns = 8, kIntoL2 = 2;
+
+// All the sums stay in registers.
+template <int kRows, int kColumns, class S>
+TRTRNN_INLINE void multiply_block(const Product<S>& product, int first_column) {
     constexpr int N = Vec<S>::kLanes;
+    const int64_t inputs = product.inputs, pitch = product.pitch;
+    const S *const weights = product.weights + first_column * inputs * N, *const heard =
+                                                                              product.heard;
     // One row has too few sums to hide the latency of adding, so odd inputs get their own. It
     // also uses each weight only once, and would wait for L2 without the prefetch.
     constexpr int kSets = kRows == 1 ? 2 : 1, kAhead = 512 / sizeof(S);
     Vec<S> sums[kSets][kRows][kColumns] = {};
     const auto add = [&](int64_t j, auto& set) __attribute__((always_inline)) {
+        Vec<S> row[kColumns];
+        TRTRNN_UNROLL
+        for (int c = 0; c < kColumns; ++c) {
+            row[c] = load(weights + (c * inputs + j) * N);
+#ifdef __AVX__
+            // GCC would load it again for each of two or three rows, at half the speed.
+            if constexpr (kRows > 1) asm("" : "+v"(row[c].values));
+#endif
+        }
         TRTRNN_UNROLL
         for (int r = 0; r < kRows; ++r) {
             const Vec<S> input = heard[r * pitch + j];
             TRTRNN_UNROLL
-            for (int c = 0; c < kColumns; ++c)
-                set[r][c] = set[r][c] + input * load(weights + (c * inputs + j) * N);
+            for (int c = 0; c < kColumns; ++c) set[r][c] = set[r][c] + input * row[c];
         }
     };
     int64_t j = 0;
@@ -37,13 +57,16 @@ TRTRNN_INLINE void multiply_block(const S* weights, int64_t inputs, const S* hea
             add(j, sums[0]);
             add(j + 1, sums[1]);
         }
-    for (; j < inputs; ++j) add(j, sums[0]);
+    for (; j < inputs; ++j) {
+        if constexpr (kRows > 3) __builtin_prefetch(product.upcoming + j * N, 0, kIntoL2);
+        add(j, sums[0]);
+    }
     TRTRNN_UNROLL
     for (int r = 0; r < kRows; ++r) {
         TRTRNN_UNROLL
         for (int c = 0; c < kColumns; ++c)
-            out[r * kPitch + c] =
-                kSets == 1 ? sums[0][r][c] : sums[0][r][c] + sums[kSets - 1][r][c];
+            store(product.sums + (r * kMostColumns + first_column + c) * N,
+                  kSets == 1 ? sums[0][r][c] : sums[0][r][c] + sums[kSets - 1][r][c]);
     }
 }
 
@@ -51,31 +74,33 @@ template <int kColumns>
 constexpr int kMostRows = kColumns == 3 && kRegisters == 16 ? 4 : 6;
 
 template <int kColumns, class S, int kRows = kMostRows<kColumns>>
-__attribute__((noinline)) void multiply(int rows, const S* weights, int64_t inputs, const S* heard,
-                                        int64_t pitch, Vec<S>* out) {
+__attribute__((noinline)) void multiply(int rows, const Product<S>& product) {
     if constexpr (kRows > 1)
-        if (rows < kRows)
-            return multiply<kColumns, S, kRows - 1>(rows, weights, inputs, heard, pitch, out);
+        if (rows < kRows) return multiply<kColumns, S, kRows - 1>(rows, product);
     // The sums, one row of weights and an input must all fit in registers.
     constexpr int kAtOnce = (kRows + 1) * kColumns < kRegisters ? kColumns : kColumns / 2;
-    for (int c = 0; c < kColumns; c += kAtOnce)
-        multiply_block<kRows, kAtOnce, kColumns>(weights + c * inputs * Vec<S>::kLanes, inputs,
-                                                 heard, pitch, out + c);
+    for (int c = 0; c < kColumns; c += kAtOnce) multiply_block<kRows, kAtOnce>(product, c);
 }
 
-// A tile is kVectors vectors of units with all their sums: three or four columns of weights.
-// Packed, the weights run (direction, tile, vector, sum, input, lane).
+// A tile is kVectors vectors of units with all their sums, each a column of weights. They multiply
+// kBlock at a time. Packed, the weights run (direction, tile, vector, sum, input, lane).
 template <class T, int kSums>
 struct Tiles {
     using S = State<T>;
     using R = Vec<S>;
-    static constexpr int N = R::kLanes, kVectors = kSums < 3 ? 4 / kSums : 1;
+    static constexpr int N = R::kLanes, kVectors = kSums == 1 ? 4 : 2;
     static constexpr int kColumns = kVectors * kSums, kUnits = kVectors * N;
+    static constexpr int kBlock = kSums == 3 ? 3 : 4;
 
     Matrix<T> matrix;
     int64_t units;
 
     int64_t count() const { return divide_up(units, kUnits); }
+    // Those that are not all padding.
+    int blocks(int64_t tile) const {
+        return int(divide_up(divide_up(std::min<int64_t>(units - tile * kUnits, kUnits), N) * kSums,
+                             kBlock));
+    }
     int64_t offset(int direction, int64_t tile) const {
         return (direction * count() + tile) * kColumns * matrix.inputs() * N;
     }
@@ -106,14 +131,14 @@ struct Tiles {
 
     // One row's sums from the weights as they lie, for calls too short to repay packing them.
     __attribute__((noinline)) TRTRNN_FLATTEN void multiply_unpacked(int direction, int64_t tile,
-                                                                    const S* heard, R* out) const {
+                                                                    const S* heard, S* sums) const {
         const int64_t inputs = matrix.inputs();
-        std::fill_n(out, kColumns, R(0));
+        const auto add = [&](int c, R term) { store(sums + c * N, load(sums + c * N) + term); };
+        std::fill_n(sums, kColumns * N, S(0));
         if (matrix.unit_stride == 1) {
             for (int64_t j = 0; j < inputs; ++j)
                 for_columns(tile, [&](auto lanes, int c, int64_t unit) {
-                    out[c] =
-                        out[c] + heard[j] * lanes.load(matrix.at(direction, c % kSums, unit, j));
+                    add(c, heard[j] * lanes.load(matrix.at(direction, c % kSums, unit, j)));
                 });
             return;
         }
@@ -128,23 +153,25 @@ struct Tiles {
                 square[i] = sum;
             }
             transpose(square);
-            for (const R& part : square) out[c] = out[c] + part;
+            for (const R& part : square) add(c, part);
         });
     }
 
-    // Calls visit(lanes, vector, first unit) for each vector of the tile that has units.
+    // Calls visit(lanes, first unit) for the tile's pairs of vectors, then for what is left.
     template <class Visit>
     TRTRNN_INLINE void for_units(int64_t tile, Visit visit) const {
-        const int64_t first = tile * kUnits;
-        for_vectors<S>(first, std::min(first + kUnits, units), [&](auto lanes, int64_t unit) {
-            visit(lanes, int((unit - first) / N), unit);
-        });
+        int64_t unit = tile * kUnits;
+        const int64_t end = std::min(unit + kUnits, units);
+        for (; unit + 2 * N <= end; unit += 2 * N) visit(PairLanes<S>{}, unit);
+        for (; unit < end; unit += N) visit(Lanes<S, false>{int(end - unit)}, unit);
     }
 
 private:
     template <class Visit>
     TRTRNN_INLINE void for_columns(int64_t tile, Visit visit) const {
-        for_units(tile, [&](auto lanes, int vector, int64_t unit) {
+        const int64_t first = tile * kUnits;
+        for_vectors<S>(first, std::min(first + kUnits, units), [&](auto lanes, int64_t unit) {
+            const int vector = int((unit - first) / N);
             for (int k = 0; k < kSums; ++k) visit(lanes, vector * kSums + k, unit);
         });
     }

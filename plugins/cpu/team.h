@@ -22,38 +22,60 @@ public:
             for (int64_t turn = 0; turn < turns; ++turn) work(turn, 0);
             return;
         }
-        for (int64_t turn; (turn = done_.value.load(std::memory_order_acquire) / parts) < turns;) {
+        bool took[kMostParts] = {};  // in the turn before, so its owner is probably absent
+        for (int64_t turn = 0;; ++turn) {
+            // A latecomer skips the turns that are known to be over.
+            turn = std::max(turn, parts_[member].turns_ended() - 1);
+            if (turn >= turns) return;
             for (int i = 0; i < parts; ++i) {
-                const int part = (member + i) % parts;
-                std::atomic<int64_t>& claimed = next_turn_[part].value;
-                int64_t expected = turn;
-                if (claimed.load(std::memory_order_relaxed) != turn ||
-                    !claimed.compare_exchange_strong(expected, turn + 1))
-                    continue;
-                work(turn, part);
-                if (done_.value.fetch_add(1, std::memory_order_acq_rel) + 1 == (turn + 1) * parts)
-                    break;
+                const int index = (member + i) % parts;
+                Part& part = parts_[index];
+                const int patience = i == 0 || took[i] ? 0 : kSpinsBeforeTaking;
+                took[i] = !part.ends_within(turn, patience) && part.claim(turn);
+                if (!took[i]) continue;
+                work(turn, index);
+                part.end(turn);
             }
-            for (int spins = 0; done_.value.load(std::memory_order_acquire) < (turn + 1) * parts;
-                 ++spins)
-                spins < kSpinsBeforeYield ? pause() : std::this_thread::yield();
+            for (int i = 0; i < parts; ++i)
+                while (!parts_[i].ends_within(turn, kSpinsBeforeYield)) std::this_thread::yield();
         }
     }
 
 private:
+    // Looking at another's claim takes its cache line, which that thread must then fetch back.
+    static constexpr int kSpinsBeforeTaking = 50;
     // Some tens of microseconds. A longer wait suggests that the other thread has lost its core.
     static constexpr int kSpinsBeforeYield = 1000;
 
-    static void pause() {
-#ifdef __SSE__
-        _mm_pause();
-#endif
-    }
+    class Part {
+    public:
+        bool claim(int64_t turn) {
+            return claimed_.load(std::memory_order_relaxed) == turn &&
+                   claimed_.compare_exchange_strong(turn, turn + 1);
+        }
 
-    struct alignas(128) Counter {
-        std::atomic<int64_t> value = 0;
+        void end(int64_t turn) { ended_.store(turn + 1, std::memory_order_release); }
+
+        int64_t turns_ended() const { return ended_.load(std::memory_order_acquire); }
+
+        bool ends_within(int64_t turn, int spins) const {
+            for (; turns_ended() <= turn; pause())
+                if (spins-- == 0) return false;
+            return true;
+        }
+
+    private:
+        static void pause() {
+#ifdef __SSE__
+            _mm_pause();
+#endif
+        }
+
+        alignas(128) std::atomic<int64_t> claimed_ = 0;
+        alignas(128) std::atomic<int64_t> ended_ = 0;
     };
-    Counter done_, next_turn_[kMostParts];
+
+    Part parts_[kMostParts];
 };
 
 }  // namespace TRTRNN_LEVEL

@@ -53,6 +53,7 @@ struct Vec {
     friend TRTRNN_INLINE Vec if_less(Vec a, Vec b, Vec then, Vec otherwise) {
         return a.values < b.values ? then.values : otherwise.values;
     }
+    friend TRTRNN_INLINE Vec shift_bits(Vec a, int left) { return Values(Bits(a.values) << left); }
 };
 
 // The Taylor coefficients of 2^x, enough for full precision where |x| <= 1/2.
@@ -66,9 +67,8 @@ constexpr auto kExp2Series = [] {
 }();
 
 // Saturates at the ends of the normal range, and keeps NaN.
-template <class S>
-TRTRNN_INLINE Vec<S> exp2(Vec<S> x) {
-    using V = Vec<S>;
+template <class V, class S = typename V::Scalar>
+TRTRNN_INLINE V exp2(V x) {
     constexpr int kFraction = std::numeric_limits<S>::digits - 1;
     constexpr int kBias = std::numeric_limits<S>::max_exponent - 1;
     // Adding this rounds to an integer, and leaves it, biased, in the low bits.
@@ -82,7 +82,7 @@ TRTRNN_INLINE Vec<S> exp2(Vec<S> x) {
     TRTRNN_UNROLL
     for (int i = int(kExp2Series<S>.size()) - 2; i >= 0; --i)
         power = power * rest + kExp2Series<S>[i];
-    return power * V(typename V::Values(typename V::Bits(shifted.values) << kFraction));
+    return power * shift_bits(shifted, kFraction);
 }
 
 // Lane i of the result is lane From::lane(i) of a and b laid end to end.
