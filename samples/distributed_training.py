@@ -70,6 +70,7 @@ def main() -> None:
     accuracy = train(model, options.steps)
     if rank == 0:
         print(f"Trained on {processes} processes: accuracy {accuracy:.3f}")
+    del model  # DistributedDataParallel can hang if it outlives its group
     distributed.destroy_process_group()
 
 

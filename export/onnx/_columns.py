@@ -67,7 +67,7 @@ def sru(
         lambda: [g.plane(wide, g("Sub", planes, g.ints(1)), planes)],
     )
     b_f, b_r = g.split(bias, 2, axis=0)
-    vs = g.split(g("Unsqueeze", v, g.ints(0, 1)), 2, axis=2)
+    vs = g.split(g("Reshape", v, g.ints(1, 1, -1)), 2, axis=2)
 
     def with_v_step() -> Values:
         extras = (g.plane(g("CastLike", v_step, v), g.ints(k), g.ints(2)) for k in range(2))

@@ -16,10 +16,14 @@ struct DenseWorkspace {
     static constexpr int64_t kAlignment = 64;
     // A core that reads one message prefetches the rest of its page, from those who write the next.
     static constexpr int64_t kCpuMessageGap = 4096;
+    // Up to this many rows in all steps, packing the weights costs the CPU more than it saves.
+    static constexpr int64_t kUnpackedRows = 2;
 
     // Offsets in bytes. A (batch, width) scratch, for one phase to hand to the next, comes first.
     int64_t matrices, messages, end;
     int64_t message_pitch;  // room for one row's message, in elements
+    int64_t packed_bytes;
+    bool packs;
 
     explicit DenseWorkspace(const Plan& plan) {
         const char* lead = plan.op().inputs[0].name;
@@ -37,8 +41,10 @@ struct DenseWorkspace {
         const int64_t rows = directions * plan.size(lead, "batch");
 
         message_pitch = (backward ? gates : 1) * hidden;
+        packed_bytes = directions * blocks * hidden * output * scalar;
+        packs = gpu || plan.size(lead, "time") * plan.size(lead, "batch") > kUnpackedRows;
         matrices = rows * hidden * scalar;
-        messages = matrices + directions * blocks * hidden * output * scalar;
+        messages = matrices + (packs ? packed_bytes : 0);
         // The polling schedule gives every round a message of its own; the others alternate two.
         const bool may_poll = gpu && hidden * element <= kMostResidentBytes;
         const int64_t polled = may_poll ? (plan.size(lead, "time") + 1) * element : 0;

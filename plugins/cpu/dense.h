@@ -13,8 +13,6 @@ inline namespace TRTRNN_LEVEL {
 
 // Multiplications that repay waking a thread, and those in one turn that repay a barrier.
 constexpr int64_t kDenseGrain = 128 << 10, kTurnGrain = 24 << 10;
-// Up to this many rows in all steps, packing the weights costs more than it saves.
-constexpr int64_t kUnpackedRows = 2;
 
 // How many rows a thread must have, to read all the weights without their traffic setting the time.
 constexpr int64_t rows_to_hide(int64_t weight_bytes) {
@@ -51,7 +49,7 @@ void run(const Phases<P...>& cell, const Call& call) {
         useful_threads(call.executor, std::min(uses, kDenseGrain) * size, kDenseGrain);
     const DenseWorkspace layout(call);
     S* packed = call.executor.prepared ? DenseWorkspace::at<S>(call.executor.prepared, 0) : nullptr;
-    if (!packed && uses > kUnpackedRows)
+    if (!packed && layout.packs)
         pack_all(cell, call, threads,
                  packed = DenseWorkspace::at<S>(call.workspace, layout.matrices));
 

@@ -3,6 +3,7 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <cstring>
 
 namespace trtrnn::ort {
 namespace {
@@ -45,7 +46,7 @@ trtrnn_tensor describe(const Api& api, const Value* value) {
     return tensor;
 }
 
-// Memory from the allocator that holds `beside`.
+// Memory from the allocator that holds `beside`, or for a frame or two on the CPU, from the stack.
 class Workspace {
 public:
     Workspace(const Api& api) : api_(api) {}
@@ -58,6 +59,7 @@ public:
 
     void* allocate(const Context* context, const Value* beside, int32_t device, size_t bytes) {
         if (bytes == 0) return nullptr;
+        if (device == TRTRNN_CPU && bytes <= sizeof local_) return local_;
         const MemoryInfo* memory = nullptr;
         check(api_, api_(GetTensorMemoryInfo, beside, &memory));
         check(api_, api_(KernelContext_GetAllocator, context, memory, &allocator_));
@@ -73,6 +75,7 @@ private:
     const Api& api_;
     Allocator* allocator_ = nullptr;
     void* data_ = nullptr;
+    alignas(16) char local_[16 << 10];
 };
 
 struct Pool {
@@ -104,15 +107,18 @@ void check(const Api& api, Status* status) {
 Kernel::Kernel(const Api& api, const trtrnn_op& op, int32_t device, const KernelInfo* info)
     : api_(api),
       op_(op),
+      constants_(op.input_count),
       device_(device),
       threads_(usable_cores()),
       can_prepare_(device == TRTRNN_CPU && op.prepared_inputs != 0) {
     for (int i = 0; i < op.input_count; ++i) {
-        if (!(op.prepared_inputs >> i & 1)) continue;
         int is_constant = 0;
         const Value* value = nullptr;
-        check(api, api(KernelInfoGetConstantInput_tensor, info, i, &is_constant, &value));
-        can_prepare_ = can_prepare_ && is_constant;
+        const bool known =
+            succeeded(api, api(KernelInfoGetConstantInput_tensor, info, i, &is_constant, &value)) &&
+            is_constant;
+        if (known) constants_[i] = describe(api, value);
+        if (op.prepared_inputs >> i & 1) can_prepare_ = can_prepare_ && known;
     }
     for (int i = 0; i < op.attribute_count; ++i)
         attributes_.push_back(read_attribute(api, info, op.attributes[i]));
@@ -127,9 +133,24 @@ Status* Kernel::compute(Context* context) const noexcept {
     return guarded(api_, [&] { run(context); });
 }
 
+// Fills in the outputs, and returns the workspace's size. A stream repeats one plan for ever.
+size_t Kernel::plan(const trtrnn_problem& problem, std::vector<trtrnn_tensor>& tensors) const {
+    const std::lock_guard lock(mutex_);
+    if (!planned_.empty() &&
+        !std::memcmp(planned_.data(), tensors.data(), op_.input_count * sizeof tensors[0])) {
+        std::ranges::copy(planned_, tensors.begin());
+        return workspace_bytes_;
+    }
+    trtrnn_error error;
+    size_t bytes = 0;
+    check(trtrnn_plan(&problem, &tensors[op_.input_count], &bytes, &error), error);
+    planned_ = tensors;
+    return workspace_bytes_ = bytes;
+}
+
 const void* Kernel::prepared(const trtrnn_problem& problem, void* const* data) const {
     if (!can_prepare_) return nullptr;
-    const std::lock_guard lock(preparing_);
+    const std::lock_guard lock(mutex_);
     if (prepared_.empty()) {
         trtrnn_error error;
         size_t bytes = 0;
@@ -148,15 +169,13 @@ void Kernel::run(Context* context) const {
         const Value* input = nullptr;
         check(api_, api_(KernelContext_GetInput, context, i, &input));
         if (!input) continue;
-        tensors[i] = describe(api_, input);
+        tensors[i] = constants_[i].dtype == TRTRNN_ABSENT ? describe(api_, input) : constants_[i];
         check(api_, api_(GetTensorMutableData, input, &data[i]));
     }
 
     const trtrnn_problem problem{node(), tensors.data(), op_.input_count, op_.output_count,
                                  device_};
-    trtrnn_error error;
-    size_t bytes = 0;
-    check(trtrnn_plan(&problem, &tensors[op_.input_count], &bytes, &error), error);
+    const size_t bytes = plan(problem, tensors);
 
     Value* output = nullptr;
     for (int i = 0; i < op_.output_count; ++i) {
@@ -173,6 +192,7 @@ void Kernel::run(Context* context) const {
     if (device_ == TRTRNN_CUDA)
         check(api_, api_(KernelContext_GetGPUComputeStream, context, &executor.stream));
     void* const scratch = workspace.allocate(context, output, device_, bytes);
+    trtrnn_error error;
     check(trtrnn_run(&problem, data.data(), scratch, bytes, &executor, &error), error);
 }
 

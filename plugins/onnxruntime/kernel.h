@@ -28,7 +28,7 @@ Status* guarded(const Api& api, Work&& work) noexcept {
     }
 }
 
-// Immutable after its first run, since a session may run it from several threads.
+// A session may run it from several threads at once.
 class Kernel {
 public:
     Kernel(const Api& api, const trtrnn_op& op, int32_t device, const KernelInfo* info);
@@ -38,15 +38,19 @@ public:
 private:
     trtrnn_node node() const { return {&op_, attributes_.data(), op_.attribute_count}; }
     void run(Context* context) const;
+    size_t plan(const trtrnn_problem& problem, std::vector<trtrnn_tensor>& tensors) const;
     const void* prepared(const trtrnn_problem& problem, void* const* data) const;
 
     const Api& api_;
     const trtrnn_op& op_;
     std::vector<trtrnn_attribute> attributes_;
+    std::vector<trtrnn_tensor> constants_;  // absent where the input is not a constant
     int32_t device_, threads_;
     bool can_prepare_;
-    mutable std::mutex preparing_;
-    mutable std::vector<char> prepared_;
+    mutable std::mutex mutex_;
+    mutable std::vector<char> prepared_;  // set once
+    mutable std::vector<trtrnn_tensor> planned_;
+    mutable size_t workspace_bytes_ = 0;
 };
 
 }  // namespace trtrnn::ort

@@ -67,6 +67,7 @@ def loops(step):
 @functools.cache
 def compiled(step):
     """One step, since compiling the unrolled loop takes minutes for each length."""
+    torch._functorch.config.donated_buffer = False  # backward passes are timed on one graph
     return torch.compile(step, dynamic=True)
 
 

@@ -36,6 +36,11 @@ def test_the_kernel_runs_when_registered_and_the_function_otherwise(exported):
     assert operators_run(exported.path, inputs, native=False) & kinds == {"Scan"}
 
 
+def test_the_fallback_opens_without_a_warning(exported, capfd):
+    onnxruntime.InferenceSession(exported.path, providers=["CPUExecutionProvider"])
+    assert capfd.readouterr().err == ""
+
+
 @pytest.mark.parametrize("threads", [1, 2, 5])
 def test_any_pool_matches_pytorch(exported, threads):
     example = exported.example(300, 40)

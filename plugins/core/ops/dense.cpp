@@ -35,7 +35,7 @@ size_t workspace(const Plan& plan) { return DenseWorkspace(plan).end; }
 
 size_t packed_weights(const Plan& plan) {
     const DenseWorkspace layout(plan);
-    return plan.device() == TRTRNN_CPU ? layout.messages - layout.matrices + layout.kAlignment : 0;
+    return plan.device() == TRTRNN_CPU ? layout.packed_bytes + layout.kAlignment : 0;
 }
 
 namespace lstm {
