@@ -62,12 +62,12 @@ def sru(
     u0, u1, u2 = (g.plane(wide, g.ints(k), planes) for k in range(3))
     [s] = g.choose(
         "skip",
-        lambda: [g("Unsqueeze", zero, g.ints(0, 1, 2))],
+        lambda: [g("Reshape", zero, g.ints(1, 1, 1))],
         lambda: [g("Mul", g("CastLike", x, v), scale)],
         lambda: [g.plane(wide, g("Sub", planes, g.ints(1)), planes)],
     )
     b_f, b_r = g.split(bias, 2, axis=0)
-    vs = g.split(g("Reshape", v, g.ints(1, 1, -1)), 2, axis=2)
+    vs = g.split(g("Unsqueeze", v, g.ints(0, 1)), 2, axis=2)
 
     def with_v_step() -> Values:
         extras = (g.plane(g("CastLike", v_step, v), g.ints(k), g.ints(2)) for k in range(2))
@@ -130,7 +130,7 @@ def qrnn(g: Builder, *, gates: str, bias: str, c0: str, pad: str, forget_scale: 
         return g("Reshape", chosen, g("Concat", leading, width, axis=0), allowzero=1)
 
     z, f = gate(g.ints(0)), gate(g.ints(1))
-    one = g("Unsqueeze", g.number(1, like=bias), g.ints(0, 1, 2))
+    one = g("Reshape", g.number(1, like=bias), g.ints(1, 1, 1))
     [o] = g.choose("output_gate", lambda: [one], lambda: [g("Sigmoid", gate(g.ints(-1)))])
     c, state = _pool(g, g("Tanh", z), g("Mul", scale, g("Sigmoid", f)), c0, padded)
     h = g("Where", padded, g.number(0, like=bias), g("Mul", o, c))
