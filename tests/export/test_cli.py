@@ -1,6 +1,5 @@
 """The commands export, rewrite, inspect, verify, run and bench."""
 
-import json
 import sys
 from pathlib import Path
 
@@ -10,11 +9,10 @@ import onnxruntime
 import pytest
 import safetensors.torch
 import torch
-from typer.testing import CliRunner
 
+from tests.support.commands import report, trtrnn
 from tests.support.exporting import assert_file_matches, declared_shapes
 from tests.support.stock import StockModel
-from trtrnn.export.cli import app
 from trtrnn.export.cli._checkpoint import load_weights
 
 MODEL = """
@@ -31,16 +29,6 @@ class Model(nn.Module):
         y, hx = self.lstm(self.embed(tokens), hx)
         return self.head(y), hx
 """
-
-
-def trtrnn(*arguments, code=0):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    return result
-
-
-def report(*arguments, code=0):
-    return json.loads(trtrnn(*arguments, "--json", code=code).stdout)
 
 
 def assert_refused(message, *arguments):
