@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,6 +29,8 @@ def staging(path: PathLike) -> Iterator[Path]:
     target = Path(path)
     if target.is_dir():
         raise IsADirectoryError(f"{target} is a folder. Name a file to write.")
+    if target.exists() and not target.is_file():
+        raise ValueError(f"{target} is not a regular file. Name a file to write.")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         folder = tempfile.TemporaryDirectory(prefix=".trtrnn-", dir=target.parent)
@@ -37,7 +40,18 @@ def staging(path: PathLike) -> Iterator[Path]:
     with folder:
         yield (staged := Path(folder.name, target.name))
         for file in sorted(staged.parent.iterdir(), key=lambda file: file == staged):
-            file.replace(target.with_name(file.name))
+            _move(file, target.with_name(file.name))
+
+
+def _move(file: Path, target: Path) -> None:
+    """Keeps the mode of the file that it replaces, and a link to that file."""
+    if target.is_file():
+        shutil.copymode(target, file)
+    if not (target.is_symlink() and target.is_file()):
+        file.replace(target)
+        return
+    with staging(os.path.realpath(target)) as beside:  # the link may lead to another disk
+        shutil.move(file, beside)
 
 
 @contextlib.contextmanager

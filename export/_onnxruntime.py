@@ -14,7 +14,14 @@ from trtrnn._extras import install_command, require
 from trtrnn.export._cuda import NoGpuError, check_device, find_gpu
 from trtrnn.export._gpu_array import GpuArray
 from trtrnn.export._runner import AnyArrays, InputSpec, Runner
-from trtrnn.export.onnx._model import check_nodes, declared_shapes, input_specs, read_graph
+from trtrnn.export.onnx._model import (
+    all_nodes,
+    check_nodes,
+    declared_shapes,
+    input_specs,
+    read_graph,
+)
+from trtrnn.export.onnx._stock import STOCK
 from trtrnn.native import library_path
 
 # ONNX Runtime logs each error that it also raises, unless told to log fatal ones only.
@@ -42,6 +49,7 @@ class OnnxRunner(Runner):
         model = read_graph(path)
         check_nodes(model)
         super().__init__(input_specs(model), output_specs(model))
+        self._has_stock_nodes = any(n.op_type in STOCK and not n.domain for n in all_nodes(model))
         del model  # its weights, before the session loads its own
 
         options = onnxruntime.SessionOptions()
@@ -60,6 +68,12 @@ class OnnxRunner(Runner):
         return onnxruntime_module().InferenceSession(path, options, providers=[_CPU_PROVIDER])
 
     def _run(self, inputs: AnyArrays, stream: int | None) -> dict[str, Any]:
+        for name, array in inputs.items():
+            if self._has_stock_nodes and 0 in array.shape:
+                raise ValueError(
+                    f"input {name!r} is empty, on which ONNX Runtime's own recurrent nodes abort. "
+                    "Replace them with: trtrnn rewrite"
+                )
         try:
             outputs = self._outputs(inputs)
         except Exception as error:

@@ -23,11 +23,17 @@ def make_model(reference: str) -> nn.Module:
     if place.endswith(".py"):
         folder, place = existing_file(place).resolve().parent, Path(place).stem
     sys.path.insert(0, str(folder))
+    arguments, sys.argv = sys.argv, [place]  # a training script may parse them as it is imported
     try:
         found = operator.attrgetter(name)(importlib.import_module(place))
         model = found if isinstance(found, nn.Module) else found()
-    except Exception as error:  # the user's code may raise anything
-        raise ValueError(f"cannot make {reference}: {type(error).__name__}: {error}") from error
+    except (Exception, SystemExit) as error:  # the user's code may raise anything
+        hint = ". Name it as in package.module:factory." if "relative import" in str(error) else ""
+        raise ValueError(
+            f"cannot make {reference}: {type(error).__name__}: {error}{hint}"
+        ) from error
+    finally:
+        sys.argv = arguments
     if not isinstance(model, nn.Module):
         raise TypeError(f"{reference} must give a torch.nn.Module, got {type(model).__name__}")
     return model
@@ -52,8 +58,13 @@ def example_call(model: nn.Module, given: Given) -> tuple[list[Any], dict[str, A
 
     signature = inspect.signature(getattr(model, "_orig_mod", model).forward)
     order = list(groups)
-    is_keyword = [name in signature.parameters for name in order]
-    count = max((i + 1 for i, keyword in enumerate(is_keyword) if not keyword), default=0)
+    # The unnamed ones take the first free parameters, so the named ones before them are positional.
+    unnamed, leading = [name for name in order if name not in signature.parameters], []
+    for name in signature.parameters:
+        if unnamed:
+            leading.append(name if name in groups else unnamed.pop(0))
+    leading += unnamed
+    order, count = [*leading, *(name for name in order if name not in leading)], len(leading)
     values = {name: _nested(name, group) for name, group in groups.items()}
     args, kwargs = [values[n] for n in order[:count]], {n: values[n] for n in order[count:]}
     try:
@@ -63,9 +74,9 @@ def example_call(model: nn.Module, given: Given) -> tuple[list[Any], dict[str, A
             f"forward takes {list(signature.parameters)}, got the inputs {order}: {error}"
         ) from None
     names = [
-        f"{name}_{i}" if "" not in group else name
-        for name, group in groups.items()
-        for i in range(len(group))
+        f"{name}_{i}" if "" not in groups[name] else name
+        for name in order
+        for i in range(len(groups[name]))
     ]
     return args, kwargs, names
 

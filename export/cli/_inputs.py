@@ -90,10 +90,12 @@ def as_type(name: str, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any
     raise TypeError(f"input {name!r} must be {dtype}, got {array.dtype} values that do not fit it")
 
 
-def filled(given: Given, types: Mapping[str, np.dtype[Any]]) -> Arrays:
+def filled(given: Given, types: Mapping[str, np.dtype[Any]], time: int | None = None) -> Arrays:
     """With random values for the blanks."""
 
     def steps(batch: tuple[int, ...]) -> int:
+        if time is not None:
+            return time
         # Beside the batch, the first sequence's other leading axis is its time.
         leading = (value.shape[:2] for value in given.values() if len(value.shape) > 1)
         return next((sum(pair) - batch[0] for pair in leading if batch and batch[0] in pair), 1)
@@ -106,6 +108,13 @@ def filled(given: Given, types: Mapping[str, np.dtype[Any]]) -> Arrays:
         else as_type(name, value, types[name])
         for name, value in given.items()
     }
+
+
+def time_of(runner: Runner, given: Given) -> int | None:
+    """The size of the one dynamic axis that is no batch, if the inputs have just one."""
+    sizes = axis_sizes(given, {spec.name: spec.shape or () for spec in runner.inputs})
+    others = [size for axis, size in sizes.items() if is_named(axis) and not is_batch(axis)]
+    return others[0] if len(others) == 1 and any(map(is_batch, sizes)) else None
 
 
 def checked_names(runner: Runner, given: Given) -> Given:
@@ -137,4 +146,4 @@ def completed(
         )
 
     every = {s.name: given[s.name] if s.name in given else blank(s) for s in runner.inputs}
-    return filled(every, {spec.name: spec.dtype for spec in runner.inputs})
+    return filled(every, {s.name: s.dtype for s in runner.inputs}, time_of(runner, every))

@@ -9,9 +9,10 @@ import typer
 
 from trtrnn.export._files import replacing
 from trtrnn.export._load import load
-from trtrnn.export.cli._inputs import InputOption, checked_names, filled, read_inputs
+from trtrnn.export.cli._inputs import InputOption, checked_names, filled, read_inputs, time_of
 from trtrnn.export.cli._options import DeviceOption, ModelFile, PluginOption, ThreadsOption
 from trtrnn.export.cli._output import JsonFlag, print_json, print_table, say
+from trtrnn.export.onnx._model import refuse_overwriting_weights
 
 
 def run(
@@ -29,10 +30,11 @@ def run(
     runner = load(file, native=native, threads=threads, device=device, plugins=plugins or ())
     if output.exists() and output.samefile(file):
         raise ValueError(f"--output would overwrite the model {file}")
+    refuse_overwriting_weights(file, output)
     types = {spec.name: spec.dtype for spec in runner.inputs}
     # np.savez would take an output that is named "file" for its own argument.
     with replacing(output) as target, zipfile.ZipFile(target, "w") as archive:
-        results = runner.run(filled(checked_names(runner, given), types))
+        results = runner.run(filled(checked_names(runner, given), types, time_of(runner, given)))
         for name, array in results.items():
             if not isinstance(array, np.ndarray):
                 raise TypeError(f"output {name!r} is no tensor, so a .npz file cannot hold it")

@@ -62,18 +62,19 @@ def sru(
     u0, u1, u2 = (g.plane(wide, g.ints(k), planes) for k in range(3))
     [s] = g.choose(
         "skip",
-        lambda: [g("Reshape", zero, g.ints(1, 1, 1))],
-        lambda: [g("Mul", g("CastLike", x, v), scale)],
+        lambda: [g("Expand", zero, g("Shape", u0))],
+        lambda: [g("Expand", g("Mul", g("CastLike", x, v), scale), g("Shape", u0))],
         lambda: [g.plane(wide, g("Sub", planes, g.ints(1)), planes)],
     )
     b_f, b_r = g.split(bias, 2, axis=0)
-    vs = g.split(g("Unsqueeze", v, g.ints(0, 1)), 2, axis=2)
-
-    def with_v_step() -> Values:
-        extras = (g.plane(g("CastLike", v_step, v), g.ints(k), g.ints(2)) for k in range(2))
-        return [g("Add", *pair) for pair in zip(vs, extras, strict=True)]
-
-    v_f, v_r = g.choose("per_step_v", lambda: vs, with_v_step)
+    extras = g("CastLike", v_step, v)
+    [extras] = g.choose(
+        "per_step_v", lambda: [g("Expand", zero, g("Shape", extras))], lambda: [extras]
+    )
+    v_f, v_r = (
+        g("Add", constant, g.plane(extras, g.ints(k), g.ints(2)))
+        for k, constant in enumerate(g.split(v, 2, axis=0))
+    )
 
     def gate(weight: str, c: str, offset: str) -> str:
         return g("Sigmoid", g("Add", g("Mul", weight, c), offset))
@@ -91,11 +92,18 @@ def sru(
 
 def _time_major(g: Builder, *sequences: str) -> Values:
     """Also the way back."""
-    return g.choose(
+    first = g("Unsqueeze", g.attribute("batch_first"), g.ints(0))
+    order = g("Concat", first, g("Sub", g.ints(1), first), g.ints(2), axis=0)
+    # Flattened, the two branches have one shape.
+    flat = g.choose(
         "batch_first",
-        lambda: sequences,
-        lambda: [g("Transpose", x, perm=[1, 0, 2]) for x in sequences],
+        lambda: [g("Flatten", x, axis=2) for x in sequences],
+        lambda: [g("Flatten", g("Transpose", x, perm=[1, 0, 2]), axis=2) for x in sequences],
     )
+    return [
+        g("Reshape", rows, g("Gather", g("Shape", x), order), allowzero=1)
+        for rows, x in zip(flat, sequences, strict=True)
+    ]
 
 
 def _pool(g: Builder, x: str, f: str, c0: str, padded: str) -> Values:
@@ -109,7 +117,8 @@ def _pool(g: Builder, x: str, f: str, c0: str, padded: str) -> Values:
 
 def forget_mult(g: Builder, *, x: str, f: str, h0: str, pad: str) -> Values:
     padded = g.padded(pad)
-    wide_x, wide_f = _time_major(g, g("CastLike", x, h0), g("CastLike", f, h0))
+    # Cast afterwards: ONNX Runtime loses a cast that only Shape and a branch read.
+    wide_x, wide_f = (g("CastLike", sequence, h0) for sequence in _time_major(g, x, f))
     h, state = _pool(g, wide_x, wide_f, h0, padded)
     return g("CastLike", *_time_major(g, g("Where", padded, g.number(0, like=h0), h)), x), state
 
@@ -130,8 +139,11 @@ def qrnn(g: Builder, *, gates: str, bias: str, c0: str, pad: str, forget_scale: 
         return g("Reshape", chosen, g("Concat", leading, width, axis=0), allowzero=1)
 
     z, f = gate(g.ints(0)), gate(g.ints(1))
-    one = g("Reshape", g.number(1, like=bias), g.ints(1, 1, 1))
-    [o] = g.choose("output_gate", lambda: [one], lambda: [g("Sigmoid", gate(g.ints(-1)))])
+    [o] = g.choose(
+        "output_gate",
+        lambda: [g("Expand", g.number(1, like=bias), g("Shape", z))],
+        lambda: [g("Sigmoid", gate(g.ints(-1)))],
+    )
     c, state = _pool(g, g("Tanh", z), g("Mul", scale, g("Sigmoid", f)), c0, padded)
     h = g("Where", padded, g.number(0, like=bias), g("Mul", o, c))
     return g("CastLike", *_time_major(g, h), gates), state

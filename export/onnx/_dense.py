@@ -54,13 +54,19 @@ def _walk(
         end = g("Mul", g.size(first, axis), directions)
         return g("Slice", g("Concat", first, second, axis=axis), g.ints(0), end, g.ints(axis))
 
+    def widened(x: str, axis: int) -> str:
+        # Nor does this change anything, unless its branch is idle.
+        counts = [directions if i == axis else g.ints(1) for i in range(3)]
+        return g("Tile", x, g("Concat", *counts, axis=0))
+
     def run(step: Step) -> Values:
         forward, reverse = (partial(scan, step, reverse=flag) for flag in (False, True))
+        axes = [2] + [0] * len(states)
         return g.choose(
             "direction",
-            lambda: forward(0),
-            lambda: reverse(0),
-            lambda: list(map(join, forward(0), reverse(1), [2] + [0] * len(states))),
+            lambda: list(map(widened, forward(0), axes)),
+            lambda: list(map(widened, reverse(0), axes)),
+            lambda: list(map(join, forward(0), reverse(1), axes)),
         )
 
     width = g("Mul", directions, g.size(states[0], 2))

@@ -30,7 +30,7 @@ class Builder:
 
     def many(self, outputs: int, op_type: str, *inputs: str, **attributes: Any) -> Values:
         names = [self._name(op_type) for _ in range(outputs)]
-        self.nodes.append(helper.make_node(op_type, inputs, names, **attributes))
+        self.nodes.append(helper.make_node(op_type, inputs, names, names[0], **attributes))
         return names
 
     def ints(self, *values: int) -> str:
@@ -74,7 +74,10 @@ class Builder:
         return self.many(len(first.output), "If", condition, then_branch=first, else_branch=second)
 
     def choose(self, attribute: str, *branches: Branch, first: int = 0) -> Values:
-        """The branch that the attribute's value numbers. Runtimes resolve this when they load."""
+        """The branch that the attribute's value numbers. Runtimes resolve this when they load.
+
+        All must give the same shapes, idle or not: TensorRT takes those of the first.
+        """
         if len(branches) == 1:
             return branches[0]()
         chosen = self("Equal", self.attribute(attribute), self("Constant", value_int=first))

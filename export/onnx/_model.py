@@ -42,6 +42,18 @@ def external_files(model: onnx.ModelProto, path: Path) -> set[Path]:
     return {file.resolve() for file in ends}
 
 
+def refuse_overwriting_weights(path: Path, *targets: Path | None) -> None:
+    """`path` may be any file. Only an ONNX model keeps weights in others."""
+    if not (existing := {t.resolve() for t in targets if t and t.exists()}):
+        return
+    try:
+        in_use = external_files(read_graph(path), path)
+    except ValueError:
+        return
+    for file in existing & in_use:
+        raise ValueError(f"the output would overwrite {file}, which holds the weights of {path}")
+
+
 def default_opset(model: onnx.ModelProto) -> int:
     return max((e.version for e in model.opset_import if e.domain in ("", "ai.onnx")), default=0)
 

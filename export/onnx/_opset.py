@@ -5,7 +5,9 @@ import copy
 import onnx
 import onnx.inliner
 import onnx.version_converter
+import onnx_ir as ir
 
+from trtrnn.export.onnx._editing import constant, is_stock
 from trtrnn.export.onnx._model import all_nodes, default_opset
 
 _OPSET = 18
@@ -22,6 +24,8 @@ def upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
     model.ir_version = max(model.ir_version, _IR_VERSION)
     if (opset := default_opset(model)) >= _OPSET:
         return model
+    if opset == 10:
+        _refuse_shrinking_resize(model)
     if model.functions:  # the converter drops them
         model = onnx.inliner.inline_local_functions(model)
     # Published files often declare shapes that are wrong. Only the converter minds.
@@ -40,3 +44,15 @@ def upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
     for value, declared in zip(model.graph.output, outputs, strict=True):
         value.CopyFrom(declared)
     return model
+
+
+def _refuse_shrinking_resize(model: onnx.ModelProto) -> None:
+    """At opset 10 a nearest Resize rounds up where it shrinks, and once converted, down."""
+    for node in ir.from_proto(model).graph.all_nodes():
+        if is_stock(node, "Resize") and node.attributes.get_string("mode", "nearest") == "nearest":
+            scales = constant(node.inputs[1])
+            if scales is None or (scales < 1).any():
+                raise ValueError(
+                    f"trtrnn's nodes need opset {_OPSET}, and converting from opset 10 may change "
+                    f"the results of the Resize node {node.name!r}. Export at opset 11 or later."
+                )

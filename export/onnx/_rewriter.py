@@ -10,7 +10,12 @@ from onnx_ir.passes.common import InlinePass
 from trtrnn.export._files import PathLike, existing_file, staging
 from trtrnn.export.onnx._editing import Editor, is_stock
 from trtrnn.export.onnx._fallbacks import attach_to_graph
-from trtrnn.export.onnx._model import check_nodes, external_files, read_graph
+from trtrnn.export.onnx._model import (
+    check_nodes,
+    external_files,
+    read_graph,
+    refuse_overwriting_weights,
+)
 from trtrnn.export.onnx._opset import upgraded
 from trtrnn.export.onnx._replacement import obstacle, replace_node, type_of
 from trtrnn.export.onnx._stock import STOCK
@@ -35,6 +40,7 @@ def rewrite(source: PathLike, target: PathLike) -> RewriteReport:
     file = existing_file(source)
     proto = read_graph(file)
     check_nodes(proto)
+    refuse_overwriting_weights(file, Path(target))
     with staging(target) as staged:
         data_name = _data_name(external_files(proto, file), file, Path(target))
         model, nodes = _opened(proto, file)

@@ -11,7 +11,12 @@ from typing import Any
 
 from trtrnn.export._files import PathLike, existing_file, replacing
 from trtrnn.export.onnx import _rewriter
-from trtrnn.export.onnx._model import check_nodes, input_specs, read_graph
+from trtrnn.export.onnx._model import (
+    check_nodes,
+    input_specs,
+    read_graph,
+    refuse_overwriting_weights,
+)
 from trtrnn.export.tensorrt._backend import errors, is_rtx, require_gpu, tensorrt
 from trtrnn.export.tensorrt._config import Settings
 from trtrnn.export.tensorrt._network import Network, refuse_float64
@@ -153,6 +158,7 @@ def _refuse_overwriting(source: Path, target: Path, cache: Path | None) -> None:
         raise ValueError(f"the engine's path must differ from the model's, got {source} for both")
     if cache and cache.resolve() in (source.resolve(), target.resolve()):
         raise ValueError(f"the timing cache must be a file of its own, got {cache}")
+    refuse_overwriting_weights(source, target, cache)
 
 
 @contextlib.contextmanager

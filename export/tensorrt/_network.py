@@ -123,6 +123,8 @@ def _error_text(error: Any) -> str:
             f"{where} is no operator that TensorRT has, and has no function and no registered "
             "plugin. Give its plugin with --plugin, or in Python with plugins=[...]"
         )
+    if error.desc() == "false":
+        return f"{where} is an operator that TensorRT does not support"
     return f"{where}: {error.desc()}" if error.node_operator() else str(error.desc())
 
 

@@ -77,9 +77,9 @@ def report_frozen(
         where = traced.culprits.get(axis)
         return (
             f"{kind} became fixed at {shapes[i][a]} (axis {a} of {inputs[i].name!r}), because the "
-            f"model uses that size as a Python number{f' at {where}' if where else ''}. A Python "
-            "loop over a cell does that: use a layer that takes the whole sequence, or export one "
-            "step and pass the state along."
+            f"model uses that size as a Python number{f' at {where}' if where else ''}. len(x), "
+            "tolist() and a Python loop over a cell all do that. Use x.size(0), tensors and layers "
+            "that take the whole sequence, or export one step and pass the state along."
         )
 
     for axis in frozen:

@@ -10,14 +10,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from trtrnn.export._examples import other_sizes, varied
+from trtrnn.export._examples import axis_sizes, other_sizes, resized, varied
 from trtrnn.export._runner import Arrays
 from trtrnn.export.onnx._axes import name_axes, shape_of
 from trtrnn.export.onnx._editing import name_ports
 from trtrnn.export.tracing._dynamic import read_overrides, report_frozen
 from trtrnn.export.tracing._example import Example, port_names
 from trtrnn.export.tracing._modules import attach_bodies, registered_nodes
-from trtrnn.export.tracing._probe import Probe, as_array, as_tensors, longer
+from trtrnn.export.tracing._probe import Axis, Probe, as_array, as_tensors, longer
 from trtrnn.export.tracing._stock import stock_layers
 from trtrnn.export.tracing._trace import trace
 from trtrnn.nn._convert import conversions, copy_of
@@ -39,6 +39,7 @@ class Source:
         self._example = Example(self._model, positional, kwargs or {})
         self._tensors = [tensor.detach().cpu() for tensor in self._example.tensors]
         self._probe = Probe(self._model, self._example)
+        self._edges: list[tuple[Axis, int]] = []
 
     @torch.no_grad()
     def graph(
@@ -67,6 +68,7 @@ class Source:
             name_ports(traced.model, *names)
             report_frozen(traced, probe, tensors, overrides)
         name_axes(traced.model, overrides.dynamic)
+        self._edges = traced.edges
         return traced.model
 
     @torch.no_grad()
@@ -93,7 +95,14 @@ class Source:
                 stacklevel=3,
             )
         unchanged = dict(zip(shapes, map(as_array, self._tensors), strict=True))
-        return found or list(first_accepted([unchanged]))
+        sizes = axis_sizes(example, shapes)
+        if not found or 1 in sizes.values():  # which was traced as 2
+            found += first_accepted([unchanged])
+        # A model that takes a size outside the traced range has a branch that the graph lacks.
+        for axis, size in {(list(shapes.values())[i][a], n) for (i, a), n in self._edges}:
+            if isinstance(axis, str):
+                found += first_accepted([resized(example, shapes, sizes | {axis: size})])
+        return found
 
     def _reference(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
         results = self._probe.try_call(tensors)

@@ -20,11 +20,15 @@ from trtrnn.export.tracing._probe import Axis
 
 Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
+_LONGEST_CHECK = 10_000
+
 
 class Traced(NamedTuple):
     model: ir.Model
     culprits: dict[Axis, str]
     """For a free axis that became fixed, the line of code that did it."""
+    edges: list[tuple[Axis, int]]
+    """Sizes just outside the range that tracing assumed of an axis."""
 
 
 def trace(
@@ -68,9 +72,21 @@ def trace(
     }
     # The exporter leaves an axis symbolic even when tracing has fixed its size.
     limits = program.exported_program.range_constraints.items()
+    outside = {str(s): _just_outside(r.lower, r.upper) for s, r in limits if r.lower != r.upper}
+    edges = [
+        ((i, a), edge)
+        for i, value in enumerate(program.model.graph.inputs)
+        for a, size in enumerate(shape_of(value))
+        for edge in outside.get(str(size), ())
+    ]
     substitute(program.model, {str(s): str(r.lower) for s, r in limits if r.lower == r.upper})
     _forget_the_example(program.model)
-    return Traced(program.model, culprits)
+    return Traced(program.model, culprits, edges)
+
+
+def _just_outside(lower: Any, upper: Any) -> list[int]:
+    """Every axis starts from 2 without a reason, and most have no end."""
+    return [int(n) for n in (lower - 1, upper + 1) if 2 <= n <= _LONGEST_CHECK]
 
 
 def _watch(tensors: Sequence[Tensor], lines: dict[str, str]) -> None:
@@ -94,7 +110,8 @@ def _watch(tensors: Sequence[Tensor], lines: dict[str, str]) -> None:
 def _cause(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
-    return str(error).strip().partition("\n")[0]
+    hint = " Keep it a tensor." if ".numpy()" in str(error) else ""
+    return str(error).strip().partition("\n")[0] + hint
 
 
 def _forget_the_example(model: ir.Model) -> None:

@@ -8,6 +8,7 @@ from trtrnn.export._runner import InputSpec, fits, shape_text
 
 # What tells a state's input from its output: h and next_h, h_in and h_out, c0 and cn.
 _AFFIXES = re.compile(r"^(next|new|prev|in|out)_|_(next|new|prev|in|out)$|(?<=^[hc])_?[0n]$")
+_STATE_NAME = re.compile(r"^[hc]x?(_?\d+)*$|state|hidden|cell|memory", re.IGNORECASE)
 
 
 def find_states(inputs: Sequence[InputSpec], outputs: Sequence[InputSpec]) -> dict[str, str]:
@@ -15,16 +16,26 @@ def find_states(inputs: Sequence[InputSpec], outputs: Sequence[InputSpec]) -> di
     timed = any(spec.shape and not _is_timeless(spec) for spec in inputs)
     free = [spec for spec in outputs if _is_timeless(spec)]
     states: dict[str, str] = {}
-    # Without a time axis, only the names tell a state from the data.
-    for by_name in (True, False) if timed else (True,):
-        for spec in inputs:
-            for output in free:
-                related = _AFFIXES.sub("", spec.name) == _AFFIXES.sub("", output.name)
-                alike = (spec.dtype, spec.shape) == (output.dtype, output.shape)
-                if spec.name not in states and alike and (related or not by_name):
-                    states[spec.name] = output.name
-                    free.remove(output)
-                    break
+
+    def alike(spec: InputSpec, others: Sequence[InputSpec]) -> list[InputSpec]:
+        return [other for other in others if (other.dtype, other.shape) == (spec.dtype, spec.shape)]
+
+    for spec in inputs:
+        stem = _AFFIXES.sub("", spec.name)
+        for output in [o for o in alike(spec, free) if _AFFIXES.sub("", o.name) == stem][:1]:
+            states[spec.name] = output.name
+            free.remove(output)
+    # Without a time axis, only such pairs of names tell a state from the data.
+    rest = [s for s in inputs if timed and s.name not in states and _STATE_NAME.search(s.name)]
+    for spec in rest:
+        peers, candidates = alike(spec, rest), alike(spec, free)
+        if len(peers) == len(candidates):
+            states[spec.name] = candidates[peers.index(spec)].name
+        elif candidates:
+            raise ValueError(
+                f"cannot tell how the inputs {[s.name for s in peers]} pair with the outputs "
+                f"{[s.name for s in candidates]}. Give --state INPUT=OUTPUT, or --stateless."
+            )
     return states if len(states) < len(inputs) else {}
 
 

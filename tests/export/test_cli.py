@@ -1,5 +1,6 @@
 """The commands export, rewrite, inspect, verify, run and bench."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import safetensors.torch
 import torch
 
 from tests.support.commands import report, trtrnn
+from tests.support.engine import write_model
 from tests.support.exporting import assert_file_matches, declared_shapes
 from tests.support.stock import StockModel
 from trtrnn.export.cli._checkpoint import load_weights
@@ -227,3 +229,49 @@ def test_every_command_names_a_bad_file(stock, make, message):
         assert_refused(message, *command.split(), "bad.onnx")
     assert Path("stock.onnx").read_bytes() == before
     assert not Path("out.npz").exists()
+
+
+def test_a_named_input_keeps_its_parameter_and_the_module_sees_no_arguments(monkeypatch):
+    Path("two_inputs.py").write_text(
+        "import argparse, torch\n"
+        "argparse.ArgumentParser().parse_args()\n"
+        "class Model(torch.nn.Module):\n"
+        "    def forward(self, src, tgt): return src - tgt\n"
+    )
+    monkeypatch.setattr(sys, "argv", ["trtrnn", "export"])
+    trtrnn("export", "two_inputs:Model", "-i", "tgt=3x2", "-i", "source=3x2", "-o", "m.onnx")
+    np.savez("in.npz", source=np.full((3, 2), 5), tgt=np.ones((3, 2)))
+    trtrnn("run", "m.onnx", "-i", "in.npz", "-o", "out.npz")
+    assert np.unique(*np.load("out.npz").values()) == [4]
+
+
+@pytest.mark.parametrize(
+    "command", [["rewrite"], ["run", "-i", "X=2x1x4"], ["build", "--shape", "time=2"]], ids=str
+)
+def test_no_output_overwrites_the_models_weights(command):
+    StockModel("GRU").save("m.onnx", save_as_external_data=True, location="w", size_threshold=0)
+    before = Path("w").read_bytes()
+    assert_refused("holds the weights of m.onnx", *command, "m.onnx", "-o", "w")
+    assert Path("w").read_bytes() == before
+
+
+def test_an_output_keeps_its_link_and_mode_and_must_be_a_file(stock):
+    Path("private").touch(0o600)
+    Path("link").symlink_to("private")
+    trtrnn("rewrite", "stock.onnx", "-o", "link")
+    assert Path("private").read_bytes() == Path("ours.ONNX").read_bytes()
+    assert (Path("link").is_symlink(), Path("private").stat().st_mode & 0o777) == (True, 0o600)
+    os.mkfifo("pipe")
+    assert_refused("pipe is not a regular file", "rewrite", "stock.onnx", "-o", "pipe")
+
+
+def test_an_empty_input_is_kept_from_a_stock_node():
+    StockModel("GRU").save("m.onnx")
+    assert_refused("input 'X' is empty", "run", "m.onnx", "-i", "X=0x3x4", "-o", "out.npz")
+
+
+def test_invented_lengths_follow_the_time_axis_wherever_it_is():
+    text = "g (float[batch, 5, time] x, int64[batch] lens) => (int64[batch] y) { y = Abs(lens) }"
+    path = write_model(Path("m.onnx"), text)
+    trtrnn("run", path, "-i", "x=2x5x200", "-i", "lens=2", "-o", "out.npz")
+    assert np.load("out.npz")["y"].max() == 200

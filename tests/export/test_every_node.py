@@ -5,6 +5,7 @@ import functools
 import onnx
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import trtrnn
 from tests.simt.emulator import Emulator
@@ -19,6 +20,8 @@ from tests.support.exporting import (
     operators_run,
 )
 from tests.support.plugin import STREAM, through_the_plugin
+from trtrnn.export.tensorrt._backend import errors, tensorrt
+from trtrnn.export.tensorrt._network import Network
 from trtrnn.native import core
 
 OPS = list(dict.fromkeys(case.op for case in ALL_CASES.values()))
@@ -108,6 +111,31 @@ def test_tensorrt_builds_the_fallback_functions(export, op, dtype):
         path, path.with_suffix(".engine"), shapes=ranges(model, path), native=False
     )
     assert (engine.plugin_layers, len(engine.function_layers)) == ((), len(model.cases))
+
+
+@each_op
+def test_tensorrt_finds_one_shape_in_both_branches_of_each_if(export, op):
+    """Whatever the condition, it takes the shape of the first branch for the result."""
+    model, path = export(op, torch.float32)
+    proto, trt = onnx.load(path), tensorrt("rtx")
+    for value, tensor in zip(proto.graph.input, example := model.example(7, 3), strict=True):
+        for dim, size in zip(value.type.tensor_type.shape.dim, tensor.shape, strict=True):
+            dim.dim_value = size
+    network = Network(trt, trt.Builder(errors(trt).logger), proto, path, native=False)
+    for layer in map(network.definition.get_layer, range(network.definition.num_layers)):
+        if layer.type == trt.LayerType.CONDITIONAL_OUTPUT:
+            assert tuple(layer.get_input(0).shape) == tuple(layer.get_input(1).shape), layer.name
+    expected = [tensor.shape for tensor in tree_leaves(model(*example))]
+    assert [spec.shape for spec in network.outputs()] == expected
+
+
+@pytest.mark.parametrize("layer", ["SRU", "QRNN", "LSTM", "GRU", "RNN"])
+def test_tensorrt_builds_stacked_bidirectional_fallbacks(tmp_path, layer):
+    model, path = getattr(trtrnn.nn, layer)(4, 8, 2, bidirectional=True), tmp_path / "model.onnx"
+    trtrnn.export.to_onnx(model, torch.randn(7, 2, 4), path)
+    shapes = {"time": (1, 8, 64), "batch": (1, 2, 4)}
+    engine = trtrnn.export.build_engine(path, tmp_path / "engine", shapes=shapes, native=False)
+    assert len(engine.function_layers) == 2
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)

@@ -225,3 +225,17 @@ def test_finalize_completes_a_file_from_plain_torch_onnx_export(path):
         finalize(path)
         assert [function.name for function in onnx.load(path).functions] == ["LstmRecurrence"]
     assert_file_matches(path, original, [(torch.randn(9, 3, 4),)])
+
+
+@pytest.mark.parametrize(
+    ("forward", "steps"),
+    [
+        (lambda self, x: self.gru(x[-100:] if x.size(0) > 100 else x)[0], 7),
+        (lambda self, x: self.gru(x if x.size(0) == 1 else x - x.mean(0))[0], 1),
+    ],
+    ids=["a long input", "a single frame"],
+)
+def test_a_branch_on_a_size_is_caught(tmp_path, forward, steps):
+    model = module_of(forward, gru=nn.GRU(4, 4))
+    with pytest.raises(trtrnn.export.MismatchError, match="depends on a size"):
+        trtrnn.export.to_onnx(model, torch.randn(steps, 2, 4), tmp_path / "model.onnx")

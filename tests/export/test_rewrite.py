@@ -182,3 +182,17 @@ def test_a_file_from_pytorchs_torchscript_exporter(source):
     )
     target = assert_rewrites(source, [{"x": torch.randn(8, 3, 4).numpy()}])
     assert custom_op_types(target) == ["LstmRecurrence"] * 2
+
+
+def test_a_resize_that_conversion_would_change_is_refused(source):
+    def save(scale):
+        model = StockModel("GRU", opset=10).proto()
+        model.graph.initializer.append(helper.make_tensor("s", 1, [3], [scale, 1, 1]))
+        model.graph.node[0].input[0] = "resized"
+        model.graph.node.insert(0, helper.make_node("Resize", ["X", "s"], ["resized"], "resize"))
+        onnx.save(model, source)
+        return source
+
+    assert_rewrites(save(1.5), [StockModel("GRU").inputs(8, 2)])
+    with pytest.raises(ValueError, match="may change the results of the Resize node 'resize'"):
+        rewrite(save(0.75), source)

@@ -134,6 +134,15 @@ def test_names_pair_the_states_of_a_single_step(tmp_path):
     assert summary["states"] == {"h0": "hn", "c_in": "c_out"}
 
 
+def test_a_state_is_not_guessed_from_its_shape_alone(tmp_path):
+    text = """g (float[time, batch, 2] x, float[batch, 2] NAME)
+        => (float[batch, 2] logits, float[batch, 2] h) { logits = Neg(NAME)  h = Abs(NAME) }"""
+    conditioned = write_model(tmp_path / "a.onnx", text.replace("NAME", "speaker"))
+    assert report("triton", conditioned, "-o", tmp_path)["states"] == {}
+    ambiguous = write_model(tmp_path / "b.onnx", text.replace("NAME", "state"))
+    assert "['logits', 'h']. Give --state" in refusal("triton", ambiguous, "-o", tmp_path)
+
+
 def test_a_model_with_the_batch_first_is_batched(tmp_path):
     text = """g (int64[batch] ids, bool[batch, time] on) => (float16[batch] y, bool[batch, time] no)
         { y = Cast <to = 10> (ids)  no = Not(on) }"""

@@ -94,7 +94,7 @@ def test_an_sdist(fresh):
 
 def test_a_git_url_without_cuda(fresh, monkeypatch):
     monkeypatch.setenv("TRTRNN_NO_CUDA", "1")
-    fresh.install(f"trtrnn{EXTRAS} @ git+{ROOT.as_uri()}", TORCH)
+    fresh.install(f"trtrnn{EXTRAS} @ git+file://localhost{ROOT}", TORCH)
     [library] = fresh.folder.glob("env/lib/*/site-packages/trtrnn/native/libtrtrnn.so")
     assert b".nv_fatbin" not in library.read_bytes()
     fresh.assert_does_the_main_job()
@@ -119,5 +119,7 @@ def test_the_ends_of_the_ranges_in_the_metadata(fresh, wheel, versions):
         "export/test_rewrite",
     ]
     # The newest torch has no TorchScript, which the `sru` package needs too.
-    chosen = ["-m", "not gpu", "-k", "not sru_packages and not torchscript"]
+    # The oldest ONNX has no reference for what ONNX Runtime refuses.
+    skipped = "not sru_packages and not torchscript and not what_onnx_runtime_refuses"
+    chosen = ["-m", "not gpu", "-k", skipped]
     fresh.run("python", "-m", "pytest", *chosen, *(f"tests/{name}.py" for name in tests))

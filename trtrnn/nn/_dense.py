@@ -50,6 +50,10 @@ def run_layers(
 
     if lengths is not None:
         raise ValueError(f"{name}: lengths must be None with a PackedSequence, which has its own")
+    if torch.compiler.is_dynamo_compiling() and traced_lengths(input) is None:
+        # Unpacking breaks the graph anyway, and torch 2.11 raises instead.
+        y, final = torch.compiler.disable(run_layers)(module, op, input, hx, lengths)
+        return y, final
     # In the sorted order throughout, so that the output packs exactly as the input did.
     if (traced := traced_lengths(input)) is None:
         x, sorted_lengths = pad_packed_sequence(PackedSequence(input.data, input.batch_sizes))
