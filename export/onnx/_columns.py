@@ -94,10 +94,12 @@ def _time_major(g: Builder, *sequences: str) -> Values:
     """Also the way back."""
     first = g("Unsqueeze", g.attribute("batch_first"), g.ints(0))
     order = g("Concat", first, g("Sub", g.ints(1), first), g.ints(2), axis=0)
-    # Flattened, the two branches have one shape.
+    # Flattened, the two branches have one shape. The first is made out here, since ONNX Runtime
+    # loses a value that only Shape and a branch read.
+    as_given = [g("Flatten", x, axis=2) for x in sequences]
     flat = g.choose(
         "batch_first",
-        lambda: [g("Flatten", x, axis=2) for x in sequences],
+        lambda: as_given,
         lambda: [g("Flatten", g("Transpose", x, perm=[1, 0, 2]), axis=2) for x in sequences],
     )
     return [
@@ -117,7 +119,6 @@ def _pool(g: Builder, x: str, f: str, c0: str, padded: str) -> Values:
 
 def forget_mult(g: Builder, *, x: str, f: str, h0: str, pad: str) -> Values:
     padded = g.padded(pad)
-    # Cast afterwards: ONNX Runtime loses a cast that only Shape and a branch read.
     wide_x, wide_f = (g("CastLike", sequence, h0) for sequence in _time_major(g, x, f))
     h, state = _pool(g, wide_x, wide_f, h0, padded)
     return g("CastLike", *_time_major(g, g("Where", padded, g.number(0, like=h0), h)), x), state

@@ -69,6 +69,16 @@ def test_onnx_runtime_matches_pytorch(export, op, dtype):
     assert_file_matches(path, model, [model.example(*size) for size in SIZES])
 
 
+@each_op
+def test_onnx_runtime_opens_the_fallbacks_with_fixed_shapes(tmp_path, op):
+    """It then folds more of them away."""
+    model, path = AllOptions(op, torch.float32), tmp_path / "model.onnx"
+    example = model.example(4, 3)
+    fixed = [{}] * len(example)
+    trtrnn.export.to_onnx(Function(model), example, path, dynamic_shapes=fixed, precision="fp16")
+    assert_file_matches(path, model, [example], 3e-2)
+
+
 @pytest.mark.parametrize("layer", ["SRU", "QRNN", "LSTM", "GRU"])
 def test_a_hidden_size_of_one_leaves_every_idle_branch_valid(tmp_path, layer):
     model = getattr(trtrnn.nn, layer)(3, 1)
