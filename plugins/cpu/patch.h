@@ -5,6 +5,7 @@
 
 #include "cells/columns.h"
 #include "cpu/lanes.h"
+#include "cpu/prefetcher.h"
 
 namespace trtrnn::cpu {
 inline namespace TRTRNN_LEVEL {
@@ -54,10 +55,14 @@ public:
         const bool descends = cell.descends(extent.direction);
         for (int64_t i = begin; i < end; ++i) {
             const int64_t t = cell.time(i, extent.direction);
+            // The hardware prefetcher stops at each page's end, which most steps cross.
+            const int64_t next = cell.time(std::min(i + 1, cell.steps - 1), extent.direction);
             const auto blank = [&](auto lanes, Site site, Slot&) {
                 if constexpr (kEmit) cell.blank(lanes, site, t);
             };
             const auto live = [&](auto lanes, Site site, Slot& slot) {
+                cell.fetch(Prefetcher<S>{}, site, next);
+                if constexpr (kEmit) cell.blank(Prefetcher<S>{}, site, next);
                 const auto step = cell.prepare(slot.constants, cell.fetch(lanes, site, t));
                 const auto before = slot.carried, after = step.drive.apply(before);
                 slot.carried = after;

@@ -3,27 +3,11 @@
 
 #include <concepts>
 
+#include "cpu/prefetcher.h"
 #include "cpu/product.h"
 
 namespace trtrnn::cpu {
 inline namespace TRTRNN_LEVEL {
-
-// Lanes that only ask the cache for the pair of vectors that they are told to load or store.
-template <class S>
-struct Prefetcher {
-    using Real = Vec<S>;
-
-    template <class T>
-    TRTRNN_INLINE Real load(const T* from) const {
-        prefetch(from, 2 * Real::kLanes);
-        return 0;
-    }
-
-    template <class T>
-    TRTRNN_INLINE void store(T* to, Real) const {
-        load(to);
-    }
-};
 
 template <class P>
 using TilesOf = Tiles<typename P::Element, P::kSums>;
@@ -63,8 +47,8 @@ struct Chunk {
         const int64_t t = phase.time_of(turn.round, turn.direction);
         for (int r = 0; r < rows; ++r)
             for (int i = 0; i < kUnits; i += 2 * N) {
-                phase.fetch(Prefetcher<S>{}, site(r, tile * kUnits + i), t);
-                phase.blank(Prefetcher<S>{}, site(r, tile * kUnits + i), t);
+                phase.fetch(Prefetcher<S, 2>{}, site(r, tile * kUnits + i), t);
+                phase.blank(Prefetcher<S, 2>{}, site(r, tile * kUnits + i), t);
             }
     }
 

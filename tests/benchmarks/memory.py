@@ -1,6 +1,7 @@
 """Print the peak memory of one training step on the CPU, beside torch.nn's."""
 
 import ctypes
+import gc
 import re
 from pathlib import Path
 
@@ -20,6 +21,7 @@ def megabytes(field):
 def peak(layer, shape=SHAPE):
     x, d_y = torch.randn(shape, requires_grad=True), torch.randn(shape)
     layer(torch.randn(4, 2, SHAPE[2]))[0].sum().backward()
+    gc.collect()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = megabytes("VmRSS")
     layer(x)[0].backward(d_y)

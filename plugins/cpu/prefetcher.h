@@ -1,0 +1,44 @@
+// Lanes that only ask the cache for what they are told to load or store. A cell's `fetch` and
+// `blank` on them request all that one of its steps will touch.
+#pragma once
+
+#include "cpu/memory.h"
+
+namespace trtrnn::cpu {
+inline namespace TRTRNN_LEVEL {
+
+template <class S, int kVectors = 1>
+struct Prefetcher {
+    using Real = Vec<S>;
+    static constexpr int N = kVectors * Real::kLanes;
+
+    template <class T>
+    TRTRNN_INLINE Real load(const T* from) const {
+        prefetch(from, N);
+        return 0;
+    }
+
+    template <class T>
+    TRTRNN_INLINE void store(T* to, Real) const {
+        prefetch(to, N);
+    }
+
+    // Interleaved planes, by their least count: a fixed loop costs less than the line it may miss.
+    template <class T, int M>
+    TRTRNN_INLINE void unzip(const T* from, int, Real (&)[M]) const {
+        prefetch(from, M * N);
+    }
+
+    template <class T>
+    TRTRNN_INLINE Real load_last(const T* from, int) const {
+        return load(from);
+    }
+
+    template <class T, int M>
+    TRTRNN_INLINE void zip(T* to, int, const Real (&)[M]) const {
+        prefetch(to, (M - 1) * N);
+    }
+};
+
+}  // namespace TRTRNN_LEVEL
+}  // namespace trtrnn::cpu
