@@ -28,7 +28,8 @@ TRTRNN_INLINE void multiply_block(const Product<S>& product, int first_column) {
     const S *const weights = product.weights + first_column * inputs * N, *const heard =
                                                                               product.heard;
     // One row has too few sums to hide the latency of adding, so odd inputs get their own. It
-    // also uses each weight only once, and would wait for L2 without the prefetch.
+    // also uses each weight only once, and loads of less than a line would wait for L2 without the
+    // prefetch.
     constexpr int kSets = kRows == 1 ? 2 : 1, kAhead = 512 / sizeof(S);
     Vec<S> sums[kSets][kRows][kColumns] = {};
     const auto add = [&](int64_t j, auto& set) __attribute__((always_inline)) {
@@ -53,7 +54,8 @@ TRTRNN_INLINE void multiply_block(const Product<S>& product, int first_column) {
         for (; j + 2 <= inputs; j += 2) {
             TRTRNN_UNROLL
             for (int c = 0; c < kColumns; ++c)
-                __builtin_prefetch(weights + (c * inputs + j) * N + kAhead);
+                if (kVectorBytes < kLineBytes)
+                    __builtin_prefetch(weights + (c * inputs + j) * N + kAhead);
             add(j, sums[0]);
             add(j + 1, sums[1]);
         }
