@@ -68,8 +68,8 @@ class OnnxRunner(Runner):
         return onnxruntime_module().InferenceSession(path, options, providers=[_CPU_PROVIDER])
 
     def _run(self, inputs: AnyArrays, stream: int | None) -> dict[str, Any]:
-        for name, array in inputs.items():
-            if self._has_stock_nodes and 0 in array.shape:
+        for name, array in inputs.items() if self._has_stock_nodes else ():
+            if 0 in array.shape:
                 raise ValueError(
                     f"input {name!r} is empty, on which ONNX Runtime's own recurrent nodes abort. "
                     "Replace them with: trtrnn rewrite"

@@ -92,15 +92,15 @@ def custom_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
 def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     """Those of subgraphs and functions too."""
     for owner in (model.graph, *model.functions):
-        yield from _walk(owner.node)
+        yield from nested_nodes(owner.node)
 
 
-def _walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     for node in nodes:
         yield node
         for attribute in node.attribute:
             if attribute.HasField("g"):
-                yield from _walk(attribute.g.node)
+                yield from nested_nodes(attribute.g.node)
 
 
 def attributes_of(node: onnx.NodeProto, op: Op) -> Attributes:

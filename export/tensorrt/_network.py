@@ -1,6 +1,6 @@
 """Parsing an ONNX file into a TensorRT network, and finding what its nodes became."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from trtrnn.export._runner import UNNAMED, InputSpec, Shape
-from trtrnn.export.onnx._model import custom_nodes, declared_shapes
+from trtrnn.export.onnx._model import custom_nodes, declared_shapes, nested_nodes
 from trtrnn.export.tensorrt._backend import errors
 from trtrnn.export.tensorrt._registry import Key
 
@@ -26,13 +26,6 @@ def named_shape(dims: Iterable[int], declared: Shape | None) -> Shape:
     sizes = tuple(dims)
     axes = declared if declared and len(declared) == len(sizes) else [UNNAMED] * len(sizes)
     return tuple(axis if size < 0 else size for size, axis in zip(sizes, axes, strict=True))
-
-
-def _nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            yield from _nodes(attribute.g.node if attribute.HasField("g") else ())
 
 
 def _layer_name(node: onnx.NodeProto) -> str:
@@ -76,13 +69,13 @@ class Network:
         functions = {(function.domain, function.name) for function in model.functions}
         self.function_layers = [
             _layer_name(node)
-            for node in _nodes(model.graph.node)
+            for node in nested_nodes(model.graph.node)
             if (node.domain, node.op_type) in functions
             and _layer_name(node) not in self.plugin_layers
         ]
         # The parser renames a function's nodes, so of those any that names a creator may be in use.
-        inner = [node for function in model.functions for node in _nodes(function.node)]
-        outer = [n for n in _nodes(model.graph.node) if _layer_name(n) in self.plugin_layers]
+        inner = [node for function in model.functions for node in nested_nodes(function.node)]
+        outer = [n for n in nested_nodes(model.graph.node) if _layer_name(n) in self.plugin_layers]
         custom = [n for n in (*outer, *inner) if n.domain or not onnx.defs.has(n.op_type)]
         self.creators = sorted(set(map(_creator, custom)))
 
