@@ -7,7 +7,7 @@ C_FAMILY := $(shell find plugins tests samples -type f \
 	\( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \))
 
 .PHONY: demo test test-slow check-wheel check-install fuzz lint format bench
-.PHONY: install gpu-build gpu-check gpu-sanitize clean
+.PHONY: install gpu-build gpu-check gpu-publish gpu-sanitize clean
 
 demo: install
 	$(BIN)/python samples/char_lm.py $(ARGS)
@@ -62,26 +62,37 @@ install: .venv/.installed
 		--editable '.[torch,onnxruntime,tensorrt-rtx]'
 	touch $@
 
-# These download nothing. They use the torch, pytest, scikit-build-core and nvcc that $(PYTHON)
-# has (those of .venv, if it exists), and compile for the GPU at hand alone.
-GPU_PYTHON := PYTHONPATH=$(CURDIR)/build/gpu/site $(PYTHON)
-GPU_TESTS := $(GPU_PYTHON) -m pytest tests/ops tests/nn --ignore tests/ops/test_properties.py -m gpu
+# With a GPU these download nothing. They use the torch, pytest, scikit-build-core and nvcc that
+# $(PYTHON) has (those of .venv, if it exists), and compile for the GPU at hand alone.
+GPU_PYTHON := PYTHONPATH=$(CURDIR)/build/gpu/site:$$PYTHONPATH $(PYTHON)
+SEES_GPU := $(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "PyTorch sees no CUDA device")'
 
 gpu-build:
-	@$(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "PyTorch sees no CUDA device")'
+	@$(SEES_GPU)
 	$(PYTHON) -m pip install --quiet --no-index --no-build-isolation --no-deps --upgrade \
 		--target build/gpu/site --config-settings build-dir=build/gpu/native \
 		--config-settings cmake.define.TRTRNN_CUDA_ARCH=native .
 
-gpu-check: gpu-build
-	$(GPU_TESTS)
-	$(GPU_PYTHON) -m tests.benchmarks --device cuda
+# Without a GPU the same stages run on the emulator.
+gpu-check:
+	@if $(SEES_GPU) 2>/dev/null; then \
+		$(MAKE) gpu-build && $(GPU_PYTHON) -m tests.gpu $(STAGES); \
+	else \
+		$(MAKE) install && $(BIN)/python -m tests.gpu $(STAGES); \
+	fi
 
-# Without the caching allocator every tensor has bounds of its own.
+gpu-publish:
+	$(PYTHON) -m tests.gpu --publish
+
+# Without the caching allocator every tensor has bounds of its own. The tests that are left out
+# have the same kernels at sizes that take the sanitizer minutes.
+TOOLS := memcheck racecheck
+
 gpu-sanitize: gpu-build
-	for tool in memcheck racecheck; do \
+	for tool in $(TOOLS); do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-			--kernel-name kns=trtrnn env $(GPU_TESTS) -k matches_float64 || exit; \
+			--kernel-name kns=trtrnn env $(GPU_PYTHON) -m pytest -q -m gpu tests/ops \
+			--ignore tests/ops/test_properties.py -k 'float64 and not large_sizes' || exit; \
 	done
 
 clean:

@@ -1,4 +1,4 @@
-"""Train a character model on SRU layers, and ship it to ONNX Runtime and TensorRT."""
+"""Train a character model on SRU or LSTM layers, and ship it to ONNX Runtime and TensorRT."""
 
 import argparse
 import codecs
@@ -16,24 +16,25 @@ from tqdm import trange
 import trtrnn
 
 LAYERS, HIDDEN = 2, 256
-WINDOW, BATCH = 64, 32
+WINDOW, BATCH, STEPS = 64, 32, 800
 MIN_CHARACTERS = 20 * WINDOW
 
 
 class CharModel(nn.Module):
-    def __init__(self, alphabet_size: int) -> None:
+    def __init__(self, alphabet_size: int, cell: str = "SRU") -> None:
         super().__init__()
+        self.is_lstm = cell == "LSTM"
         self.embed = nn.Embedding(alphabet_size, 64)
-        self.sru = trtrnn.nn.SRU(64, HIDDEN, LAYERS, dropout=0.1)
+        self.rnn = getattr(trtrnn.nn, cell)(64, HIDDEN, LAYERS, dropout=0.1)
         self.head = nn.Linear(HIDDEN, alphabet_size)
 
     def forward(self, tokens: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        h, state = self.sru(self.embed(tokens), state)
-        return self.head(h), state
+        # An LSTM's h and c travel as one tensor.
+        h, last = self.rnn(self.embed(tokens), state.chunk(2) if self.is_lstm else state)
+        return self.head(h), torch.cat(last) if self.is_lstm else last
 
-
-def blank_state(batch: int) -> Tensor:
-    return torch.zeros(LAYERS, batch, HIDDEN)
+    def blank_state(self, batch: int) -> Tensor:
+        return self.head.weight.new_zeros(LAYERS * (2 if self.is_lstm else 1), batch, HIDDEN)
 
 
 def read_text(path: Path | None) -> str:
@@ -54,8 +55,17 @@ def read_text(path: Path | None) -> str:
     return text
 
 
+def tokenized(text: str) -> tuple[list[str], Tensor, Tensor]:
+    """Return the alphabet, the tokens to train on, and those held out."""
+    alphabet = sorted(set(text))
+    index = {character: i for i, character in enumerate(alphabet)}
+    tokens = torch.tensor([index[character] for character in text])
+    held = min(len(tokens) // 10, 50_000)
+    return alphabet, tokens[:-held], tokens[-held:]
+
+
 def loss_on(model: CharModel, tokens: Tensor) -> Tensor:
-    logits, _ = model(tokens[:-1], blank_state(tokens.shape[1]))
+    logits, _ = model(tokens[:-1], model.blank_state(tokens.shape[1]))
     return nn.functional.cross_entropy(logits.flatten(0, 1), tokens[1:].flatten())
 
 
@@ -81,17 +91,19 @@ def bigram_loss(training: Tensor, held_out: Tensor, alphabet_size: int) -> float
 
 
 def report(name: str, runner: trtrnn.export.Runner, model: CharModel, tokens: Tensor) -> None:
-    inputs = {"tokens": tokens.numpy(), "state": blank_state(1).numpy()}
-    expected = model(tokens, blank_state(1))[0].numpy()
+    inputs = {"tokens": tokens.numpy(), "state": model.blank_state(1).numpy()}
+    expected = model(tokens, model.blank_state(1))[0].numpy()
     difference = np.abs(runner.run(inputs)["logits"] - expected).max()
     seconds = statistics.median(timeit.repeat(lambda: runner.run(inputs), number=1, repeat=50))
     print(f"{name}: {seconds * 1e3:.2f} ms, differs from PyTorch by {difference:.1e}")
 
 
-def generate(runner: trtrnn.export.Runner, prompt: list[int], length: int) -> list[int]:
+def generate(
+    runner: trtrnn.export.Runner, blank: Tensor, prompt: list[int], length: int
+) -> list[int]:
     """After the prompt, each call sees one character: the state carries all the rest."""
     random = np.random.default_rng(0)
-    state, fed, tokens = blank_state(1).numpy(), prompt, list(prompt)
+    state, fed, tokens = blank.numpy(), prompt, list(prompt)
     for _ in range(length):
         outputs = runner.run({"tokens": np.array(fed)[:, None], "state": state})
         state, scores = outputs["next_state"], outputs["logits"][-1, 0] / 0.6
@@ -100,16 +112,20 @@ def generate(runner: trtrnn.export.Runner, prompt: list[int], length: int) -> li
     return tokens
 
 
-@torch.no_grad()
-def ship(model: CharModel, tokens: Tensor, alphabet: list[str], folder: Path) -> None:
-    onnx_path, engine_path = folder / "char_lm.onnx", folder / "char_lm.engine"
+def export(model: CharModel, tokens: Tensor, path: Path) -> None:
     trtrnn.export.to_onnx(
         model,
-        (tokens[:1], blank_state(1)),
-        onnx_path,
+        (tokens, model.blank_state(1)),
+        path,
         input_names=["tokens", "state"],
         output_names=["logits", "next_state"],
     )
+
+
+@torch.no_grad()
+def ship(model: CharModel, tokens: Tensor, alphabet: list[str], folder: Path) -> None:
+    onnx_path, engine_path = folder / "char_lm.onnx", folder / "char_lm.engine"
+    export(model, tokens[:1], onnx_path)
     print(f"\nExported {onnx_path} from one character. Running it on {len(tokens)}:")
     native = trtrnn.export.load(onnx_path)
     report("ONNX Runtime, native kernel", native, model, tokens)
@@ -117,12 +133,13 @@ def ship(model: CharModel, tokens: Tensor, alphabet: list[str], folder: Path) ->
         "ONNX Runtime, stock session", trtrnn.export.load(onnx_path, native=False), model, tokens
     )
 
-    text = "".join(alphabet[i] for i in generate(native, tokens[:20, 0].tolist(), 300))
+    blank = model.blank_state(1)
+    text = "".join(alphabet[i] for i in generate(native, blank, tokens[:20, 0].tolist(), 300))
     print(f"\nGenerated by streaming the state:\n{text}\n")
 
     shapes: dict[str, list[tuple[int, ...]]] = {
         "tokens": [(1, 1), (256, 1), (1024, 32)],
-        "state": [(LAYERS, batch, HIDDEN) for batch in (1, 1, 32)],
+        "state": [(len(blank), batch, HIDDEN) for batch in (1, 1, 32)],
     }
     engine = trtrnn.export.build_engine(onnx_path, engine_path, shapes=shapes)
     print(f"Built {engine_path} with {engine.backend}: {len(engine.plugin_layers)} plugin layers.")
@@ -135,26 +152,21 @@ def ship(model: CharModel, tokens: Tensor, alphabet: list[str], folder: Path) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's own manual)")
-    parser.add_argument("--steps", type=int, default=800, help="training steps (default: 800)")
+    parser.add_argument("--steps", type=int, default=STEPS, help=f"(default: {STEPS})")
+    parser.add_argument("--cell", choices=["SRU", "LSTM"], default="SRU")
     parser.add_argument("--output", type=Path, default=Path("build/char_lm"), help="a folder")
     options = parser.parse_args()
     if options.steps < 10:
         parser.error(f"--steps must be at least 10, got {options.steps}")
 
-    text = read_text(options.text)
-    alphabet = sorted(set(text))
-    index = {character: i for i, character in enumerate(alphabet)}
-    tokens = torch.tensor([index[character] for character in text])
-    held = min(len(tokens) // 10, 50_000)
-    training, held_out = tokens[:-held], tokens[-held:]
-
+    alphabet, training, held_out = tokenized(read_text(options.text))
     torch.manual_seed(0)
-    model = CharModel(len(alphabet))
+    model = CharModel(len(alphabet), options.cell)
     train(model, training, options.steps)
     with torch.no_grad():
         loss = loss_on(model, held_out[:, None]).item()
     baseline = bigram_loss(training, held_out, len(alphabet))
-    print(f"Held-out loss in nats a character: SRU {loss:.3f}, bigram {baseline:.3f}")
+    print(f"Held-out loss in nats a character: {options.cell} {loss:.3f}, bigram {baseline:.3f}")
     ship(model, held_out[:256, None], alphabet, options.output)
 
 

@@ -1,10 +1,18 @@
+import contextlib
 import os
 import zlib
 
 import pytest
 import torch
 
-from tests.support.backends import KERNEL_BUILDS, poison_memory, running_on, runs_here
+from tests.simt.emulator import Emulator
+from tests.support.backends import (
+    KERNEL_BUILDS,
+    poison_memory,
+    pretending_a_gpu,
+    running_on,
+    runs_here,
+)
 
 # ONNX Runtime would queue a report on each session, which the tests of leaks would see.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -12,9 +20,20 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--emulate-gpu", action="store_true", help="run the gpu tests on the emulator")
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+    has_gpu = torch.cuda.is_available() or item.config.option.emulate_gpu
+    if item.get_closest_marker("gpu") and not has_gpu:
+        pytest.skip("no CUDA device: make gpu-check runs it on the emulator")
+    if (
+        item.get_closest_marker("gpu")
+        and item.path.parent.name == "gpu"
+        and item.config.option.markexpr != "gpu"
+    ):
+        pytest.skip("takes minutes on a GPU: make gpu-check")
     if item.get_closest_marker("slow") and item.config.option.markexpr != "slow":
         pytest.skip("needs 14 GB of memory: make test-slow")
     if item.get_closest_marker("install") and item.config.option.markexpr != "install":
@@ -31,10 +50,23 @@ def poisoned_memory(monkeypatch):
     poison_memory(monkeypatch)
 
 
+@pytest.fixture
+def emulated(request):
+    """Whether the emulator stands in for the GPU, so that large sizes must be made small."""
+    return request.config.option.emulate_gpu
+
+
+@pytest.fixture
+def gpu(emulated):
+    """The device for the tensors of a test that is marked gpu."""
+    with pretending_a_gpu() if emulated else contextlib.nullcontext("cuda") as device:
+        yield device
+
+
 @pytest.fixture(params=[*KERNEL_BUILDS, CUDA])
-def backend(request):
+def backend(request, emulated):
     """Each build of the kernels in turn. Its value is the device for the tensors."""
-    name = request.param
+    name = "emulated" if emulated and request.param == "cuda" else request.param
     if not runs_here(name):
         pytest.skip(f"this CPU has no {name}")
     with running_on(name, seed=zlib.crc32(request.node.name.encode()) >> 1):
@@ -42,9 +74,12 @@ def backend(request):
 
 
 @pytest.fixture(params=["cpu", CUDA])
-def device(request):
-    """The real devices, with the library as it is installed."""
-    return request.param
+def device(request, emulated, monkeypatch):
+    """The real devices, with the library as it is installed, and with float32 in place of TF32."""
+    if emulated and request.param == "cuda":
+        Emulator().install(monkeypatch)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield "cpu" if emulated else request.param
 
 
 @pytest.fixture(params=[1, 3, 8], ids="{} threads".format)

@@ -11,7 +11,8 @@
 //   emit(lanes, site, t, constants, step, before, after, sums)    or blank(...) where padded
 //   finish(lanes, site, carried)
 //
-// A cell with kLinear has a drive that composes (`then`, `identity`), so time can be split. One
+// A cell with kLinear has a drive that composes (`then`, `identity`), so time can be split. Its
+// `refine(carried, applied)` gives what to carry on, from the result of plain arithmetic. One
 // with kSums > 0 adds to `sums` in emit; the schedule totals each over time and batch into
 // total(k, column), in a fixed order. One with kPackable interleaves no planes, so a GPU thread
 // can load several units at once. One with kMemoryBound does too little arithmetic to hide its
@@ -58,10 +59,15 @@ inline size_t row_sums_bytes(const Plan& plan, const char* state, int sums) {
 template <class L, class T>
 using LoadedBy = decltype(std::declval<L>().load(std::declval<const T*>()));
 
-struct Site {
-    int64_t row, column;  // column = direction * hidden + unit
+// Offsets from a site are worked out in its Index type. A GPU needs three or four instructions for
+// each operation on 64 bits, so its schedules use 32 wherever the tensors are small enough.
+template <class Index>
+struct SiteOf {
+    Index row, column;  // column = direction * hidden + unit
     int direction;
 };
+
+using Site = SiteOf<int64_t>;
 
 // A tensor whose first two axes are time and batch, in the order that its rule gives. Either
 // broadcasts if its size is 1. The last axis is (width, planes), with the planes fastest.
@@ -77,17 +83,18 @@ struct Sequence {
           row_stride(call.stride(name, "batch")),
           planes(plane_count) {}
 
-    TRTRNN_INLINE T* at(int64_t t, Site site) const {
-        return data + t * time_stride + (site.row * row_stride + site.column * planes);
+    template <class I>
+    TRTRNN_INLINE T* at(int64_t t, SiteOf<I> site) const {
+        return data + (I(t) * I(time_stride) + (site.row * I(row_stride) + site.column * planes));
     }
 
     template <class L>
-    TRTRNN_INLINE LoadedBy<L, T> load_or_zero(L lanes, int64_t t, Site site) const {
+    TRTRNN_INLINE LoadedBy<L, T> load_or_zero(L lanes, int64_t t, auto site) const {
         return data ? lanes.load(at(t, site)) : LoadedBy<L, T>{};
     }
 
     template <class L>
-    TRTRNN_INLINE void store_if_present(L lanes, int64_t t, Site site,
+    TRTRNN_INLINE void store_if_present(L lanes, int64_t t, auto site,
                                         typename L::Real value) const {
         if (data) lanes.store(at(t, site), value);
     }
@@ -102,10 +109,10 @@ struct Rows {
     Rows(const Call& call, const char* name)
         : data(call.data<T>(name)), stride(call.stride(name, "batch")) {}
 
-    TRTRNN_INLINE T* at(Site site) const { return data + site.row * stride + site.column; }
+    TRTRNN_INLINE T* at(auto site) const { return data + site.row * stride + site.column; }
 
     template <class L>
-    TRTRNN_INLINE typename L::Real load_or(L lanes, Site site, int fill) const {
+    TRTRNN_INLINE typename L::Real load_or(L lanes, auto site, int fill) const {
         using R = typename L::Real;
         return data ? R(lanes.load(at(site))) : R(fill);
     }
@@ -137,13 +144,21 @@ struct Columns {
 
     TRTRNN_INLINE bool descends(int direction) const { return first_descends != (direction == 1); }
 
-    TRTRNN_INLINE int64_t time(int64_t step, int direction) const {
-        return descends(direction) ? steps - 1 - step : step;
+    template <class I>
+    TRTRNN_INLINE I time(I step, int direction) const {
+        return descends(direction) ? I(steps) - 1 - step : step;
     }
 
     // Left as the integer that was loaded, so that a GPU does not wait for it here.
-    TRTRNN_INLINE int32_t padded(int64_t t, int64_t row) const {
-        return pad.data ? *pad.at(t, {row, 0, 0}) : 0;
+    template <class I>
+    TRTRNN_INLINE int32_t padded(int64_t t, I row) const {
+        return pad.data ? *pad.at(t, SiteOf<I>{row, 0, 0}) : 0;
+    }
+
+    // Whether this is the common case, for which a GPU schedule has a loop of its own. Nothing is
+    // padded in it: the mask is absent, or is the single zero that an ONNX node has in its place.
+    TRTRNN_INLINE bool is_plain() const {
+        return !pad.data || (pad.time_stride == 0 && pad.row_stride == 0 && *pad.data == 0);
     }
 };
 
@@ -157,6 +172,7 @@ struct Affine {
 
     static TRTRNN_INLINE Affine identity() { return {1, 0}; }
     TRTRNN_INLINE R apply(R carried) const { return gain * carried + offset; }
+    TRTRNN_INLINE R refine(R, R applied) const { return applied; }
     TRTRNN_INLINE Affine then(Affine next) const { return {next.gain * gain, next.apply(offset)}; }
 };
 
@@ -165,6 +181,16 @@ template <class R>
 struct Compensated {
     R value, error;
 };
+
+template <class R>
+TRTRNN_INLINE R value_of(R carried) {
+    return carried;
+}
+
+template <class R>
+TRTRNN_INLINE R value_of(Compensated<R> carried) {
+    return carried.value;
+}
 
 // The drive carried -> (1 - leak) * carried + offset, for a leak that may be tiny. Rounding then
 // swallows a fixed share of each small step, which would add up to 1e-3 at a leak of 1e-4; so the
@@ -175,18 +201,23 @@ struct Leaky {
 
     static TRTRNN_INLINE Leaky identity() { return {0, 0}; }
 
+    // Without compensation, which is accurate enough for a few hundred steps.
+    TRTRNN_INLINE R apply(R value) const { return (1 - leak) * value + offset; }
+
     TRTRNN_INLINE Compensated<R> apply(Compensated<R> carried) const {
-        const R kept = 1 - leak, old = carried.value;
-        const R change = (offset - leak * old) + kept * carried.error;
+        return refine(carried, apply(carried.value));
+    }
+
+    TRTRNN_INLINE Compensated<R> refine(Compensated<R> carried, R applied) const {
+        const R old = carried.value, change = (offset - leak * old) + (1 - leak) * carried.error;
         const R sum = old + change, taken = sum - old;
         const R error = (old - (sum - taken)) + (change - taken);
         // From a leak of 1/2 the plain form loses nothing, and it is exact at 1.
-        return {if_less(leak, R(0.5), sum, kept * old + offset),
-                if_less(leak, R(0.5), error, R(0))};
+        return {if_less(leak, R(0.5), sum, applied), if_less(leak, R(0.5), error, R(0))};
     }
 
     TRTRNN_INLINE Leaky then(Leaky next) const {
-        return {(leak - next.leak * leak) + next.leak, (offset - next.leak * offset) + next.offset};
+        return {(1 - next.leak) * leak + next.leak, next.apply(offset)};
     }
 };
 

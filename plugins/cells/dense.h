@@ -6,12 +6,14 @@
 // message.
 //
 //   constants(lanes, site)      what stays the same through time
-//   fetch(lanes, site, t)       loads alone, so that they can be issued ahead of the product
-//   step(lanes, site, t, constants, fetched, sums, carried, sent)    or blank(...) where padded
+//   fetch(lanes, position)      loads alone, so that they can be issued ahead of the product
+//   step(constants, fetched, sums, carried, sent)    arithmetic alone, which returns a Result
+//   emit(lanes, position, result)   stores alone, so that they can follow the message. Where the
+//                                   row is padded there is no step, and the result is all zeros.
 //
 // T steps take T + 1 rounds of turns. The extra one comes first in a forward pass, to send the
 // initial h, and last in a backward pass, to collect its gradient. The phase with kHoldsH carries
-// h, or its gradient, as its first number. `play` does all that is common to those.
+// h, or its gradient, as its first number. `UnitState` does all that is common to those.
 #pragma once
 
 #include <tuple>
@@ -28,51 +30,79 @@ struct Values {
     TRTRNN_INLINE const R& operator[](int i) const { return values[i]; }
 };
 
-// A (directions, batch, units) tensor, perhaps absent. A batch of 1 broadcasts.
+// Where a unit's values lie at one step. The tensors of a phase all have the same layout, so one
+// position serves them all, and an address then costs a single instruction.
+template <class Index>
+struct Position {
+    Index state;     // in a (directions, batch, hidden) tensor
+    Index sequence;  // of unit 0, in a (time, batch, directions, hidden) tensor
+    Index unit, hidden;
+};
+
+// A (time, batch, directions, kCount, hidden) tensor, perhaps absent.
+template <class T, int kCount>
+struct Gates {
+    T* data;
+
+    Gates(const Call& call, const char* name) : data(call.data<T>(name)) {}
+
+    template <class I>
+    TRTRNN_INLINE T* at(Position<I> position, int gate = 0) const {
+        return data + (position.sequence * kCount + position.unit + gate * position.hidden);
+    }
+
+    template <int N, class L>
+    TRTRNN_INLINE Values<LoadedBy<L, T>, N> load(L lanes, auto position) const {
+        Values<LoadedBy<L, T>, N> loaded;
+        TRTRNN_UNROLL
+        for (int k = 0; k < N; ++k) loaded[k] = lanes.load(at(position, k));
+        return loaded;
+    }
+
+    // Stores nothing if the tensor is absent.
+    template <int N, class L>
+    TRTRNN_INLINE void store(L lanes, auto position, const Values<typename L::Real, N>& values,
+                             int first = 0) const {
+        if (!data) return;
+        TRTRNN_UNROLL
+        for (int k = 0; k < N; ++k) lanes.store(at(position, first + k), values[k]);
+    }
+};
+
+// The same with one value for each unit.
+template <class T>
+struct Units : Gates<T, 1> {
+    using Gates<T, 1>::Gates;
+
+    template <class L>
+    TRTRNN_INLINE LoadedBy<L, T> load_or_zero(L lanes, auto position) const {
+        return this->data ? lanes.load(this->at(position)) : LoadedBy<L, T>{};
+    }
+
+    template <class L>
+    TRTRNN_INLINE void store_if_present(L lanes, auto position, typename L::Real value) const {
+        if (this->data) lanes.store(this->at(position), value);
+    }
+};
+
+// A (directions, batch, hidden) tensor, perhaps absent. A batch of 1 broadcasts.
 template <class S>
-struct States {
-    S* data = nullptr;
+struct InitialState {
+    const S* data = nullptr;
     int64_t row_stride = 0, direction_shift = 0;
 
-    States() = default;
-    States(const Call& call, const char* name)
+    InitialState() = default;
+    InitialState(const Call& call, const char* name)
         : data(call.data<S>(name)),
           row_stride(call.stride(name, "batch")),
           direction_shift(call.stride(name, "directions") - call.shape_of(name).shape[2]) {}
 
-    TRTRNN_INLINE S* at(Site site) const {
-        return data + (site.row * row_stride + site.direction * direction_shift + site.column);
-    }
-};
-
-// A sequence, perhaps absent, whose last axis is (direction, gate, unit).
-template <class T>
-struct Gates : Sequence<T> {
-    int64_t hidden;
-    int count;
-
-    Gates(const Call& call, const char* name, int gates)
-        : Sequence<T>(call, name), hidden(call.attribute("hidden_size")), count(gates) {}
-
-    TRTRNN_INLINE T* at(int64_t t, Site site, int gate) const {
-        return Sequence<T>::at(t, site) + (site.direction * (count - 1) + gate) * hidden;
-    }
-
-    template <int N, class L>
-    TRTRNN_INLINE Values<LoadedBy<L, T>, N> load(L lanes, int64_t t, Site site,
-                                                 int first = 0) const {
-        Values<LoadedBy<L, T>, N> loaded;
-        TRTRNN_UNROLL
-        for (int k = 0; k < N; ++k) loaded[k] = lanes.load(at(t, site, first + k));
-        return loaded;
-    }
-
-    template <int N, class L>
-    TRTRNN_INLINE void store(L lanes, int64_t t, Site site,
-                             const Values<typename L::Real, N>& values, int first = 0) const {
-        if (!this->data) return;
-        TRTRNN_UNROLL
-        for (int k = 0; k < N; ++k) lanes.store(at(t, site, first + k), values[k]);
+    template <class L, class I>
+    TRTRNN_INLINE typename L::Real load_or_zero(L lanes, SiteOf<I> site) const {
+        using R = typename L::Real;
+        const I offset =
+            site.row * I(row_stride) + site.direction * I(direction_shift) + site.column;
+        return data ? R(lanes.load(data + offset)) : R(0);
     }
 };
 
@@ -90,7 +120,7 @@ struct Biases {
           count(gates) {}
 
     template <class L>
-    TRTRNN_INLINE typename L::Real one(L lanes, const S* bias, Site site, int gate) const {
+    TRTRNN_INLINE typename L::Real one(L lanes, const S* bias, auto site, int gate) const {
         using R = typename L::Real;
         return bias ? R(lanes.load(bias + site.column +
                                    (site.direction * (count - 1) + gate) * hidden))
@@ -98,7 +128,7 @@ struct Biases {
     }
 
     template <class L>
-    TRTRNN_INLINE typename L::Real both(L lanes, Site site, int gate) const {
+    TRTRNN_INLINE typename L::Real both(L lanes, auto site, int gate) const {
         return one(lanes, input, site, gate) + one(lanes, recurrent, site, gate);
     }
 };
@@ -144,8 +174,9 @@ struct Phase : Columns {
     static constexpr int kSums = kSumCount, kSent = kSentCount, kCarried = kCarriedCount;
 
     Matrix<T> matrix;
+    InitialState<Scalar> initial[kCarried];
     // Between rounds the carried numbers live in the tensors that return them at the end.
-    States<Scalar> initial[kCarried], current[kCarried];
+    Scalar* current[kCarried];
 
     Phase(const Call& call, Matrix<T> weights, CarriedNames carried)
         : Columns(call, call.op().inputs[0].name,
@@ -153,107 +184,136 @@ struct Phase : Columns {
           matrix(weights) {
         for (int i = 0; i < kCarried; ++i) {
             initial[i] = {call, carried.begin()[i][0]};
-            current[i] = {call, carried.begin()[i][1]};
+            current[i] = call.data<Scalar>(carried.begin()[i][1]);
         }
     }
 
-    TRTRNN_INLINE bool is_extra(int64_t round) const { return round == (kBackward ? steps : 0); }
+    template <class I>
+    TRTRNN_INLINE bool is_extra(I round) const {
+        return round == (kBackward ? I(steps) : 0);
+    }
 
     constexpr bool multiplies(int64_t round) const {
         return kBackward && !kHoldsH ? round < steps : round > 0;
     }
 
-    // The extra round gets its neighbour's time. Needs a sequence of at least one step.
-    TRTRNN_INLINE int64_t time_of(int64_t round, int direction) const {
-        const int64_t step = kBackward ? round - (round >= steps) : round - (round > 0);
-        return time(step, direction);
+    // The extra round's time lies outside the sequence, and nothing is loaded or stored there.
+    template <class I>
+    TRTRNN_INLINE I time_of(I round, int direction) const {
+        return time<I>(kBackward ? round : round - 1, direction);
+    }
+
+    template <class I>
+    TRTRNN_INLINE Position<I> locate(SiteOf<I> site, I t) const {
+        const I first = site.direction * I(hidden), unit = site.column - first;
+        return {(site.direction * I(batch) + site.row) * I(hidden) + unit,
+                (t * I(batch) + site.row) * I(width) + first, unit, I(hidden)};
     }
 
     template <class L>
-    TRTRNN_INLINE Values<typename L::Real, kCarried> recall(L lanes, Site site,
-                                                            int64_t round) const {
-        using R = typename L::Real;
-        Values<R, kCarried> carried;
+    TRTRNN_INLINE Values<typename L::Real, kCarried> initial_state(L lanes, auto site) const {
+        Values<typename L::Real, kCarried> carried;
         TRTRNN_UNROLL
-        for (int i = 0; i < kCarried; ++i) {
-            const Scalar* from = round > 0         ? current[i].at(site)
-                                 : initial[i].data ? initial[i].at(site)
-                                                   : nullptr;
-            carried[i] = from ? R(lanes.load(from)) : R(0);
-        }
+        for (int i = 0; i < kCarried; ++i) carried[i] = initial[i].load_or_zero(lanes, site);
         return carried;
     }
 
     template <class L>
-    TRTRNN_INLINE void keep(L lanes, Site site,
-                            const Values<typename L::Real, kCarried>& carried) const {
+    TRTRNN_INLINE Values<typename L::Real, kCarried> current_state(L lanes, auto position) const {
+        Values<typename L::Real, kCarried> carried;
         TRTRNN_UNROLL
-        for (int i = 0; i < kCarried; ++i) lanes.store(current[i].at(site), carried[i]);
+        for (int i = 0; i < kCarried; ++i) carried[i] = lanes.load(current[i] + position.state);
+        return carried;
     }
 
     template <class L>
-    TRTRNN_INLINE NoConstants<typename L::Real> constants(L, Site) const {
+    TRTRNN_INLINE void keep(L lanes, auto position,
+                            const Values<typename L::Real, kCarried>& carried) const {
+        TRTRNN_UNROLL
+        for (int i = 0; i < kCarried; ++i) lanes.store(current[i] + position.state, carried[i]);
+    }
+
+    template <class L>
+    TRTRNN_INLINE NoConstants<typename L::Real> constants(L, auto) const {
         return {};
     }
 };
 
 // One unit's, or one vector of units', part in the turns of a phase.
 template <class P, class L>
-struct Player {
+struct UnitState {
     using R = typename L::Real;
+    using Result = typename P::template Result<R>;
 
-    decltype(std::declval<P>().constants(L{}, Site{})) constants;
-    Values<R, P::kCarried> carried;
-    decltype(std::declval<P>().fetch(L{}, Site{}, 0)) fetched;
-    int32_t padded;
+    // By default those of a turn with no step, in which the carried numbers stay as they are.
+    struct Inputs {
+        decltype(std::declval<P>().fetch(L{}, Position<int64_t>{})) fetched{};
+        int32_t padded = 1;
+    };
 
-    TRTRNN_INLINE void join(const P& phase, L lanes, Site site, int64_t round) {
+    decltype(std::declval<P>().constants(L{}, Site{})) constants{};
+    Values<R, P::kCarried> carried{};
+    Inputs inputs{};
+    Result result{};
+
+    static TRTRNN_INLINE Inputs fetch(const P& phase, L lanes, auto position, auto t, auto row) {
+        return {phase.fetch(lanes, position), phase.padded(t, row)};
+    }
+
+    // For a schedule that keeps nothing from round to round: loads all that this one needs, and
+    // returns the position for `store`.
+    template <class I>
+    TRTRNN_INLINE Position<I> load(const P& phase, L lanes, SiteOf<I> site, I round) {
+        const I t = phase.time_of(round, site.direction);
+        const Position<I> position = phase.locate(site, t);
         constants = phase.constants(lanes, site);
-        carried = phase.recall(lanes, site, round);
-        fetch(phase, lanes, site, round);
+        carried =
+            round > 0 ? phase.current_state(lanes, position) : phase.initial_state(lanes, site);
+        if (!phase.is_extra(round)) inputs = fetch(phase, lanes, position, t, site.row);
+        return position;
     }
 
-    TRTRNN_INLINE void fetch(const P& phase, L lanes, Site site, int64_t round) {
-        if (phase.is_extra(round)) return;
-        const int64_t t = phase.time_of(round, site.direction);
-        fetched = phase.fetch(lanes, site, t);
-        padded = phase.padded(t, site.row);
-    }
-
-    TRTRNN_INLINE Values<R, P::kSent> play(const P& phase, L lanes, Site site, int64_t round,
-                                           const Values<R, P::kSums>& sums) {
+    // Returns this unit's part of the message.
+    TRTRNN_INLINE Values<R, P::kSent> step(const P& phase, const Values<R, P::kSums>& sums) {
         Values<R, P::kSent> sent{};
         if constexpr (P::kHoldsH && P::kBackward) carried[0] = carried[0] + sums[0];
-        if (!phase.is_extra(round)) {
-            const int64_t t = phase.time_of(round, site.direction);
-            if (padded) {
-                phase.blank(lanes, site, t);
-            } else {
-                phase.step(lanes, site, t, constants, fetched, sums, carried, sent);
-            }
-        }
+        result =
+            inputs.padded ? Result{} : phase.step(constants, inputs.fetched, sums, carried, sent);
         if constexpr (P::kHoldsH && !P::kBackward) sent[0] = carried[0];
         return sent;
     }
+
+    template <class I>
+    TRTRNN_INLINE void store(const P& phase, L lanes, Position<I> position, I round) const {
+        if (!phase.is_extra(round)) phase.emit(lanes, position, result);
+        phase.keep(lanes, position, carried);
+    }
 };
+
+// The h that enters a step of a forward pass, and the one that leaves it.
+template <class R>
+struct Transition {
+    R entering, leaving;
+};
+
+template <class R>
+TRTRNN_INLINE Transition<R> replace(R& h, R next) {
+    const Transition<R> transition{h, next};
+    h = next;
+    return transition;
+}
 
 // The output of a forward pass, and for training the h that enters each step.
 template <class T>
 struct Outputs {
-    Sequence<T> y, entering;
+    Units<T> y, entering;
 
     explicit Outputs(const Call& call) : y(call, "y"), entering(call, "entering_h") {}
 
     template <class L, class R>
-    TRTRNN_INLINE void replace(L lanes, Site site, int64_t t, R& h, R next) const {
-        entering.store_if_present(lanes, t, site, h);
-        lanes.store(y.at(t, site), h = next);
-    }
-
-    template <class L>
-    TRTRNN_INLINE void blank(L lanes, Site site, int64_t t) const {
-        entering.store_if_present(lanes, t, site, 0);
-        lanes.store(y.at(t, site), 0);
+    TRTRNN_INLINE void store(L lanes, auto position, Transition<R> h) const {
+        entering.store_if_present(lanes, position, h.entering);
+        lanes.store(y.at(position), h.leaving);
     }
 };
 

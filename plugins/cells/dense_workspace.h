@@ -19,7 +19,7 @@ struct DenseWorkspace {
     // Up to this many rows in all steps, packing the weights costs the CPU more than it saves.
     static constexpr int64_t kUnpackedRows = 2;
 
-    // Offsets in bytes. A (batch, width) scratch, for one phase to hand to the next, comes first.
+    // Offsets in bytes. A scratch state, for one phase to hand to the next, comes first.
     int64_t matrices, messages, end;
     int64_t message_pitch;  // room for one row's message, in elements
     int64_t packed_bytes;

@@ -8,7 +8,7 @@ namespace trtrnn {
 template <class T>
 struct ElmanForward : Phase<T, false, 1, 1, 1> {
     Activation activation;
-    Sequence<const T> gates;
+    Units<const T> gates;
     Biases<State<T>> biases;
     Outputs<T> outputs;
 
@@ -20,32 +20,35 @@ struct ElmanForward : Phase<T, false, 1, 1, 1> {
           outputs(call) {}
 
     template <class L>
-    TRTRNN_INLINE auto constants(L lanes, Site site) const {
+    TRTRNN_INLINE auto constants(L lanes, auto site) const {
         return biases.both(lanes, site, 0);
     }
 
     template <class L>
-    TRTRNN_INLINE auto fetch(L lanes, Site site, int64_t t) const {
-        return lanes.load(gates.at(t, site));
+    TRTRNN_INLINE auto fetch(L lanes, auto position) const {
+        return lanes.load(gates.at(position));
+    }
+
+    template <class R>
+    using Result = Transition<R>;
+
+    template <class R, class Fetched>
+    TRTRNN_INLINE Result<R> step(R bias, Fetched in, const Values<R, 1>& sums,
+                                 Values<R, 1>& carried, Values<R, 1>&) const {
+        return replace(carried[0], activate(activation, R(in) + bias + sums[0]));
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void step(L lanes, Site site, int64_t t, R bias, LoadedBy<L, T> in,
-                            const Values<R, 1>& sums, Values<R, 1>& carried, Values<R, 1>&) const {
-        outputs.replace(lanes, site, t, carried[0], activate(activation, R(in) + bias + sums[0]));
-    }
-
-    template <class L>
-    TRTRNN_INLINE void blank(L lanes, Site site, int64_t t) const {
-        outputs.blank(lanes, site, t);
+    TRTRNN_INLINE void emit(L lanes, auto position, Result<R> h) const {
+        outputs.store(lanes, position, h);
     }
 };
 
 template <class T>
 struct ElmanBackward : Phase<T, true, 1, 1, 1> {
     Activation activation;
-    Sequence<const T> y, d_y;
-    Sequence<T> d_gates;
+    Units<const T> y, d_y;
+    Units<T> d_gates;
 
     explicit ElmanBackward(const Call& call)
         : ElmanBackward::Phase(call, Matrix<T>::of(call, "weight_hh", 1).transposed(1),
@@ -56,21 +59,24 @@ struct ElmanBackward : Phase<T, true, 1, 1, 1> {
           d_gates(call, "d_gates") {}
 
     template <class L>
-    TRTRNN_INLINE Values<LoadedBy<L, T>, 2> fetch(L lanes, Site site, int64_t t) const {
-        return {lanes.load(y.at(t, site)), d_y.load_or_zero(lanes, t, site)};
+    TRTRNN_INLINE Values<LoadedBy<L, T>, 2> fetch(L lanes, auto position) const {
+        return {lanes.load(y.at(position)), d_y.load_or_zero(lanes, position)};
     }
 
-    template <class L, class R, class Fetched>
-    TRTRNN_INLINE void step(L lanes, Site site, int64_t t, NoConstants<R>, const Fetched& in,
-                            const Values<R, 1>&, Values<R, 1>& carried, Values<R, 1>& sent) const {
+    template <class R>
+    using Result = R;
+
+    template <class R, class Fetched>
+    TRTRNN_INLINE R step(NoConstants<R>, const Fetched& in, const Values<R, 1>&,
+                         Values<R, 1>& carried, Values<R, 1>& sent) const {
         sent[0] = (carried[0] + R(in[1])) * slope(activation, R(in[0]));
-        lanes.store(d_gates.at(t, site), sent[0]);
         carried[0] = 0;
+        return sent[0];
     }
 
-    template <class L>
-    TRTRNN_INLINE void blank(L lanes, Site site, int64_t t) const {
-        lanes.store(d_gates.at(t, site), 0);
+    template <class L, class R>
+    TRTRNN_INLINE void emit(L lanes, auto position, R gradient) const {
+        lanes.store(d_gates.at(position), gradient);
     }
 };
 

@@ -21,8 +21,8 @@ struct ForgetMultGradient {
         return {{f, direct - f * direct}, direct, x - h};
     }
     // `later` is the gradient of h' from the steps after this one.
-    TRTRNN_INLINE R d_x(Compensated<R> later) const { return drive.leak * (later.value + direct); }
-    TRTRNN_INLINE R d_f(Compensated<R> later) const { return gap * (later.value + direct); }
+    TRTRNN_INLINE R d_x(R later) const { return drive.leak * (later + direct); }
+    TRTRNN_INLINE R d_f(R later) const { return gap * (later + direct); }
 };
 
 // What ForgetMult and QRNN share in either direction: a compensated number, from `first` to `last`.
@@ -42,12 +42,12 @@ struct LeakyColumns : Columns {
           entering(call, "entering") {}
 
     template <class L>
-    TRTRNN_INLINE Compensated<typename L::Real> initial(L lanes, Site site) const {
+    TRTRNN_INLINE Compensated<typename L::Real> initial(L lanes, auto site) const {
         return {first.load_or(lanes, site, 0), 0};
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void finish(L lanes, Site site, Compensated<R> carried) const {
+    TRTRNN_INLINE void finish(L lanes, auto site, Compensated<R> carried) const {
         lanes.store(last.at(site), carried.value);
     }
 };
@@ -73,12 +73,12 @@ struct ForgetMultForward : LeakyColumns<T> {
     };
 
     template <class L>
-    TRTRNN_INLINE NoConstants<typename L::Real> constants(L, Site) const {
+    TRTRNN_INLINE NoConstants<typename L::Real> constants(L, auto) const {
         return {};
     }
 
     template <class L>
-    TRTRNN_INLINE Fetched<LoadedBy<L, T>> fetch(L lanes, Site site, int64_t t) const {
+    TRTRNN_INLINE Fetched<LoadedBy<L, T>> fetch(L lanes, auto site, int64_t t) const {
         return {lanes.load(x.at(t, site)), lanes.load(f.at(t, site))};
     }
 
@@ -88,14 +88,14 @@ struct ForgetMultForward : LeakyColumns<T> {
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void emit(L lanes, Site site, int64_t t, NoConstants<R>, const Step<R>&,
-                            Compensated<R> before, Compensated<R> after, Sums<R, 0>&) const {
-        lanes.store(h.at(t, site), after.value);
-        this->entering.store_if_present(lanes, t, site, before.value);
+    TRTRNN_INLINE void emit(L lanes, auto site, int64_t t, NoConstants<R>, const Step<R>&, R before,
+                            R after, Sums<R, 0>&) const {
+        lanes.store(h.at(t, site), after);
+        this->entering.store_if_present(lanes, t, site, before);
     }
 
     template <class L>
-    TRTRNN_INLINE void blank(L lanes, Site site, int64_t t) const {
+    TRTRNN_INLINE void blank(L lanes, auto site, int64_t t) const {
         lanes.store(h.at(t, site), 0);
         this->entering.store_if_present(lanes, t, site, 0);
     }
@@ -123,12 +123,12 @@ struct ForgetMultBackward : LeakyColumns<T> {
     };
 
     template <class L>
-    TRTRNN_INLINE NoConstants<typename L::Real> constants(L, Site) const {
+    TRTRNN_INLINE NoConstants<typename L::Real> constants(L, auto) const {
         return {};
     }
 
     template <class L>
-    TRTRNN_INLINE Fetched<L> fetch(L lanes, Site site, int64_t t) const {
+    TRTRNN_INLINE Fetched<L> fetch(L lanes, auto site, int64_t t) const {
         return {lanes.load(x.at(t, site)), lanes.load(f.at(t, site)),
                 d_h.load_or_zero(lanes, t, site), lanes.load(this->entering.at(t, site))};
     }
@@ -139,15 +139,14 @@ struct ForgetMultBackward : LeakyColumns<T> {
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void emit(L lanes, Site site, int64_t t, NoConstants<R>,
-                            const ForgetMultGradient<R>& step, Compensated<R> later, Compensated<R>,
-                            Sums<R, 0>&) const {
+    TRTRNN_INLINE void emit(L lanes, auto site, int64_t t, NoConstants<R>,
+                            const ForgetMultGradient<R>& step, R later, R, Sums<R, 0>&) const {
         lanes.store(d_x.at(t, site), step.d_x(later));
         lanes.store(d_f.at(t, site), step.d_f(later));
     }
 
     template <class L>
-    TRTRNN_INLINE void blank(L lanes, Site site, int64_t t) const {
+    TRTRNN_INLINE void blank(L lanes, auto site, int64_t t) const {
         lanes.store(d_x.at(t, site), 0);
         lanes.store(d_f.at(t, site), 0);
     }

@@ -5,11 +5,13 @@
 #if defined(__CUDACC__)
 #define TRTRNN_INLINE __device__ __forceinline__
 #define TRTRNN_UNROLL _Pragma("unroll")
+#define TRTRNN_UNROLL_16 _Pragma("unroll 16")
 #define TRTRNN_KEEP_LOOP _Pragma("unroll 1")
 #elif defined(TRTRNN_QUICK_BUILD)  // for tests, where compiling takes longer than running
 #define TRTRNN_INLINE inline
 #define TRTRNN_FLATTEN
 #define TRTRNN_UNROLL
+#define TRTRNN_UNROLL_16
 #define TRTRNN_KEEP_LOOP
 #else
 #define TRTRNN_INLINE inline __attribute__((always_inline))

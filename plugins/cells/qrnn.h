@@ -38,7 +38,7 @@ struct QrnnInputs : LeakyColumns<T> {
 
     // Without an output gate, f is loaded in its place and ignored.
     template <class L, class Element>
-    TRTRNN_INLINE QrnnGates<LoadedBy<L, Element>> load_gates(L lanes, Site site,
+    TRTRNN_INLINE QrnnGates<LoadedBy<L, Element>> load_gates(L lanes, auto site,
                                                              const Element* at) const {
         return {lanes.load(at + shift(site.direction, 0)),
                 lanes.load(at + shift(site.direction, 1)),
@@ -52,13 +52,13 @@ struct QrnnInputs : LeakyColumns<T> {
     };
 
     template <class L>
-    TRTRNN_INLINE QrnnGates<typename L::Real> constants(L lanes, Site site) const {
+    TRTRNN_INLINE QrnnGates<typename L::Real> constants(L lanes, auto site) const {
         const auto [z, f, o] = load_gates(lanes, site, bias + site.column);
         return {z, f, o};
     }
 
     template <class L>
-    TRTRNN_INLINE Fetched<L> fetch(L lanes, Site site, int64_t t) const {
+    TRTRNN_INLINE Fetched<L> fetch(L lanes, auto site, int64_t t) const {
         return {load_gates(lanes, site, gates.at(t, site)),
                 forget_scale.load_or_zero(lanes, t, site)};
     }
@@ -94,14 +94,14 @@ struct QrnnForward : QrnnInputs<T> {
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void emit(L lanes, Site site, int64_t t, const QrnnGates<R>&, const Step<R>& step,
-                            Compensated<R> before, Compensated<R> after, Sums<R, 0>&) const {
-        lanes.store(h.at(t, site), step.o * after.value);
-        this->entering.store_if_present(lanes, t, site, before.value);
+    TRTRNN_INLINE void emit(L lanes, auto site, int64_t t, const QrnnGates<R>&, const Step<R>& step,
+                            R before, R after, Sums<R, 0>&) const {
+        lanes.store(h.at(t, site), step.o * after);
+        this->entering.store_if_present(lanes, t, site, before);
     }
 
     template <class L>
-    TRTRNN_INLINE void blank(L lanes, Site site, int64_t t) const {
+    TRTRNN_INLINE void blank(L lanes, auto site, int64_t t) const {
         lanes.store(h.at(t, site), 0);
         this->entering.store_if_present(lanes, t, site, 0);
     }
@@ -136,7 +136,7 @@ struct QrnnBackward : QrnnInputs<T> {
     };
 
     template <class L>
-    TRTRNN_INLINE Fetched<L> fetch(L lanes, Site site, int64_t t) const {
+    TRTRNN_INLINE Fetched<L> fetch(L lanes, auto site, int64_t t) const {
         return {Inputs::fetch(lanes, site, t), d_h.load_or_zero(lanes, t, site),
                 lanes.load(this->entering.at(t, site))};
     }
@@ -150,8 +150,8 @@ struct QrnnBackward : QrnnInputs<T> {
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void emit(L lanes, Site site, int64_t t, const QrnnGates<R>&, const Step<R>& step,
-                            Compensated<R> later, Compensated<R>, Sums<R, kSums>& sums) const {
+    TRTRNN_INLINE void emit(L lanes, auto site, int64_t t, const QrnnGates<R>&, const Step<R>& step,
+                            R later, R, Sums<R, kSums>& sums) const {
         const R terms[kSums] = {step.d_x(later) * step.z_slope, step.d_f(later) * step.f_slope,
                                 step.d_o};
         store(lanes, site, t, terms);
@@ -159,7 +159,7 @@ struct QrnnBackward : QrnnInputs<T> {
     }
 
     template <class L>
-    TRTRNN_INLINE void blank(L lanes, Site site, int64_t t) const {
+    TRTRNN_INLINE void blank(L lanes, auto site, int64_t t) const {
         store(lanes, site, t, {0, 0, 0});
     }
 
@@ -170,7 +170,7 @@ struct QrnnBackward : QrnnInputs<T> {
 
 private:
     template <class L>
-    TRTRNN_INLINE void store(L lanes, Site site, int64_t t,
+    TRTRNN_INLINE void store(L lanes, auto site, int64_t t,
                              const typename L::Real (&values)[kQrnnGates]) const {
         TRTRNN_UNROLL
         for (int k = 0; k < kQrnnGates; ++k)

@@ -73,15 +73,19 @@ struct SruInputs : Columns {
           scale(skip_form == SruSkip::input ? call.data<Scalar>("scale") : nullptr),
           mask(call, "dropout_mask") {}
 
+    TRTRNN_INLINE bool is_plain() const {
+        return activation == Activation::identity && Columns::is_plain();
+    }
+
     template <class L>
-    TRTRNN_INLINE SruConstants<typename L::Real> constants(L lanes, Site site) const {
+    TRTRNN_INLINE SruConstants<typename L::Real> constants(L lanes, auto site) const {
         const int64_t forget = site.column, reset = width + site.column;
         return {lanes.load(v + forget),   lanes.load(v + reset),        lanes.load(bias + forget),
                 lanes.load(bias + reset), mask.load_or(lanes, site, 1), scale ? *scale : 1};
     }
 
     template <class L>
-    TRTRNN_INLINE auto fetch(L lanes, Site site, int64_t t) const {
+    TRTRNN_INLINE auto fetch(L lanes, auto site, int64_t t) const {
         SruFetched<LoadedBy<L, T>> in{};
         lanes.unzip(u.at(t, site), u.planes, in.u);
         in.skip = lanes.load_last(skip.at(t, site), skip.planes);
@@ -118,12 +122,12 @@ struct SruForward : SruInputs<T, kPerStepV> {
           entering(call, "entering") {}
 
     template <class L>
-    TRTRNN_INLINE auto initial(L lanes, Site site) const {
+    TRTRNN_INLINE auto initial(L lanes, auto site) const {
         return c0.load_or(lanes, site, 0);
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void emit(L lanes, Site site, int64_t t, const SruConstants<R>& k,
+    TRTRNN_INLINE void emit(L lanes, auto site, int64_t t, const SruConstants<R>& k,
                             const SruStep<R>& step, R before, R after, Sums<R, 0>&) const {
         const R squashed = activate(this->activation, after);
         lanes.store(h.at(t, site),
@@ -132,13 +136,13 @@ struct SruForward : SruInputs<T, kPerStepV> {
     }
 
     template <class L>
-    TRTRNN_INLINE void blank(L lanes, Site site, int64_t t) const {
+    TRTRNN_INLINE void blank(L lanes, auto site, int64_t t) const {
         lanes.store(h.at(t, site), 0);
         entering.store_if_present(lanes, t, site, 0);
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void finish(L lanes, Site site, R state) const {
+    TRTRNN_INLINE void finish(L lanes, auto site, R state) const {
         lanes.store(c.at(site), state);
     }
 };
@@ -186,12 +190,12 @@ struct SruBackward : SruInputs<T, kPerStepV> {
     };
 
     template <class L>
-    TRTRNN_INLINE auto initial(L lanes, Site site) const {
+    TRTRNN_INLINE auto initial(L lanes, auto site) const {
         return d_c.load_or(lanes, site, 0);
     }
 
     template <class L>
-    TRTRNN_INLINE Fetched<L> fetch(L lanes, Site site, int64_t t) const {
+    TRTRNN_INLINE Fetched<L> fetch(L lanes, auto site, int64_t t) const {
         return {Inputs::fetch(lanes, site, t), lanes.load(entering.at(t, site)),
                 d_h.load_or_zero(lanes, t, site)};
     }
@@ -217,7 +221,7 @@ struct SruBackward : SruInputs<T, kPerStepV> {
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void emit(L lanes, Site site, int64_t t, const SruConstants<R>&,
+    TRTRNN_INLINE void emit(L lanes, auto site, int64_t t, const SruConstants<R>&,
                             const Step<R>& step, R before, R, Sums<R, kSums>& sums) const {
         const R d_state = before + step.through_h, d_forget = d_state * step.to_forget;
         const R d_vs[2] = {d_forget * step.c, step.d_reset * step.c};
@@ -227,12 +231,12 @@ struct SruBackward : SruInputs<T, kPerStepV> {
     }
 
     template <class L>
-    TRTRNN_INLINE void blank(L lanes, Site site, int64_t t) const {
+    TRTRNN_INLINE void blank(L lanes, auto site, int64_t t) const {
         store(lanes, site, t, {0, 0, 0, 0}, {0, 0});
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void finish(L lanes, Site site, R gradient) const {
+    TRTRNN_INLINE void finish(L lanes, auto site, R gradient) const {
         lanes.store(d_c0.at(site), gradient);
     }
 
@@ -242,7 +246,7 @@ struct SruBackward : SruInputs<T, kPerStepV> {
 
 private:
     template <class L>
-    TRTRNN_INLINE void store(L lanes, Site site, int64_t t, const typename L::Real (&d_us)[4],
+    TRTRNN_INLINE void store(L lanes, auto site, int64_t t, const typename L::Real (&d_us)[4],
                              const typename L::Real (&d_vs)[2]) const {
         lanes.zip(d_u.at(t, site), d_u.planes, d_us);
         d_x.store_if_present(lanes, t, site, d_us[3]);

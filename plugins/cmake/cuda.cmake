@@ -29,8 +29,11 @@ else()
   list(APPEND TRTRNN_CUDA_FLAGS -gencode=arch=compute_75,code=sm_75)
 endif()
 list(APPEND TRTRNN_CUDA_FLAGS --expt-relaxed-constexpr)
-if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+# Drivers before 550 cannot read what --compress-mode writes, and CUDA 12 runs on 525.
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13.0)
   list(APPEND TRTRNN_CUDA_FLAGS --compress-mode=size)
+else()
+  list(APPEND TRTRNN_CUDA_FLAGS -Xfatbin=-compress-all)
 endif()
 
 set_property(TARGET trtrnn PROPERTY

@@ -85,6 +85,23 @@ trtrnn_status trtrnn_prepare(const trtrnn_problem* problem, void* const* data, v
     });
 }
 
+trtrnn_status trtrnn_schedule(const trtrnn_problem* problem, const char** name,
+                              trtrnn_error* error) {
+    return guarded(problem ? &problem->node : nullptr, error, [&] {
+        require(name != nullptr, "name is null");
+        const Call call(*problem, name);
+        table_entry(&call.op()).run(call);
+    });
+}
+
+int32_t trtrnn_cuda_version(void) {
+#ifdef TRTRNN_WITH_CUDA
+    return cuda_version();
+#else
+    return 0;
+#endif
+}
+
 const char* trtrnn_cpu_level(void) {
     try {
         return name_of(cpu_level());

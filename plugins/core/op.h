@@ -15,6 +15,9 @@ void run_on_cpu(const Call& call);
 template <class Kernel>
 void run_on_cuda(const Call& call);
 
+// The CUDART_VERSION that cuda/ was compiled with.
+int cuda_version();
+
 template <class Kernel>
 void launch(const Call& call) {
     if (call.device() == TRTRNN_CUDA) {
@@ -24,6 +27,7 @@ void launch(const Call& call) {
         fail(TRTRNN_FAILED, "this build has no CUDA kernels. Reinstall without TRTRNN_NO_CUDA.");
 #endif
     }
+    if (call.only_asks("cpu")) return;
     switch (cpu_level()) {
 #ifdef TRTRNN_WITH_X86_LEVELS
         case CpuLevel::avx512: return run_on_cpu<Kernel, CpuLevel::avx512>(call);

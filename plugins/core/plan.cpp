@@ -1,6 +1,8 @@
 #include "core/plan.h"
 
 #include <algorithm>
+#include <functional>
+#include <numeric>
 
 #include "core/error.h"
 #include "core/op.h"
@@ -165,6 +167,13 @@ int64_t Plan::size(const trtrnn_axis& axis) const {
     return product;
 }
 
+int64_t Plan::most_elements() const {
+    int64_t most = 0;
+    for (const auto& [dtype, rank, shape] : tensors_)
+        most = std::max(most, std::accumulate(shape, shape + rank, int64_t(1), std::multiplies()));
+    return most;
+}
+
 Call::Call(const trtrnn_problem& problem, void* const* data, void* scratch, size_t scratch_bytes,
            const trtrnn_executor& where)
     : Plan(problem), workspace(scratch), executor(where) {
@@ -179,6 +188,9 @@ Call::Call(const trtrnn_problem& problem, void* const* data, void* prepared)
     : Plan(problem), preparing(prepared) {
     bind(data, op().prepared_inputs);
 }
+
+Call::Call(const trtrnn_problem& problem, const char** schedule)
+    : Plan(problem), schedule_(schedule) {}
 
 void Call::bind(void* const* data, uint32_t ports) {
     require(data != nullptr, "data is null");

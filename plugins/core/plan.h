@@ -20,6 +20,8 @@ public:
     // Along the axis that the port's rule calls `axis`. The stride is 0 where the size is 1.
     int64_t size(const char* port, const char* axis) const;
     int64_t stride(const char* port, const char* axis) const;
+    // The size of the largest tensor.
+    int64_t most_elements() const;
 
 private:
     int find_axis(const char* port, const char* axis) const;
@@ -37,6 +39,15 @@ public:
          const trtrnn_executor& executor);
     // A call that only prepares the constant inputs, into `prepared`.
     Call(const trtrnn_problem& problem, void* const* data, void* prepared);
+    // A call with no data, which only asks for the name of its schedule.
+    Call(const trtrnn_problem& problem, const char** schedule);
+
+    // Every schedule calls this with its name before it starts, and stops if that was all that the
+    // call asked for.
+    bool only_asks(const char* schedule) const {
+        if (schedule_) *schedule_ = schedule;
+        return schedule_ != nullptr;
+    }
 
     // Null if the tensor is absent or empty, or the op has no such port.
     template <class T>
@@ -56,6 +67,7 @@ private:
     void bind(void* const* data, uint32_t ports);
 
     std::array<void*, kMaxPorts> data_{};
+    const char** schedule_ = nullptr;
 };
 
 }  // namespace trtrnn

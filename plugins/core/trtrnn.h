@@ -160,6 +160,16 @@ TRTRNN_API trtrnn_status trtrnn_run(const trtrnn_problem* problem, void* const* 
 TRTRNN_API trtrnn_status trtrnn_prepare(const trtrnn_problem* problem, void* const* data,
                                         void* prepared, size_t* bytes, trtrnn_error* error);
 
+/* Names the schedule that trtrnn_run would take, and runs nothing: "cpu", or on the calling
+ * thread's current GPU "one_block", "polling", "stepwise", "pipeline", "prefetch", "scan" or
+ * "tile", or "none" if there is nothing to do. Later versions may add names. The string lasts as
+ * long as the library. */
+TRTRNN_API trtrnn_status trtrnn_schedule(const trtrnn_problem* problem, const char** name,
+                                         trtrnn_error* error);
+
+/* The CUDA version that the kernels were built with, such as 13000 for 13.0, or 0 without CUDA. */
+TRTRNN_API int32_t trtrnn_cuda_version(void);
+
 /* "avx512", "avx2" or "baseline": the best that this CPU runs, capped by the environment variable
  * TRTRNN_CPU_LEVEL as it stood at first use. NULL if the variable holds anything else. */
 TRTRNN_API const char* trtrnn_cpu_level(void);

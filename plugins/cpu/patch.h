@@ -67,7 +67,8 @@ public:
                 const auto before = slot.carried, after = step.drive.apply(before);
                 slot.carried = after;
                 if constexpr (kEmit)
-                    cell.emit(lanes, site, t, slot.constants, step, before, after, slot.sums);
+                    cell.emit(lanes, site, t, slot.constants, step, value_of(before),
+                              value_of(after), slot.sums);
             };
             for (int64_t r = 0; r < rows; ++r) {
                 const int64_t row = descends ? extent.end_row - 1 - r : extent.first_row + r;

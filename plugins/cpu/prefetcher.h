@@ -1,5 +1,5 @@
 // Lanes that only ask the cache for what they are told to load or store. A cell's `fetch` and
-// `blank` on them request all that one of its steps will touch.
+// `blank`, or a dense cell's `emit`, on them request all that one of its steps will touch.
 #pragma once
 
 #include "cpu/memory.h"

@@ -47,8 +47,9 @@ struct Chunk {
         const int64_t t = phase.time_of(turn.round, turn.direction);
         for (int r = 0; r < rows; ++r)
             for (int i = 0; i < kUnits; i += 2 * N) {
-                phase.fetch(Prefetcher<S, 2>{}, site(r, tile * kUnits + i), t);
-                phase.blank(Prefetcher<S, 2>{}, site(r, tile * kUnits + i), t);
+                const auto position = phase.locate(site(r, tile * kUnits + i), t);
+                phase.fetch(Prefetcher<S, 2>{}, position);
+                phase.emit(Prefetcher<S, 2>{}, position, typename P::template Result<Vec<S>>{});
             }
     }
 
@@ -90,10 +91,10 @@ struct Chunk {
                         own[k] = load(sum);
                     }
                 }
-                Player<P, L> player{};
-                player.join(phase, lanes, at, turn.round);
-                const auto sent = player.play(phase, lanes, at, turn.round, own);
-                phase.keep(lanes, at, player.carried);
+                UnitState<P, L> state;
+                const auto position = state.load(phase, lanes, at, turn.round);
+                const auto sent = state.step(phase, own);
+                state.store(phase, lanes, position, turn.round);
                 for (int k = 0; k < P::kSent; ++k)
                     lanes.store(turn.said + at.row * turn.pitch + k * phase.hidden + unit, sent[k]);
             });

@@ -6,10 +6,12 @@
 
 namespace trtrnn::cuda {
 
-template <class Cell, int N = 1>
+// With kPlain the cell must be in its plain case, and its tensors small enough for 32-bit offsets.
+template <class Cell, int N = 1, bool kPlain = false>
 struct Column {
     using L = Lanes<typename Cell::Scalar, N>;
     using R = typename L::Real;
+    using Index = std::conditional_t<kPlain, uint32_t, int64_t>;
     using Constants = decltype(std::declval<Cell>().constants(L{}, Site{}));
     using Carried = decltype(std::declval<Cell>().initial(L{}, Site{}));
     using Inputs = decltype(std::declval<Cell>().fetch(L{}, Site{}, 0));
@@ -22,26 +24,29 @@ struct Column {
     };
 
     const Cell& cell;
+    const Index steps;
     // Threads past the last column still have barriers to keep. They read column 0 and write
     // nothing.
     const bool exists;
-    const Site site;
+    const SiteOf<Index> site;
     const Constants constants;
     Sums<R, Cell::kSums> sums = {};
 
-    TRTRNN_INLINE Column(const Cell& of, int64_t index)
+    // `offset` counts from the block's first column, and a block has `width` of them.
+    TRTRNN_INLINE Column(const Cell& of, int width, int offset)
         : cell(of),
-          exists(index < of.batch * of.hidden),
-          site(locate(of, exists ? index : 0)),
+          steps(of.steps),
+          exists(Index(blockIdx.x) * width + offset < Index(of.batch * of.hidden)),
+          site(locate(of.hidden, exists ? Index(blockIdx.x) * width + offset : 0)),
           constants(of.constants(L{}, site)) {}
 
     TRTRNN_INLINE Carried initial() const { return cell.initial(L{}, site); }
 
     // Clamping the step keeps the loads free of branches, so that they issue back to back. It
     // needs a sequence of at least one step.
-    TRTRNN_INLINE Fetched fetch(int64_t step) const {
-        const int64_t t = cell.time(step < cell.steps ? step : cell.steps - 1, blockIdx.y);
-        return {cell.fetch(L{}, site, t), cell.padded(t, site.row)};
+    TRTRNN_INLINE Fetched fetch(Index step) const {
+        const Index t = cell.time(step < steps - 1 ? step : steps - 1, blockIdx.y);
+        return {cell.fetch(L{}, site, t), kPlain ? 0 : cell.padded(t, site.row)};
     }
 
     TRTRNN_INLINE Step prepare(const Fetched& fetched) const {
@@ -49,15 +54,14 @@ struct Column {
     }
 
     // Whether the state passes this step unchanged.
-    TRTRNN_INLINE bool holds(int64_t step, int32_t padded) const {
-        return padded || step >= cell.steps;
+    TRTRNN_INLINE bool holds(Index step, int32_t padded) const {
+        return (!kPlain && padded) || step >= steps;
     }
 
-    TRTRNN_INLINE void emit(int64_t step, int32_t padded, const Step& values, Carried before,
-                            Carried after) {
-        if (!exists || step >= cell.steps) return;
-        const int64_t t = cell.time(step, blockIdx.y);
-        if (padded) return cell.blank(L{}, site, t);
+    TRTRNN_INLINE void emit(Index step, int32_t padded, const Step& values, R before, R after) {
+        if (!exists || step >= steps) return;
+        const Index t = cell.time(step, blockIdx.y);
+        if (!kPlain && padded) return cell.blank(L{}, site, t);
         cell.emit(L{}, site, t, constants, values, before, after, sums);
     }
 
@@ -66,9 +70,23 @@ struct Column {
     }
 
 private:
-    static TRTRNN_INLINE Site locate(const Cell& of, int64_t index) {
-        return {index / of.hidden, blockIdx.y * of.hidden + index % of.hidden, int(blockIdx.y)};
+    static TRTRNN_INLINE SiteOf<Index> locate(Index hidden, Index index) {
+        return {index / hidden, blockIdx.y * hidden + index % hidden, int(blockIdx.y)};
     }
 };
+
+// float64 is for checking gradients, and slow on most GPUs whatever the schedule. It gets only the
+// most general code, which shortens the build.
+template <class Cell>
+constexpr bool kTuned = sizeof(typename Cell::Scalar) == 4;
+
+// Calls walk(std::bool_constant<kPlain>), the same way in every thread. The kernel decides, since
+// whether a mask of one element pads anything is known only on the device.
+template <class Cell, class Walk>
+TRTRNN_INLINE void walk_plain_or_general(const Cell& cell, bool fits_32_bits, Walk walk) {
+    if constexpr (kTuned<Cell>)
+        if (fits_32_bits && cell.is_plain()) return walk(std::true_type{});
+    walk(std::false_type{});
+}
 
 }  // namespace trtrnn::cuda

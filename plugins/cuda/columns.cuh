@@ -17,11 +17,6 @@ constexpr int64_t kPipelineFromSteps = 32;
 // threads along time: one figure for loads of one unit, and one for those of a pack.
 constexpr int64_t kWideScanFromUnits = 64, kWideScanFromPacks = 4;
 
-// float64 is for checking gradients, and slow on most GPUs whatever the schedule. It gets only the
-// most general ones, which shortens the build.
-template <class Cell>
-constexpr bool kTuned = sizeof(typename Cell::Scalar) == 4;
-
 template <class Cell>
 Grid column_grid(const Cell& cell, int columns_in_block) {
     return {divide_up(cell.batch * cell.hidden, columns_in_block), cell.directions};
@@ -31,19 +26,23 @@ template <class Cell>
 void run_chain(const Cell& cell, const Call& call) {
     if constexpr (kTuned<Cell>)
         if (cell.steps >= kPipelineFromSteps &&
-            cell.batch * cell.width < kPrefetchFromColumns * multiprocessors())
+            cell.batch * cell.width < kPrefetchFromColumns * multiprocessors()) {
+            if (call.only_asks("pipeline")) return;
             return enqueue(pipeline<Cell, 4>, column_grid(cell, kWarp), kPipelineThreads, call,
                            cell);
+        }
+    if (call.only_asks("prefetch")) return;
     constexpr int kDepth = kTuned<Cell> ? 8 : 2;
     enqueue(prefetch<Cell, kDepth>, column_grid(cell, kPrefetchThreads), kPrefetchThreads, call,
-            cell);
+            cell, call.most_elements() <= kMost32BitElements);
 }
 
 template <int N, int kLanes, int kChunks, class Cell>
 void enqueue_scan(const Cell& cell, const Call& call) {
     constexpr int kSteps = 16 / sizeof(typename Cell::Scalar);
     enqueue(scan<Cell, N, kLanes, kChunks, kSteps>, column_grid(cell, kLanes * N), kLanes * kChunks,
-            call, cell, static_cast<typename Cell::Scalar*>(call.workspace));
+            call, cell, call.most_elements() <= kMost32BitElements,
+            static_cast<typename Cell::Scalar*>(call.workspace));
 }
 
 template <class Cell>
@@ -65,6 +64,7 @@ void choose_scan(const Cell& cell, const Call& call) {
 
 template <class Cell>
 void run_scan(const Cell& cell, const Call& call) {
+    if (call.only_asks("scan")) return;
     choose_scan(cell, call);
     if constexpr (Cell::kSums > 0)
         enqueue(total<Cell>, {divide_up(cell.width, kTotalThreads), Cell::kSums}, kTotalThreads,

@@ -10,25 +10,24 @@ namespace trtrnn::cuda {
 template <class First, class... Rest>
 void run_stepwise(const Phases<First, Rest...>& cell, const Call& call,
                   const DenseWorkspace& layout) {
+    if (call.only_asks("stepwise")) return;
     using T = typename First::Element;
-    using S = typename First::Scalar;
     const First& lead = cell.first;
-    Packed<T> packed[2];
     T* room = DenseWorkspace::at<T>(call.workspace, layout.matrices);
-    cell.each([&](const auto& phase, int index) {
-        packed[index] = enqueue_pack(phase, call, room, true);
-        room += packed[index].offset(phase.directions, 0);
+    std::tuple<Weights<First>, Weights<Rest>...> weights;
+    cell.each([&]<class P>(const P& phase, int) {
+        std::get<Weights<P>>(weights) = weights_for(phase, call, phase.steps, room);
     });
-    S* said = DenseWorkspace::at<S>(call.workspace, layout.messages);
-    S* heard = said + lead.directions * lead.batch * layout.message_pitch;
+    T* message_out = DenseWorkspace::at<T>(call.workspace, layout.messages);
+    T* message_in = message_out + lead.directions * lead.batch * layout.message_pitch;
     for (int64_t round = 0; round <= lead.steps; ++round)
-        cell.each([&]<class P>(const P& phase, int index) {
-            const Grid grid{
-                divide_up(phase.batch, kStepwiseRows<S>) * divide_up(phase.hidden, kWarp),
-                phase.directions};
-            enqueue(stepwise<P>, grid, kStepwiseThreads, call, phase, packed[index], round, heard,
-                    said, layout.message_pitch);
-            std::swap(heard, said);
+        cell.each([&]<class P>(const P& phase, int) {
+            const int64_t tiles = divide_up(phase.batch, StepwiseProduct<P>::kRows) *
+                                  divide_up(phase.hidden, kStepwiseUnits);
+            enqueue(stepwise<P>, {tiles, phase.directions}, kStepwiseThreads, call, phase,
+                    std::get<Weights<P>>(weights), round, message_in, message_out,
+                    int(layout.message_pitch));
+            std::swap(message_in, message_out);
         });
 }
 
@@ -40,19 +39,25 @@ bool try_polling(const P& phase, const Call& call, const DenseWorkspace& layout,
     const int64_t across = padded_units(phase.hidden) / (8 * kGroups);
     const int64_t capacity = cooperative_capacity(kernel, kPollingThreads);
     if (across > capacity) return false;
-    const int together = across * phase.directions <= capacity ? phase.directions : 1;
-    // Blocks that share a multiprocessor gain nothing, and more of them poll.
-    const int64_t down = std::clamp<int64_t>(multiprocessors() / (across * together), 1,
-                                             divide_up(phase.batch, kMmaRows));
+    if (call.only_asks("polling")) return true;
 
-    const Packed<T> packed = enqueue_pack(phase, call, room, false);
-    T* const wire = DenseWorkspace::at<T>(call.workspace, layout.messages);
-    const int64_t bytes =
-        phase.directions * (phase.steps + 1) * phase.batch * packed.inputs * sizeof(T);
-    check(cudaMemsetAsync(wire, kUnwritten & 0xFF, bytes, stream_of(call)));
+    const int together = across * phase.directions <= capacity ? phase.directions : 1;
+    const int64_t blocks = across * together;
+    // A turn is shortest with 8 rows, and a multiprocessor to itself. A batch that is too large for
+    // that goes through in as few turns as possible.
+    const int64_t unshared =
+        std::max<int64_t>(std::min<int64_t>(multiprocessors(), capacity) / blocks, 1);
+    const int rows = phase.batch <= unshared * kMmaRows ? kMmaRows : kPollingRows;
+    const int64_t down = std::min(capacity / blocks, divide_up(phase.batch, rows));
+
+    const Weights<P> weights = weights_for(phase, call, 1, room);
+    T* const exchange = DenseWorkspace::at<T>(call.workspace, layout.messages);
+    const int64_t messages = phase.directions * (phase.steps + 1) * phase.batch;
+    check(cudaMemsetAsync(exchange, kUnwritten & 0xFF,
+                          messages * weights.message_length() * sizeof(T), stream_of(call)));
     for (int first = 0; first < phase.directions; first += together)
         if (!enqueue_cooperative(kernel, {across, down, together}, kPollingThreads, call, phase,
-                                 packed, wire, first))
+                                 weights, exchange, first, uint32_t(rows)))
             return false;
     return true;
 }
@@ -60,13 +65,18 @@ bool try_polling(const P& phase, const Call& call, const DenseWorkspace& layout,
 template <class P>
 bool try_persistent(const P& phase, const Call& call, const DenseWorkspace& layout) {
     using T = typename P::Element;
-    T* const room = DenseWorkspace::at<T>(call.workspace, layout.matrices);
+    T* room = DenseWorkspace::at<T>(call.workspace, layout.matrices);
     const int64_t units = padded_units(phase.hidden), bytes = units * sizeof(T);
-    if (device_attribute(cudaDevAttrComputeCapabilityMajor) < 8) return false;
+    // The kernel's own target decides, since a newer GPU also runs what was compiled for an older.
+    if (compiled_for(one_block<P>) < kMmaFrom<T>) return false;
+    const int64_t exchanged = phase.directions * (phase.steps + 1) * phase.batch * P::kSent * units;
+    if (std::max(call.most_elements(), exchanged) > kMost32BitElements) return false;
+
     if (units <= OneBlock<P>::kMostUnits) {
-        enqueue(one_block<P>, {divide_up(phase.batch, kMmaRows), phase.directions},
-                int(units / OneBlock<P>::kUnitsInWarp * kWarp), call, phase,
-                enqueue_pack(phase, call, room, false));
+        if (!call.only_asks("one_block"))
+            enqueue(one_block<P>, {divide_up(phase.batch, kOneBlockRows), phase.directions},
+                    int(units / OneBlock<P>::kUnitsInWarp * kWarp), call, phase,
+                    weights_for(phase, call, 1, room));
         return true;
     }
     // One slice for each warp covers 512 bytes of units.
@@ -84,7 +94,7 @@ bool try_persistent(const P& phase, const Call& call, const DenseWorkspace& layo
 
 template <class First, class... Rest>
 void run(const Phases<First, Rest...>& cell, const Call& call) {
-    if (cell.first.batch == 0) return;
+    if (cell.first.batch == 0) return void(call.only_asks("none"));
     const DenseWorkspace layout(call);
     if constexpr (sizeof...(Rest) == 0 && sizeof(typename First::Element) <= 4)
         if (try_persistent(cell.first, call, layout)) return;

@@ -1,5 +1,7 @@
-// A dense phase's weights as the GPU schedules read them, and their product on tensor cores.
+// A dense phase's weights as the GPU schedules read them: in place, or from a packed copy.
 #pragma once
+
+#include <utility>
 
 #include "cells/dense.h"
 #include "cells/dense_workspace.h"
@@ -9,121 +11,98 @@
 namespace trtrnn::cuda {
 
 constexpr int kPackThreads = 256;
-constexpr int kMmaRows = 8;  // of the batch
+
+// A lane loads 16 bytes of a row at a time, and the four lanes that share the row load a slice.
+template <class T>
+constexpr int kPerLane = 16 / sizeof(T);
+template <class T>
+constexpr int kPerSlice = 4 * kPerLane<T>;
 
 constexpr int64_t padded_units(int64_t units) { return round_up(units, DenseWorkspace::kGpuUnits); }
 
-// Units and each plane of the inputs are padded with zeros. For each direction and sum, the matrix
-// is (unit, input), or (input, unit) if `units_fastest`.
+// The 16 bytes from element `first` of an aligned row, whose length is a whole number of those.
 template <class T>
-struct Packed {
-    T* data;
-    int64_t units, inputs;
-    int sums;
+TRTRNN_INLINE uint4 load_or_zero(const T* row, int first, int length) {
+    return first < length ? *reinterpret_cast<const uint4*>(row + first) : uint4{};
+}
 
-    constexpr int64_t offset(int direction, int sum) const {
-        return (direction * sums + sum) * units * inputs;
+// For each direction and sum, a row-major matrix of units by inputs.
+template <class P>
+struct Weights {
+    using T = typename P::Element;
+
+    const T* data;
+    int64_t direction_stride, sum_stride;
+    int units, inputs;
+    bool aligned;  // whether every row starts at a multiple of 16 bytes, and not just of 4
+
+    // The length of the message that they multiply, which is padded with zeros.
+    constexpr int message_length() const { return int(padded_units(inputs)); }
+
+    // A unit past the last gets that one's row, so that loads need no test. Its sums go unused.
+    TRTRNN_INLINE const T* row(int direction, int sum, int unit) const {
+        return data + direction * direction_stride + sum * sum_stride +
+               int64_t(unit < units ? unit : units - 1) * inputs;
+    }
+
+    // Calls work(load), where load(row, first) gives a lane's inputs from `first` on, and zeros
+    // past the row's end. So a whole loop shares one test of the alignment.
+    template <class Work>
+    TRTRNN_INLINE void with_loader(Work work) const {
+        if constexpr (!P::kBackward)
+            if (!aligned)
+                return work([&](const T* row, int first) {
+                    const auto word = [&](int i) {
+                        const int input = first + i * kPerLane<T> / 4;
+                        return input < inputs ? reinterpret_cast<const uint32_t*>(row + first)[i]
+                                              : 0;
+                    };
+                    return uint4{word(0), word(1), word(2), word(3)};
+                });
+        work([&](const T* row, int first) { return load_or_zero(row, first, inputs); });
     }
 };
 
+// Pads each plane of the inputs with zeros. The grid is (elements of a matrix, matrices).
 template <class T>
 __global__ void __launch_bounds__(kPackThreads)
-    pack(const Matrix<T> matrix, int64_t units, const Packed<T> to, bool units_fastest) {
+    pack(const Matrix<T> matrix, int64_t units, int sums, T* to) {
+    const int64_t plane_size = padded_units(matrix.senders), inputs = matrix.planes * plane_size;
     const int64_t i = int64_t(blockIdx.x) * kPackThreads + threadIdx.x;
-    if (i >= to.units * to.inputs) return;
-    const int direction = blockIdx.y / to.sums, sum = blockIdx.y % to.sums;
-    const int64_t unit = units_fastest ? i % to.units : i / to.inputs;
-    const int64_t input = units_fastest ? i / to.units : i % to.inputs;
-    const int64_t plane = input / padded_units(matrix.senders),
-                  sender = input % padded_units(matrix.senders);
-    const bool exists = unit < units && sender < matrix.senders;
-    to.data[to.offset(direction, sum) + i] =
-        exists ? *matrix.at(direction, sum, unit, plane * matrix.senders + sender) : T{};
+    if (i >= units * inputs) return;
+    const int64_t plane = i % inputs / plane_size, sender = i % plane_size;
+    const T* const from = matrix.at(blockIdx.y / sums, blockIdx.y % sums, i / inputs,
+                                    plane * matrix.senders + sender);
+    to[blockIdx.y * units * inputs + i] = sender < matrix.senders ? *from : T{};
 }
 
-template <class P, class T = typename P::Element>
-Packed<T> enqueue_pack(const P& phase, const Call& call, T* to, bool units_fastest) {
-    const Packed<T> packed{to, padded_units(phase.hidden),
-                           phase.matrix.planes * padded_units(phase.matrix.senders), P::kSums};
-    const Grid grid{divide_up(packed.units * packed.inputs, kPackThreads),
-                    phase.directions * P::kSums};
-    enqueue(pack<T>, grid, kPackThreads, call, phase.matrix, phase.hidden, packed, units_fastest);
-    return packed;
+// Copies the weights to `room`, and moves that past them.
+template <class P, class T>
+Weights<P> enqueue_pack(const P& phase, const Call& call, T*& room) {
+    const int64_t inputs = phase.matrix.planes * padded_units(phase.matrix.senders);
+    const int64_t size = phase.hidden * inputs, matrices = phase.directions * P::kSums;
+    enqueue(pack<T>, {divide_up(size, kPackThreads), matrices}, kPackThreads, call, phase.matrix,
+            phase.hidden, P::kSums, room);
+    const T* const packed = std::exchange(room, room + matrices * size);
+    return {packed, P::kSums * size, size, int(phase.hidden), int(inputs), true};
 }
 
-// A warp's weights, held in registers for the whole sequence: kGroups groups of 8 units, over
-// kSlices slices of the inputs. A sum ignores the order of its terms, so a lane takes 16 adjacent
-// bytes of both operands, and no shuffling into the instruction's own order is needed.
-template <class T, int kSums, int kGroups, int kSlices>
-struct Fragments {
-    static constexpr int kPerLane = 16 / sizeof(T), kPerSlice = 4 * kPerLane;
-    // A band is one sum of one group. An instruction takes two.
-    static constexpr int kBands = kGroups * kSums;
+// Rows that are not aligned are read 4 bytes at a time. A schedule that reads them this often
+// is better off with an aligned copy.
+constexpr int64_t kPackFromReads = 4;
 
-    uint4 weights[kBands][kSlices] = {};
-
-    // column(slice) is where this lane's inputs start.
-    template <class Column>
-    TRTRNN_INLINE Fragments(const Packed<T>& packed, int direction, int64_t first_unit,
-                            Column column) {
-        TRTRNN_UNROLL
-        for (int i = 0; i < kBands * kSlices; ++i) {
-            const int band = i / kSlices, slice = i % kSlices;
-            const int64_t unit = first_unit + band / kSums * 8 + threadIdx.x % kWarp / 4;
-            if (column(slice) < packed.inputs)
-                weights[band][slice] = *reinterpret_cast<const uint4*>(
-                    packed.data + packed.offset(direction, band % kSums) + unit * packed.inputs +
-                    column(slice));
-        }
-    }
-
-    // `heard(slice)` is this lane's inputs, of row lane / 4. Calls take(group, sum, n, value) with
-    // the results for unit lane / 4 of each group, and row lane % 4 * 2 + n.
-    template <class Heard, class Take>
-    TRTRNN_INLINE void multiply(Heard heard, Take take) const {
-        TRTRNN_UNROLL
-        for (int band = 0; band + 1 < kBands; band += 2) {
-            float sums[2][4] = {};
-            TRTRNN_UNROLL
-            for (int slice = 0; slice < kSlices; ++slice) {
-                const uint4 top = weights[band][slice], bottom = weights[band + 1][slice],
-                            in = heard(slice);
-                accumulate(sums[0], {top.x, bottom.x, top.y, bottom.y}, {in.x, in.y});
-                accumulate(sums[1], {top.z, bottom.z, top.w, bottom.w}, {in.z, in.w});
-            }
-            TRTRNN_UNROLL
-            for (int i = 0; i < 4; ++i) {
-                const int b = band + i / 2;
-                take(b / kSums, b % kSums, i % 2, sums[0][i] + sums[1][i]);
-            }
-        }
-        if constexpr (kBands % 2) multiply_last(heard, take);
-    }
-
-private:
-    // A band without a partner. Zeros in the partner's place would double its registers, so its
-    // second half goes there, and each instruction gives one half that counts.
-    template <class Heard, class Take>
-    TRTRNN_INLINE void multiply_last(Heard heard, Take take) const {
-        float top[4] = {}, bottom[4] = {};
-        TRTRNN_UNROLL
-        for (int slice = 0; slice < kSlices; ++slice) {
-            const uint4 both = weights[kBands - 1][slice], in = heard(slice);
-            accumulate(top, {both.x, both.z, both.y, both.w}, {in.x, in.y});
-            accumulate(bottom, {both.x, both.z, both.y, both.w}, {in.z, in.w});
-        }
-        TRTRNN_UNROLL
-        for (int n = 0; n < 2; ++n) take(kGroups - 1, kSums - 1, n, top[n] + bottom[2 + n]);
-    }
-
-    // float32 takes three TF32 products, which restores its accuracy.
-    static TRTRNN_INLINE void accumulate(float (&sums)[4], uint4 a, uint2 b) {
-        if constexpr (sizeof(T) == 4) {
-            mma<T>(sums, {tf32_rest(a.x), tf32_rest(a.y), tf32_rest(a.z), tf32_rest(a.w)}, b);
-            mma<T>(sums, a, {tf32_rest(b.x), tf32_rest(b.y)});
-        }
-        mma<T>(sums, a, b);
-    }
-};
+// A forward pass reads the caller's weights in place, so a frame costs no copy of them, and no host
+// has one to keep up to date. That leaves out rows of an odd number of 16-bit values. A backward
+// pass needs the weights transposed.
+template <class P, class T>
+Weights<P> weights_for(const P& phase, const Call& call, int64_t reads, T*& room) {
+    const Matrix<T>& matrix = phase.matrix;
+    const uintptr_t starts = uintptr_t(matrix.data) | matrix.senders * sizeof(T);
+    const bool aligned = starts % 16 == 0;
+    if (P::kBackward || starts % 4 != 0 || (!aligned && reads >= kPackFromReads))
+        return enqueue_pack(phase, call, room);
+    return {matrix.data,       matrix.direction_stride, matrix.sum_stride,
+            int(phase.hidden), int(matrix.senders),     aligned};
+}
 
 }  // namespace trtrnn::cuda

@@ -7,6 +7,9 @@
 
 namespace trtrnn::cuda {
 
+// Up to this many elements, an offset fits in 32 bits with room to run a tile past the end.
+constexpr int64_t kMost32BitElements = INT32_MAX;
+
 inline void check(cudaError_t status) {
     if (status == cudaErrorInsufficientDriver)
         fail(TRTRNN_FAILED, "the NVIDIA driver is missing, or too old for CUDA ",
@@ -23,6 +26,14 @@ inline int device_attribute(cudaDeviceAttr attribute) {
 }
 
 inline int multiprocessors() { return device_attribute(cudaDevAttrMultiProcessorCount); }
+
+// The compute capability that the kernel's code was written for, such as 75.
+template <class Kernel>
+int compiled_for(Kernel kernel) {
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, kernel));
+    return attributes.ptxVersion;
+}
 
 inline cudaStream_t stream_of(const Call& call) {
     return static_cast<cudaStream_t>(call.executor.stream);

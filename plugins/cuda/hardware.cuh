@@ -34,12 +34,14 @@ TRTRNN_INLINE void narrow(BFloat16& to, float x) {
     to.bits = __bfloat16_as_ushort(__float2bfloat16(x));
 }
 
-// Compute capability 7.5 lacks the shapes below, so there the kernels that use them are empty.
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
-constexpr bool kHasMma = false;
+#ifdef __CUDA_ARCH__
+constexpr int kTarget = __CUDA_ARCH__ / 10;
 #else
-constexpr bool kHasMma = true;
+constexpr int kTarget = 0;
 #endif
+
+// The compute capability that this code is compiled for, such as 75.
+TRTRNN_INLINE constexpr int target() { return kTarget; }
 
 // sums (16 x 8) += a (16 x k) b (k x 8), by a whole warp; k is 16 for 16-bit types and 8 for TF32.
 // With row = lane / 4 and word = lane % 4, in 32-bit words along k:
@@ -54,7 +56,17 @@ TRTRNN_INLINE void mma(float (&sums)[4], uint4 a, uint2 b) {
         "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"      \
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
-    if constexpr (std::is_same_v<T, Half>) {
+    if constexpr (kTarget < 80) {
+        // Compute capability 7.5 has float16 alone, with k = 8.
+        const auto half = [&](uint32_t top, uint32_t bottom, uint32_t right) {
+            asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+                "{%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+                : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+                : "r"(top), "r"(bottom), "r"(right));
+        };
+        half(a.x, a.y, b.x);
+        half(a.z, a.w, b.y);
+    } else if constexpr (std::is_same_v<T, Half>) {
         TRTRNN_MMA("m16n8k16", "f16");
     } else if constexpr (std::is_same_v<T, BFloat16>) {
         TRTRNN_MMA("m16n8k16", "bf16");

@@ -1,11 +1,15 @@
 // The persistent schedule of small one-phase dense cells. A block holds all the weights in its
-// registers and owns 8 rows of the batch, so messages never leave shared memory, and a thread keeps
+// registers and owns 4 rows of the batch, so messages never leave shared memory, and a thread keeps
 // its units' state from the first round to the last.
 #pragma once
 
-#include "cuda/dense_weights.cuh"
+#include "cuda/fragments.cuh"
 
 namespace trtrnn::cuda {
+
+// Half of what an instruction takes. The steps cost more than the product, so this halves the time
+// of a round, and leaves a thread the registers for the next round's inputs.
+constexpr int kOneBlockRows = kMmaRows / 2;
 
 template <class P>
 struct OneBlock {
@@ -15,69 +19,96 @@ struct OneBlock {
     // Two groups of units fill each instruction whatever the number of sums, and keep the block
     // small enough for its threads to have all the registers that they can use.
     static constexpr int kGroups = 2, kUnitsInWarp = 8 * kGroups;
-    using F = Fragments<T, P::kSums, kGroups, 4 * P::kSent>;
     // Half a row of banks more, so that neighbouring rows' loads do not conflict.
-    static constexpr int kPitch = P::kSent * kMostUnits + F::kPerSlice;
+    static constexpr int kPitch = P::kSent * kMostUnits + kPerSlice<T>;
 
-    alignas(16) T messages[2][kMmaRows][kPitch];
+    alignas(16) T messages[2][kOneBlockRows][kPitch];
 };
 
-// The grid is (groups of 8 rows, directions), and a block has a warp for each kUnitsInWarp.
+// The grid is (groups of rows, directions), and a block has a warp for each kUnitsInWarp.
 template <class P, class T = typename P::Element>
 __global__ void __launch_bounds__(OneBlock<P>::kMostUnits / OneBlock<P>::kUnitsInWarp * kWarp, 1)
-    one_block(const __grid_constant__ P phase, const Packed<T> packed) {
-    if constexpr (kHasMma) {
-        using Block = OneBlock<P>;
-        using L = Lanes<float>;
-        constexpr int kCells = 2 * Block::kGroups;
-        auto& messages = shared_memory<Block>().messages;
-        const int line = threadIdx.x % kWarp / 4, quad = threadIdx.x % 4;
-        const int direction = blockIdx.y, first_unit = threadIdx.x / kWarp * Block::kUnitsInWarp;
-        const auto column = [&](int slice) {
-            return slice * Block::F::kPerSlice + quad * Block::F::kPerLane;
-        };
-        const typename Block::F fragments(packed, direction, first_unit, column);
-        for (int i = threadIdx.x; i < 2 * kMmaRows * Block::kPitch; i += blockDim.x)
-            messages[i / Block::kPitch / kMmaRows][i / Block::kPitch % kMmaRows]
-                    [i % Block::kPitch] = T{};
+    one_block(const __grid_constant__ P phase, const Weights<P> weights) {
+    if (!has_mma<T>()) return;
+    using Block = OneBlock<P>;
+    using F = Fragments<P, Block::kGroups, 4 * P::kSent>;
+    using L = Lanes<float>;
+    using State = UnitState<P, L>;
+    auto& messages = shared_memory<Block>().messages;
+    const int line = threadIdx.x % kWarp / 4, quad = threadIdx.x % 4;
+    const int direction = blockIdx.y, first_unit = threadIdx.x / kWarp * Block::kUnitsInWarp;
+    const uint32_t steps = phase.steps, batch = phase.batch, hidden = phase.hidden;
+    const auto column = [&](int slice) { return slice * kPerSlice<T> + quad * kPerLane<T>; };
+    F fragments;
+    fragments.load(weights, direction, first_unit, column);
+    for (int i = threadIdx.x; i < 2 * kOneBlockRows * Block::kPitch; i += blockDim.x)
+        messages[i / Block::kPitch / kOneBlockRows][i / Block::kPitch % kOneBlockRows]
+                [i % Block::kPitch] = T{};
 
-        // Calls visit(cell, site, row in the block, unit) for those of this thread's cells that
-        // exist.
-        const auto each_cell = [&](auto visit) {
+    // A thread has one unit of each group, in one row. Past the last row or unit it works on that
+    // one, which keeps its loads and steps free of branches, and stores nothing.
+    constexpr int kCells = Block::kGroups;
+    const uint32_t row = blockIdx.x * kOneBlockRows + quad;
+    const auto unit = [&](int cell) { return uint32_t(first_unit + cell * 8 + line); };
+    const auto exists = [&](int cell) { return row < batch && unit(cell) < hidden; };
+    const auto site = [&](int cell) {
+        return SiteOf<uint32_t>{min(row, batch - 1),
+                                direction * hidden + min(unit(cell), hidden - 1), direction};
+    };
+    State states[kCells];
+    TRTRNN_UNROLL
+    for (int i = 0; i < kCells; ++i) states[i].load(phase, L{}, site(i), 0u);
+
+    const uint32_t t_step = phase.descends(direction) ? -1 : 1;
+    uint32_t t = phase.time_of(0u, direction);
+    const auto advance = [&]<bool kMultiplies>(uint32_t round, std::bool_constant<kMultiplies>) {
+        // The next round's inputs have all of this round to arrive.
+        typename State::Inputs next[kCells];
+        if (round < steps && !phase.is_extra(round + 1)) {
             TRTRNN_UNROLL
-            for (int i = 0; i < kCells; ++i) {
-                const int row = quad * 2 + i % 2, unit = first_unit + i / 2 * 8 + line;
-                const Site site{int64_t(blockIdx.x) * kMmaRows + row,
-                                direction * phase.hidden + unit, direction};
-                if (site.row < phase.batch && unit < phase.hidden) visit(i, site, row, unit);
-            }
-        };
-        Player<P, L> players[kCells] = {};
-        each_cell([&](int i, Site site, int, int) { players[i].join(phase, L{}, site, 0); });
-
-        for (int64_t round = 0; round <= phase.steps; ++round) {
-            const int side = round & 1;
-            __syncthreads();
-            Values<L::Real, P::kSums> sums[kCells] = {};
-            if (round > 0)
-                fragments.multiply(
-                    [&](int s) {
-                        return *reinterpret_cast<const uint4*>(
-                            &messages[1 - side][line][column(s)]);
-                    },
-                    [&](int group, int sum, int n, float value) {
-                        sums[group * 2 + n][sum] = value;
-                    });
-            each_cell([&](int i, Site site, int row, int unit) {
-                const auto sent = players[i].play(phase, L{}, site, round, sums[i]);
-                if (round < phase.steps) players[i].fetch(phase, L{}, site, round + 1);
-                TRTRNN_UNROLL
-                for (int k = 0; k < P::kSent; ++k)
-                    L{}.store(&messages[side][row][k * packed.units + unit], sent[k]);
-            });
+            for (int i = 0; i < kCells; ++i)
+                next[i] = State::fetch(phase, L{}, phase.locate(site(i), t + t_step), t + t_step,
+                                       site(i).row);
         }
-        each_cell([&](int i, Site site, int, int) { phase.keep(L{}, site, players[i].carried); });
-    }
+        __syncthreads();
+
+        const int side = round & 1;
+        Values<L::Real, P::kSums> sums[kCells] = {};
+        if constexpr (kMultiplies) {
+            // Each row enters the product twice, so that a lane's two results are of the same row.
+            typename F::Accumulators product;
+            fragments.multiply(
+                [&](int slice) {
+                    return *reinterpret_cast<const uint4*>(
+                        &messages[1 - side][line / 2][column(slice)]);
+                },
+                product);
+            product.read([&](int group, int sum, int, float value) { sums[group][sum] = value; });
+        }
+        TRTRNN_UNROLL
+        for (int i = 0; i < kCells; ++i) {
+            const auto sent = states[i].step(phase, sums[i]);
+            TRTRNN_UNROLL
+            for (int k = 0; k < P::kSent; ++k)
+                if (exists(i))
+                    L{}.store(&messages[side][quad][k * padded_units(hidden) + unit(i)], sent[k]);
+        }
+        TRTRNN_UNROLL
+        for (int i = 0; i < kCells; ++i) {
+            if (exists(i) && !phase.is_extra(round))
+                phase.emit(L{}, phase.locate(site(i), t), states[i].result);
+            states[i].inputs = next[i];
+        }
+        t += t_step;
+    };
+    // The hardware counts loads in flight together. Were the weights and the state first used
+    // inside the loop, each round would wait there for the next one's inputs too.
+    advance(0, std::false_type{});
+    TRTRNN_KEEP_LOOP
+    for (uint32_t round = 1; round <= steps; ++round) advance(round, std::true_type{});
+    TRTRNN_UNROLL
+    for (int i = 0; i < kCells; ++i)
+        if (exists(i)) phase.keep(L{}, phase.locate(site(i), 0u), states[i].carried);
 }
 
 }  // namespace trtrnn::cuda

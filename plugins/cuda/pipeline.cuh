@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kPipelineThreads) pipeline(const Cell cell) {
     const int lane = threadIdx.x % kWarp, mine = (int(threadIdx.x) / kWarp - 1) * kSteps;
     const bool helper = threadIdx.x >= kWarp;
     const int64_t tiles = (cell.steps + kTile - 1) / kTile;
-    Column<Cell> column(cell, int64_t(blockIdx.x) * kWarp + lane);
+    Column<Cell> column(cell, kWarp, lane);
     auto carried = column.initial();
 
     // A step is fetched twice, and each time the compiler drops the loads that go unused.

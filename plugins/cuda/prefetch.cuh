@@ -8,30 +8,30 @@ namespace trtrnn::cuda {
 
 constexpr int kPrefetchThreads = 64;
 
-template <class Cell, int kDepth>
-__global__ void __launch_bounds__(kPrefetchThreads) prefetch(const Cell cell) {
-    Column<Cell> column(cell, int64_t(blockIdx.x) * kPrefetchThreads + threadIdx.x);
+template <int kDepth, class C>
+TRTRNN_INLINE void walk_prefetching(C column) {
+    using Index = typename C::Index;
     if (!column.exists) return;
     auto carried = column.initial();
 
-    using Stage = typename Column<Cell>::Fetched[kDepth];
-    const auto fetch = [&](Stage& stage, int64_t first) {
+    using Stage = typename C::Fetched[kDepth];
+    const auto fetch = [&](Stage& stage, Index first) {
         TRTRNN_UNROLL
         for (int s = 0; s < kDepth; ++s) stage[s] = column.fetch(first + s);
     };
-    const auto advance = [&](const Stage& stage, int64_t first) {
+    const auto advance = [&](const Stage& stage, Index first) {
         TRTRNN_UNROLL
         for (int s = 0; s < kDepth; ++s) {
             const auto step = column.prepare(stage[s]);
             const auto after = step.drive.apply(carried);
-            column.emit(first + s, stage[s].padded, step, carried, after);
+            column.emit(first + s, stage[s].padded, step, value_of(carried), value_of(after));
             carried = column.holds(first + s, stage[s].padded) ? carried : after;
         }
     };
-    if (cell.steps > 0) {
+    if (column.steps > 0) {
         Stage even, odd;
         fetch(even, 0);
-        for (int64_t first = 0; first < cell.steps; first += 2 * kDepth) {
+        for (Index first = 0; first < column.steps; first += 2 * kDepth) {
             fetch(odd, first + kDepth);
             advance(even, first);
             fetch(even, first + 2 * kDepth);
@@ -39,6 +39,13 @@ __global__ void __launch_bounds__(kPrefetchThreads) prefetch(const Cell cell) {
         }
     }
     column.finish(carried);
+}
+
+template <class Cell, int kDepth>
+__global__ void __launch_bounds__(kPrefetchThreads) prefetch(const Cell cell, bool fits_32_bits) {
+    walk_plain_or_general(cell, fits_32_bits, [&]<bool kPlain>(std::bool_constant<kPlain>) {
+        walk_prefetching<kDepth>(Column<Cell, 1, kPlain>(cell, kPrefetchThreads, threadIdx.x));
+    });
 }
 
 }  // namespace trtrnn::cuda

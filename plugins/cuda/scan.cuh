@@ -1,31 +1,33 @@
 // For linear cells: a one-pass scan. A block owns kLanes packs of N columns and walks time in
-// tiles of kChunks * kSteps. Each thread keeps its steps in registers, folds their drives into
-// one, and replays them once it knows the value that enters its chunk.
+// tiles of kChunks * kSteps. Each thread keeps its steps in registers, and folds their drives into
+// one. A thread for each column then passes its value down the chunks, and all replay their steps.
+// Only what goes from tile to tile is compensated, since only there can rounding errors pile up.
 #pragma once
 
 #include "cuda/column.cuh"
 
 namespace trtrnn::cuda {
 
-template <class Cell, int N, int kLanes, int kChunks>
+template <class Cell, int kWidth, int kChunks>
 struct ScanShared {
-    typename Column<Cell, N>::Drive folded[kChunks][kLanes];
-    typename Column<Cell, N>::Carried passed[kChunks][kLanes];
+    alignas(16) typename Column<Cell>::Drive folded[kChunks][kWidth];
+    alignas(16) typename Cell::Scalar entering[kChunks][kWidth];
 };
 
-// `row_sums` is (batch, Cell::kSums, width). Left to choose how many blocks share a multiprocessor,
-// which a bound of 0 lets it, ptxas spills SRU's registers to fit one more.
-template <class Cell, int N, int kLanes, int kChunks, int kSteps>
-__global__ void __launch_bounds__(kLanes* kChunks, Cell::kPackable ? 0 : 1)
-    scan(const Cell cell, typename Cell::Scalar* row_sums) {
-    using C = Column<Cell, N>;
-    auto& [folded, passed] = shared_memory<ScanShared<Cell, N, kLanes, kChunks>>();
-    const int lane = threadIdx.x % kLanes, chunk = threadIdx.x / kLanes;
-    C column(cell, (int64_t(blockIdx.x) * kLanes + lane) * N);
-    auto carried = column.initial();
+template <int N, int kLanes, int kChunks, int kSteps, bool kPlain, class Cell>
+TRTRNN_INLINE void walk_scanning(const Cell& cell, typename Cell::Scalar* row_sums) {
+    using C = Column<Cell, N, kPlain>;
+    using Single = Column<Cell, 1, kPlain>;
+    constexpr int kWidth = kLanes * N;
+    auto& [folded, entering] = shared_memory<ScanShared<Cell, kWidth, kChunks>>();
+    const int own = threadIdx.x % kLanes * N, chunk = threadIdx.x / kLanes;
+    C column(cell, kWidth, own);
+    const bool passes = threadIdx.x < kWidth;
+    const Single single(cell, kWidth, threadIdx.x % kWidth);
+    auto carried = single.initial();
 
-    for (int64_t tile = 0; tile < cell.steps; tile += kChunks * kSteps) {
-        const int64_t first = tile + chunk * kSteps;
+    for (typename C::Index tile = 0; tile < column.steps; tile += kChunks * kSteps) {
+        const auto first = tile + chunk * kSteps;
         typename C::Fetched fetched[kSteps];
         typename C::Step steps[kSteps];
         auto whole = C::Drive::identity();
@@ -37,21 +39,26 @@ __global__ void __launch_bounds__(kLanes* kChunks, Cell::kPackable ? 0 : 1)
             if (column.holds(first + s, fetched[s].padded)) steps[s].drive = C::Drive::identity();
             whole = s == 0 ? steps[s].drive : whole.then(steps[s].drive);
         }
-        folded[chunk][lane] = whole;
+        const auto [factor, offset] = whole;
+        TRTRNN_UNROLL
+        for (int i = 0; i < N; ++i) folded[chunk][own + i] = {factor[i], offset[i]};
         __syncthreads();
-        if (chunk == 0) {
-            // Unrolled 8 at a time: enough to load ahead, and far quicker to compile than all.
-            TRTRNN_KEEP_LOOP
-            for (int group = 0; group < kChunks; group += 8) {
-                TRTRNN_UNROLL
-                for (int c = group; c < group + (kChunks < 8 ? kChunks : 8); ++c) {
-                    passed[c][lane] = carried;
-                    carried = folded[c][lane].apply(carried);
-                }
+
+        auto value = value_of(carried);
+        auto across = Single::Drive::identity();
+        if (passes) {
+            TRTRNN_UNROLL_16
+            for (int c = 0; c < kChunks; ++c) {
+                const auto drive = folded[c][threadIdx.x];
+                entering[c][threadIdx.x] = value[0];
+                value = drive.apply(value);
+                across = across.then(drive);
             }
         }
         __syncthreads();
-        auto before = passed[chunk][lane];
+        carried = across.refine(carried, value);
+
+        typename C::R before = typename C::L{}.load(&entering[chunk][own]);
         TRTRNN_UNROLL
         for (int s = 0; s < kSteps; ++s) {
             const auto after = steps[s].drive.apply(before);
@@ -59,23 +66,33 @@ __global__ void __launch_bounds__(kLanes* kChunks, Cell::kPackable ? 0 : 1)
             before = after;
         }
     }
-    if (chunk == 0) column.finish(carried);
+    if (passes) single.finish(carried);
 
     if constexpr (Cell::kSums > 0) {
         TRTRNN_UNROLL
         for (int k = 0; k < Cell::kSums; ++k) {
-            folded[chunk][lane].offset = column.sums.values[k];  // free by now, and of this type
+            typename C::L{}.store(&entering[chunk][own], column.sums.values[k]);  // free by now
             __syncthreads();
-            if (chunk == 0 && column.exists) {
-                typename C::R sum = 0;
+            if (passes && single.exists) {
+                typename Cell::Scalar sum = 0;
                 TRTRNN_KEEP_LOOP
-                for (int c = 0; c < kChunks; ++c) sum = sum + folded[c][lane].offset;
-                const int64_t row = column.site.row, at = column.site.column;
-                typename C::L{}.store(row_sums + (row * Cell::kSums + k) * cell.width + at, sum);
+                for (int c = 0; c < kChunks; ++c) sum += entering[c][threadIdx.x];
+                const int64_t row = single.site.row;
+                row_sums[(row * Cell::kSums + k) * cell.width + single.site.column] = sum;
             }
             __syncthreads();
         }
     }
+}
+
+// `row_sums` is (batch, Cell::kSums, width). Left to choose how many blocks share a multiprocessor,
+// which a bound of 0 lets it, ptxas spills SRU's and QRNN's registers to fit one more.
+template <class Cell, int N, int kLanes, int kChunks, int kSteps>
+__global__ void __launch_bounds__(kLanes* kChunks, Cell::kMemoryBound ? 0 : 1)
+    scan(const Cell cell, bool fits_32_bits, typename Cell::Scalar* row_sums) {
+    walk_plain_or_general(cell, fits_32_bits, [&]<bool kPlain>(std::bool_constant<kPlain>) {
+        walk_scanning<N, kLanes, kChunks, kSteps, kPlain>(cell, row_sums);
+    });
 }
 
 constexpr int kTotalThreads = 128;

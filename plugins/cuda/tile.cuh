@@ -48,6 +48,7 @@ __global__ void __launch_bounds__(kTileThreads, 3)
 
 template <class T>
 void run(const TileForward<T>& tile, const Call& call) {
+    if (call.only_asks("tile")) return;
     constexpr int N = 16 / sizeof(T);
     const bool packed = tile.run % N == 0 && call.is_aligned_to(16);
     const Grid grid{divide_up(tile.rows * tile.copies * tile.run, kTileThreads * (packed ? N : 1))};
@@ -56,6 +57,7 @@ void run(const TileForward<T>& tile, const Call& call) {
 
 template <class T>
 void run(const TileBackward<T>& backward, const Call& call) {
+    if (call.only_asks("tile")) return;
     backward.for_passes(call, [&]<class In, class Out>(const TileSum<In, Out>& tile) {
         constexpr int N = 16 / sizeof(State<T>);
         const bool packed = tile.run % N == 0 && call.is_aligned_to(16);

@@ -1,4 +1,4 @@
-"""Time trtrnn beside its peers and the machine's limits."""
+"""Time trtrnn on the CPU, beside its peers and the machine's limits."""
 
 import argparse
 import dataclasses
@@ -32,35 +32,30 @@ def publish(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--only", choices=SUITES, action="append")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--json", type=Path, default=Path("build/benchmark.json"))
     parser.add_argument("--publish", action="store_true", help="update docs/performance.md")
     options = parser.parse_args()
-    if options.publish and (options.only or options.device != "cpu"):
-        parser.error("--publish needs a whole run on the CPU")
+    if options.publish and options.only:
+        parser.error("--publish needs a whole run")
 
     warnings.filterwarnings("ignore", "Running SRU on CPU")
     torch.manual_seed(0)
-    if options.device == "cuda":
-        machine = torch.cuda.get_device_name()
-    else:
-        machine = f"{timing.THREADS} threads, {core().cpu_level()}"
-        torch.set_num_threads(timing.THREADS)
-        importlib.import_module("sru")  # with the kernel that it compiles, which the tests skip
+    machine = f"{timing.THREADS} threads, {core().cpu_level()}"
+    torch.set_num_threads(timing.THREADS)
+    importlib.import_module("sru")  # with the kernel that it compiles, which the tests skip
     print(f"{machine}, torch {torch.__version__}\n\n{report.table(report.COLUMNS, [])}")
 
     results = []
     for name in options.only or SUITES:
-        for make in SUITES[name].CONTESTS[options.device]:
-            results.append(timing.run(make(), options.device, options.rounds))
+        for make in SUITES[name].CONTESTS:
+            results.append(timing.run(make(), options.rounds))
             print(report.line(report.row(results[-1])), flush=True)
     options.json.parent.mkdir(parents=True, exist_ok=True)
     seconds = list(map(dataclasses.asdict, results))
     options.json.write_text(json.dumps({"machine": machine, "seconds": seconds}))
-    if options.device == "cpu":
-        print(f"\n{report.targets_table(results)}")
+    print(f"\n{report.targets_table(results)}")
     if options.publish:
         publish(results)
 

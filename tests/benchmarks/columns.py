@@ -105,12 +105,15 @@ def passes(forward, leaves, gradient):
     return partial(torch.autograd.grad, forward(*leaves), leaves, gradient, retain_graph=True)
 
 
-def forget_mult(shape, mode, device="cpu"):
+def forget_mult(shape, mode, device="cpu", *, with_loops=True):
     """`torch.mul` moves as many bytes as the forward pass, and half as many as the backward."""
     x, f = torch.randn(shape, device=device), torch.rand(shape, device=device)
     gradient = torch.randn_like(x) if mode == "backward" else None
     ours = passes(trtrnn.ops.forget_mult, [x, f], gradient)
-    peers = {name: passes(loop, [x, f], gradient) for name, loop in loops(forget_mult_step).items()}
+    plain = loops(forget_mult_step) if with_loops else {}
+    peers = {name: passes(loop, [x, f], gradient) for name, loop in plain.items()}
+    if not with_loops:  # on a GPU they take minutes
+        assert_close(trtrnn.ops.forget_mult(x, f), trtrnn.ops.forget_mult(x.cpu(), f.cpu()), 1e-3)
     limit = Limit("bandwidth", partial(torch.mul, f, x), 2 if mode == "backward" else 1)
     return checked(Contest(f"ForgetMult, {mode}", shape, ours, peers, limit))
 
@@ -128,8 +131,8 @@ def tile(shape, reps, mode, device="cpu"):
     )
 
 
-def sru_kernel(shape, mode, device="cuda"):
-    """Beside a copy of as many bytes as the kernel moves."""
+def sru_kernel(shape, mode, device="cpu", package_kernel=None):
+    """Beside a copy of as many bytes as the kernel moves, or beside the `sru` package's kernel."""
     arguments = sru_arguments(*shape)
     expected, _ = trtrnn.ops.sru(**arguments)
     arguments, names = converted(arguments, device), ("u", "x", "v", "bias")
@@ -139,28 +142,33 @@ def sru_kernel(shape, mode, device="cuda"):
 
     leaves = [arguments[name] for name in names]
     assert_close(h := forward(*leaves), expected, 1e-3)
-    ours = passes(forward, leaves, h if mode == "backward" else None)
+    gradient = h if mode == "backward" else None
+    ours = passes(forward, leaves, gradient)
+    if package_kernel:
+
+        def theirs(*leaves):
+            return package_kernel(*leaves, arguments["c0"], 0, shape[2], False, True)[0]
+
+        peers = {"sru": passes(theirs, leaves, gradient)}
+        return checked(Contest(f"SRU kernel, {mode}, beside the package", shape, ours, peers))
     source, copy = h.new_zeros(2, h.numel() * (10 if mode == "backward" else 5) // 2)
     limit = Limit("bandwidth", partial(copy.copy_, source))
     return Contest(f"SRU kernel, {mode}", shape, ours, limit=limit)
 
 
-def kernels(shapes, device):
-    for mode in ("forward", "backward"):
-        yield from (partial(sru_kernel, shape, mode, device) for shape in shapes)
-        yield from (partial(forget_mult, shape, mode, device) for shape in shapes)
-        yield from (partial(tile, *tiling, mode, device) for tiling in TILINGS)
+def kernels(mode):
+    yield from (partial(sru_kernel, shape, mode) for shape in FORGET_MULT_SHAPES)
+    yield from (partial(forget_mult, shape, mode) for shape in FORGET_MULT_SHAPES)
+    yield from (partial(tile, *tiling, mode) for tiling in TILINGS)
 
 
-CONTESTS = {
-    "cpu": [
-        *(
-            partial(contest, name, shape)
-            for contest in (inference, in_training)
-            for name in ("SRU", "QRNN")
-            for shape in SHAPES
-        ),
-        *kernels(FORGET_MULT_SHAPES, "cpu"),
-    ],
-    "cuda": list(kernels(GPU_SHAPES, "cuda")),
-}
+CONTESTS = [
+    *(
+        partial(contest, name, shape)
+        for contest in (inference, in_training)
+        for name in ("SRU", "QRNN")
+        for shape in SHAPES
+    ),
+    *kernels("forward"),
+    *kernels("backward"),
+]

@@ -4,6 +4,7 @@ import tempfile
 import warnings
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 import trtrnn
 from tests.benchmarks.layers import checked, product_rate, session, training
 from tests.benchmarks.timing import Contest
+from trtrnn.nn import _dense
 
 CELLS = ("LSTM", "GRU", "RNN")
 BATCH_OF_ONE = [(256, 1, 128), (256, 1, 256), (256, 1, 512)]
@@ -20,19 +22,26 @@ SMALL_BATCHES = [(2048, 4, 256), STACKED]
 AT_THE_LIMIT = [(128, 32, 512), (1, 1, 128), (1, 1, 512)]
 SHAPES = [*BATCH_OF_ONE, *SMALL_BATCHES, *AT_THE_LIMIT]
 GPU_SHAPES = [
-    STACKED,
+    (60, 32, 128),
     (512, 1, 256),
     (128, 32, 512),
     (1024, 16, 768),
     (128, 256, 256),
     (256, 64, 1024),
 ]
+# Cell, form and shape. "stepwise" is kept from PyTorch's kernels, to show when it need not be.
+GPU_LAYERS = [
+    *((name, "one layer", shape) for name in ("LSTM", "GRU") for shape in GPU_SHAPES),
+    ("LSTM", "stacked", STACKED),
+    ("LSTM", "a frame", (1, 1, 512)),
+    *(("LSTM", "stepwise", shape) for shape in [(64, 1, 2048), (64, 64, 2048)]),
+]
 
 
-def layers(name, shape):
+def layers(name, shape, stacked=None):
     """Ours, torch.nn's, and an input."""
     options = {"input_size": shape[2], "hidden_size": shape[2]}
-    if shape == STACKED:
+    if shape == STACKED if stacked is None else stacked:
         options |= {"input_size": 293, "num_layers": 2, "bidirectional": True}
     theirs = getattr(torch.nn, name)(**options)
     return trtrnn.convert(theirs), theirs, torch.randn(*shape[:2], theirs.input_size)
@@ -75,16 +84,27 @@ def eager_call(name, shape):
     return checked(Contest(f"{name}, PyTorch without grad", shape, ours, {"torch.nn": theirs}))
 
 
-def replayed(function):
-    """As a CUDA graph, which takes launch overhead out of the comparison."""
-    function()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        result = function()
-    return lambda: (graph.replay(), result)[1]
+class Replayed:
+    """A call as a CUDA graph, which takes launch overhead out of the comparison."""
+
+    def __init__(self, function):
+        # A graph holds only addresses. The function keeps the tensors there alive.
+        self.function, self.graph = function, torch.cuda.CUDAGraph()
+        function()
+        with torch.cuda.graph(self.graph):
+            self.result = function()
+
+    def __call__(self):
+        self.graph.replay()
+        return self.result
 
 
-def against_cudnn(name, shape, dtype, mode, device="cuda"):
-    ours, theirs, x = (part.to(device, dtype) for part in layers(name, shape))
+def never(*arguments):
+    return False
+
+
+def against_cudnn(name, form, shape, dtype, mode, device):
+    ours, theirs, x = (part.to(device, dtype) for part in layers(name, shape, form == "stacked"))
 
     def run(layer):
         with torch.set_grad_enabled(mode == "training"):
@@ -93,27 +113,22 @@ def against_cudnn(name, shape, dtype, mode, device="cuda"):
                 torch.autograd.grad(y, list(layer.parameters()), y.detach())
         return [y]
 
-    mine, cudnn = map(
-        replayed if mode == "graph" else partial, (partial(run, ours), partial(run, theirs))
-    )
-    return checked(Contest(f"{name}, {dtype}, {mode}", shape, mine, {"cuDNN": cudnn}), 0.05)
+    run_ours = partial(run, ours)
+    if form == "stepwise":
+        run_ours = mock.patch.object(_dense, "hands_over", never)(run_ours)
+    with trtrnn.ops.record_schedules() as calls:
+        run_ours()
+    mine, cudnn = map(Replayed if mode == "graph" else partial, (run_ours, partial(run, theirs)))
+    work = f"{name}, {form}, {str(dtype).removeprefix('torch.')}, {mode}, on {calls[0].schedule}"
+    return checked(Contest(work, shape, mine, {"cuDNN": cudnn}), 0.05)
 
 
-CONTESTS = {
-    "cpu": [
-        *(
-            partial(contest, name, shape)
-            for contest in (inference, in_training)
-            for name in CELLS
-            for shape in SHAPES
-        ),
-        *(partial(eager_call, name, (1, 1, 32)) for name in CELLS),
-    ],
-    "cuda": [
-        partial(against_cudnn, name, shape, dtype, mode)
-        for name in ("LSTM", "GRU")
-        for dtype in (torch.float32, torch.float16)
-        for shape in GPU_SHAPES
-        for mode in ("eager", "graph", "training")
-    ],
-}
+CONTESTS = [
+    *(
+        partial(contest, name, shape)
+        for contest in (inference, in_training)
+        for name in CELLS
+        for shape in SHAPES
+    ),
+    *(partial(eager_call, name, (1, 1, 32)) for name in CELLS),
+]

@@ -23,14 +23,14 @@ def row(result):
     peer = result.fastest_peer()
     return [
         result.work,
-        str(result.shape),
+        str(tuple(result.shape) if isinstance(result.shape, list) else result.shape),
         f"{1e3 * median(result.ours):.3g}",
         *((peer, spread(result.speedups(peer))) if peer else ("", "")),
         *((result.limit_name, spread(result.over_limit())) if result.limit else ("", "")),
     ]
 
 
-def targets_table(results):
+def targets_table(results, targets=TARGETS):
     rows = [
         [
             target.text + (f", against {target.peer}" if target.peer else ""),
@@ -38,7 +38,7 @@ def targets_table(results):
             f"at {'least' if target.peer else 'most'} {target.bound:.3g}",
             f"{measured[0]:.2f}" + ("" if measured[1] else ", **missed**"),
         ]
-        for target in TARGETS
+        for target in targets
         if (measured := target.measured(results))
     ]
     return table(["Work", "Judged by", "Target", "Measured"], rows)

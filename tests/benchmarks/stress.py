@@ -65,10 +65,7 @@ def avx2(name, shape):
     return Contest(f"{name}, AVX2 only", shape, partial(on, "avx2"), limit=limit)
 
 
-CONTESTS = {
-    "cpu": [
-        *(partial(avx2, name, (128, 16, 256)) for name in LAYERS if runs_here("avx512")),
-        *(partial(each, name, SHAPE) for each in (length, denormals, threads) for name in LAYERS),
-    ],
-    "cuda": [],
-}
+CONTESTS = [
+    *(partial(avx2, name, (128, 16, 256)) for name in LAYERS if runs_here("avx512")),
+    *(partial(each, name, SHAPE) for each in (length, denormals, threads) for name in LAYERS),
+]

@@ -1,4 +1,4 @@
-"""The speeds that the project aims for on the CPU."""
+"""The speeds that the project aims for."""
 
 import re
 import statistics
@@ -48,4 +48,11 @@ TARGETS = [
     Target("Tile backward, over the bandwidth", "Tile, backward", 1.5),
     Target("AVX2, over AVX-512", ".*AVX2 only", 2),
     Target("Ten times the length, over ten short runs", ".*ten times the length", 1.1),
+]
+
+_REPLAYED = r"(LSTM|GRU), one layer, \w+, graph, .*"
+GPU_TARGETS = [
+    Target("LSTM and GRU inference as CUDA graphs", _REPLAYED, 1, "cuDNN"),
+    Target("LSTM and GRU inference as CUDA graphs", _REPLAYED, 2, "cuDNN", on_average=True),
+    Target("The SRU kernel", "SRU kernel, forward, beside the package", 4, "sru"),
 ]

@@ -25,7 +25,6 @@ SHAPE = (6, 2, 8)
         partial(dense.inference, "LSTM", SHAPE),
         partial(dense.in_training, "GRU", SHAPE),
         partial(dense.eager_call, "RNN", SHAPE),
-        partial(dense.against_cudnn, "LSTM", SHAPE, torch.float32, "training", "cpu"),
         partial(stress.denormals, "LSTM", SHAPE),
         partial(stress.length, "SRU", SHAPE),
     ],
@@ -35,7 +34,7 @@ def test_a_contests_contenders_agree_and_each_is_timed(make, monkeypatch):
     monkeypatch.setattr(columns, "compiled", lambda step: step)
     monkeypatch.setattr(timing, "turn_on_cpu", lambda function: len([function()]))
     contest = make()
-    result = timing.run(contest, "cpu", rounds=2)
+    result = timing.run(contest, rounds=2)
     assert [result.ours, *result.peers.values()] == [[1, 1]] * (1 + len(contest.peers))
 
 

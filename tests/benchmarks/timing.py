@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -63,9 +64,10 @@ def turn_on_cpu(function):
     return statistics.median(times)
 
 
-def turn_on_cuda(function):
+def turn_on_gpu(function, device):
     """Device time with L2 flushed. The flushes also keep the GPU busy while Python launches."""
-    flush = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+    size = 20 * torch.cuda.get_device_properties().L2_cache_size
+    flush = torch.empty(size, dtype=torch.uint8, device=device)
     function()
     times = []
     for _ in range(5):
@@ -80,8 +82,8 @@ def turn_on_cuda(function):
     return statistics.median(times)
 
 
-def run(contest, device, rounds):
-    turn, limit = turn_on_cuda if device == "cuda" else turn_on_cpu, contest.limit
+def run(contest, rounds, gpu=None):
+    turn, limit = partial(turn_on_gpu, device=gpu) if gpu else turn_on_cpu, contest.limit
     functions = [contest.ours, *contest.peers.values(), *([limit.function] if limit else [])]
     times = [list(map(turn, functions)) for _ in range(rounds)]
     ours, *others = map(list, zip(*times, strict=True))

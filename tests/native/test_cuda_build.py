@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.native.machine_code import readable
+
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "build" / "native"
 SOURCES = sorted((ROOT / "plugins" / "cuda" / "kernels").glob("*.cu"))
@@ -21,12 +23,6 @@ class Usage(NamedTuple):
     kernel: str
     architecture: str
     stack_bytes: int  # spills and local arrays both lie there
-
-
-def readable(symbols):
-    """Such as `polling<LstmForward<float, false>, 2, 4, float>`."""
-    names = subprocess.check_output(["c++filt", "-p"], input="\n".join(symbols), text=True)
-    return re.sub(r"trtrnn::(cuda::)?", "", names).splitlines()
 
 
 def usages(report):
@@ -45,7 +41,7 @@ def report_of(source):
 
 @pytest.fixture(scope="module")
 def ptx():
-    """The body of each kernel by name. That for compute capability 7.5 has no tensor cores."""
+    """The body of each kernel by name. That for compute capability 7.5 lacks most tensor cores."""
     bodies = {}
     for source in SOURCES:
         file = next(f for f in report_of(source).glob("*.ptx") if "compute_75" not in f.name)
@@ -104,8 +100,8 @@ def test_the_report_shows_a_spill_and_a_local_array(tmp_path):
         ("BFloat16", "m16n8k16.row.col.f32.bf16.bf16"),
     ],
 )
-def test_the_persistent_schedules_use_tensor_cores(ptx, element, instruction):
-    for name, body in kernels(ptx, rf"(polling|one_block)<\w+<{element}\b"):
+def test_the_dense_schedules_use_tensor_cores(ptx, element, instruction):
+    for name, body in kernels(ptx, rf"(polling|one_block|stepwise)<\w+<{element}\b"):
         assert f"mma.sync.aligned.{instruction}" in body, name
         assert 128 in access_bits(body, "ld.global"), f"the weights of {name}"
 

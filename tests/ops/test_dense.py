@@ -8,7 +8,7 @@ from onnx import TensorProto, helper
 
 from tests.support.cases import DENSE, PADDED_DENSE, dense_arguments, each
 from tests.support.compare import assert_close, assert_matches_float64, converted
-from trtrnn.ops import gru, lstm
+from trtrnn.ops import gru, lstm, record_schedules
 
 
 # One block on a GPU, then polling blocks; on the CPU, unpacked weights, then each count of rows.
@@ -26,8 +26,9 @@ def test_each_size_matches_float64(backend, case, shape):
     "shape", [(40, 9, 128), (30, 70, 250), (9, 17, 500), (5, 3, 760), (4, 9, 1030)], ids=str
 )
 @each(DENSE)
-def test_large_sizes_match_float64_on_a_gpu(case, shape, dtype):
-    assert_matches_float64(case.op, case.arguments(*shape, dtype), "cuda")
+def test_large_sizes_match_float64_on_a_gpu(gpu, emulated, case, shape, dtype):
+    shape = [1 + size // 20 for size in shape] if emulated else shape
+    assert_matches_float64(case.op, case.arguments(*shape, dtype), gpu)
 
 
 @pytest.mark.parametrize(
@@ -49,10 +50,15 @@ def test_a_nan_with_the_markers_bits_stays_in_its_row(backend, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("hidden", [32, 256, 1100])
-def test_each_schedule_can_be_captured_in_a_graph(hidden):
-    arguments = converted(dense_arguments(9, 3, hidden, gates=4), "cuda")
-    lstm(**arguments)
+@pytest.mark.parametrize(
+    ("hidden", "projected", "schedule"),
+    [(32, False, "one_block"), (80, False, "polling"), (48, True, "stepwise")],
+)
+def test_each_schedule_can_be_captured_in_a_graph(gpu, hidden, projected, schedule):
+    arguments = converted(dense_arguments(5, 3, hidden, gates=4, projected=projected), gpu)
+    with record_schedules() as calls:
+        lstm(**arguments)
+    assert calls == [("LstmRecurrence", schedule)]
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = lstm(**arguments)[0]
     for _ in range(2):

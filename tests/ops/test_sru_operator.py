@@ -51,8 +51,8 @@ def test_launches_use_the_tensors_device_and_its_current_stream(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_side_stream_on_the_last_gpu_can_be_captured():
-    last = torch.device("cuda", torch.cuda.device_count() - 1)
+def test_a_side_stream_on_the_last_gpu_can_be_captured(gpu):
+    last = torch.device(gpu, torch.cuda.device_count() - 1)
     assert_matches_float64(sru, sru_arguments(50, 3, 40), last)
     arguments = converted(sru_arguments(50, 3, 40), last)
     # A launch on any other stream would be missing from the graph.

@@ -3,8 +3,10 @@
 
 extern "C" {
 
-// A cooperative launch gets only the `granted` multiprocessors. Also clears the log of launches.
-void simt_reset(int multiprocessors, int granted, int major, unsigned first_seed);
+// Each multiprocessor holds `occupancy` blocks, and a cooperative launch gets only the `granted`
+// ones. The kernels behave as if compiled for the compute capability `target`, such as 75. Also
+// clears the log of launches.
+void simt_reset(int multiprocessors, int occupancy, int granted, int target, unsigned first_seed);
 
 // Returns the device that was current.
 int simt_set_device(int device);

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import torch
 
+from tests.simt import cublas
 from tests.simt.build import built
 from trtrnn.native import Core
-from trtrnn.ops import _launch
+from trtrnn.ops import _cublas, _launch
 
 
 @functools.cache
@@ -28,12 +29,14 @@ class Launch(NamedTuple):
 class Emulator:
     DEFAULT_BUILD = "plain"
 
-    def __init__(self, name=None, *, multiprocessors=132, granted=None, major=9, seed=0):
-        """A cooperative launch gets only the `granted` multiprocessors, if that is given."""
+    def __init__(
+        self, name=None, *, multiprocessors=132, occupancy=1, granted=None, target=80, seed=0
+    ):
+        """The arguments are those of `simt_reset` in controls.h."""
         self.core = emulated_core(name or self.DEFAULT_BUILD)
         self.core.library.simt_launches.restype = ctypes.c_char_p
         self.core.library.simt_reset(
-            multiprocessors, multiprocessors if granted is None else granted, major, seed
+            multiprocessors, occupancy, granted or multiprocessors, target, seed
         )
         self.streams = {}  # the current stream of each pretended device
 
@@ -55,12 +58,19 @@ class Emulator:
             return SimpleNamespace(cuda_stream=self.streams.get(device, 0))
 
         class TorchWithCuda:
-            cuda = SimpleNamespace(device=select, current_stream=current_stream)
+            cuda = SimpleNamespace(
+                device=select,
+                current_stream=current_stream,
+                current_blas_handle=lambda: cublas.HANDLE,
+            )
 
             def __getattr__(self, name):
                 return getattr(torch, name)
 
         monkeypatch.setattr(_launch, "torch", TorchWithCuda())
+        monkeypatch.setattr(_cublas, "torch", TorchWithCuda())
+        monkeypatch.setattr(_cublas, "_library", cublas.Library)
+        _launch.gpu_schedule.cache_clear()
         monkeypatch.setattr(_launch, "core", lambda: self.core)
         monkeypatch.setitem(_launch.LAUNCHERS, "cpu", _launch.LAUNCHERS["cuda"])
         return self

@@ -14,7 +14,7 @@
 namespace {
 
 // Settings are shared, since autograd may launch from a thread of its own.
-int multiprocessors = 0, major = 0;
+int multiprocessors = 0, occupancy = 0, target = 0;
 int granted = 0;  // the multiprocessors that a cooperative launch really gets
 unsigned seed = 0;
 thread_local int current_device = 0;
@@ -49,7 +49,7 @@ cudaError_t simt::launch(const cudaLaunchConfig_t& config, const void* kernel,
     const bool together = config.numAttrs > 0 &&
                           config.attrs->id == cudaLaunchAttributeCooperative &&
                           config.attrs->val.cooperative;
-    if (together && grid.x * grid.y * grid.z > unsigned(granted))
+    if (together && grid.x * grid.y * grid.z > unsigned(granted * occupancy))
         return cudaErrorCooperativeLaunchTooLarge;
     launches += std::to_string(current_device) + " " + std::to_string(uintptr_t(config.stream)) +
                 " " + name_of(kernel) + "\n";
@@ -60,6 +60,10 @@ cudaError_t simt::launch(const cudaLaunchConfig_t& config, const void* kernel,
     return last_error.empty() ? cudaSuccess : cudaErrorLaunchFailure;
 }
 
+int simt::blocks_on_a_multiprocessor() { return occupancy; }
+
+int simt::compiled_target() { return target; }
+
 const char* cudaGetErrorString(cudaError_t) { return last_error.c_str(); }
 
 cudaError_t cudaGetDevice(int* device) {
@@ -68,7 +72,7 @@ cudaError_t cudaGetDevice(int* device) {
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
-    const int values[] = {multiprocessors, major, true};
+    const int values[] = {multiprocessors, true};
     *value = values[attribute];
     return cudaSuccess;
 }
@@ -78,10 +82,11 @@ cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t) {
     return cudaSuccess;
 }
 
-void simt_reset(int multiprocessor_count, int granted_count, int major_version,
+void simt_reset(int multiprocessor_count, int blocks_on_each, int granted_count, int compiled_for,
                 unsigned first_seed) {
     granted = granted_count;
-    major = major_version;
+    occupancy = blocks_on_each;
+    target = compiled_for;
     multiprocessors = multiprocessor_count;
     seed = first_seed;
     launches.clear();

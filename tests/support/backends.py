@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.simt import torch_cuda
 from tests.simt.emulator import Emulator, emulated_core
 from trtrnn.native import Core, library_path
 from trtrnn.ops import _launch
@@ -56,3 +57,12 @@ def running_on(name, seed=0):
         elif name in CPU_LEVELS:
             patch.setattr(_launch, "core", lambda: core_capped_at(name))
         yield
+
+
+@contextlib.contextmanager
+def pretending_a_gpu():
+    """The emulator, with PyTorch's graphs and events too. Gives the device for the tensors."""
+    with pytest.MonkeyPatch.context() as patch:
+        Emulator().install(patch)
+        torch_cuda.install(patch)
+        yield "cpu"

@@ -1,11 +1,13 @@
 """Comparing an op, and its gradients, with its plain reference in float64."""
 
 import contextlib
+import itertools
+from unittest import mock
 
 import pytest
 import torch
 
-from trtrnn.ops import _launch
+from trtrnn.ops import _launch, elman
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 # Of the largest expected value. A 16-bit result is one rounding away from a float32 one.
@@ -80,12 +82,36 @@ def tolerance_for(arguments):
     return 3 * TOLERANCE[dtype] if "weight_hh" in arguments and dtype.itemsize == 2 else None
 
 
+def elman_with_slopes(active):
+    """A ReLU Elman network whose units are on where `active`, of y's shape, says so.
+
+    Rounding puts a few sums on the other side of 0. That hardly moves the outputs, which are
+    checked against the true ReLU, but it switches a whole gradient on or off.
+    """
+
+    def op(*, activation, direction="forward", **arguments):
+        slopes = active.chunk(2 if direction == "both" else 1, 2)
+        # In the order of the reference's steps.
+        steps = itertools.chain(
+            slopes[0].flip(0) if direction == "reverse" else slopes[0],
+            *(s.flip(0) for s in slopes[1:]),
+        )
+        with reference_only(), mock.patch("torch.relu", lambda x: x * next(steps)):
+            return elman(**arguments, activation=activation, direction=direction)
+
+    return op
+
+
 def assert_matches_float64(op, arguments, device):
+    exact = converted(arguments, torch.float64)
     with reference_only():
-        expected = results_and_gradients(op, converted(arguments, torch.float64))
+        expected = results_and_gradients(op, exact)
     arguments = converted(arguments, device)
     tolerance = tolerance_for(arguments)
     actual = results_and_gradients(op, arguments)
+    if arguments.get("activation") == "relu" and "weight_hh" in arguments:
+        on_its_side = results_and_gradients(elman_with_slopes(actual["output 0"].cpu() > 0), exact)
+        expected |= {name: d for name, d in on_its_side.items() if name.startswith("gradient")}
     for name in expected:
         assert_close(actual[name], expected[name], tolerance, name)
     with torch.no_grad():  # inference is an op of its own

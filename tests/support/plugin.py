@@ -1,21 +1,33 @@
-"""Taking a plugin through what TensorRT does with it, on the emulated library."""
+"""Taking a plugin through what TensorRT does with it."""
 
+import contextlib
 import gc
 
 import numpy as np
+import onnx
 import pytest
 import torch
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 
+from tests.support import plugin_bindings
 from trtrnn.export.tensorrt._backend import tensorrt
 from trtrnn.export.tensorrt._plugin import make_creator
+from trtrnn.native import DOMAIN
 from trtrnn.ops import _launch
 from trtrnn.ops._registry import node_inputs
 
 STREAM = 0x5EED
 
 
-def describe(tensor):
-    trt = tensorrt()
+def available_bindings():
+    yield plugin_bindings
+    with contextlib.suppress(ModuleNotFoundError):
+        yield tensorrt()
+
+
+def describe(tensor, trt=None):
+    trt = trt or tensorrt()
     names = {
         torch.float32: "FLOAT",
         torch.float16: "HALF",
@@ -28,16 +40,16 @@ def describe(tensor):
     return description
 
 
-def bounded(tensor):
-    port = tensorrt().DynamicPluginTensorDesc()
-    port.desc = describe(tensor)
+def bounded(tensor, trt=None):
+    port = (trt or tensorrt()).DynamicPluginTensorDesc()
+    port.desc = describe(tensor, trt)
     port.min = port.opt = port.max = port.desc.dims
     return port
 
 
-def recreated(op, attributes):
+def recreated(op, attributes, trt=None):
     """Made from INT32 fields, as by the parser; serialized to bytes; and made again from those."""
-    trt = tensorrt()
+    trt = trt or tensorrt()
     creator = make_creator(trt, op)
     parsed = [
         trt.PluginField(spec.name, np.array(value, np.int32, ndmin=1), trt.PluginFieldType.INT32)
@@ -58,31 +70,54 @@ def recreated(op, attributes):
     return loaded.attach_to_context(None)
 
 
+def enqueue(op, attributes, inputs, stream, trt=None):
+    """Run a recreated plugin on these tensors, wherever they are, and return its outputs."""
+    plugin, shapes = recreated(op, attributes, trt), [tensor.shape for tensor in inputs]
+    types = plugin.get_output_data_types([describe(tensor, trt).type for tensor in inputs])
+    outputs = [
+        inputs[0].new_full(
+            rule.shape(shapes), torch.nan, dtype=torch.float32 if kind.name == "FLOAT" else None
+        )
+        for rule, kind in zip(op.rules(attributes)[1], types, strict=True)
+    ]
+    sides = (inputs, outputs)
+    size = plugin.get_workspace_size(*([bounded(t, trt) for t in side] for side in sides))
+    workspace = inputs[0].new_full((size,), 255, dtype=torch.uint8)
+    descriptions = [[describe(tensor, trt) for tensor in side] for side in sides]
+    addresses = [[tensor.data_ptr() for tensor in side] for side in sides]
+    plugin.set_tactic(0)
+    plugin.on_shape_change(*descriptions)
+    plugin.enqueue(*descriptions, *addresses, workspace.data_ptr(), stream)
+    return outputs
+
+
 def through_the_plugin(emulator, function, arguments):
     """Call an op of trtrnn.ops, with the plugin's enqueue in the place of the launch."""
 
     def launch(op, inputs, attributes, device):
         inputs = [tensor.contiguous() for tensor in node_inputs(op, inputs, attributes)]
-        shapes = [tensor.shape for tensor in inputs]
-        plugin = recreated(emulator.core.ops[op.name], attributes)
-        types = plugin.get_output_data_types([describe(tensor).type for tensor in inputs])
-        outputs = [
-            torch.full(
-                rule.shape(shapes),
-                torch.nan,
-                dtype=torch.float32 if kind.name == "FLOAT" else inputs[0].dtype,
-            )
-            for rule, kind in zip(op.rules(attributes)[1], types, strict=True)
-        ]
-        size = plugin.get_workspace_size(list(map(bounded, inputs)), list(map(bounded, outputs)))
-        workspace = torch.full((size,), 255, dtype=torch.uint8)
-        descriptions = [list(map(describe, side)) for side in (inputs, outputs)]
-        addresses = [[tensor.data_ptr() for tensor in side] for side in (inputs, outputs)]
-        plugin.set_tactic(0)
-        plugin.on_shape_change(*descriptions)
-        plugin.enqueue(*descriptions, *addresses, workspace.data_ptr(), STREAM)
-        return outputs
+        return enqueue(emulator.core.ops[op.name], attributes, inputs, STREAM)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(_launch.LAUNCHERS, "cpu", launch)
         return function(**arguments)
+
+
+def run_with_plugins(path, inputs, device, trt):
+    """Run a file's own nodes on plugins, and the rest in NumPy. Also return what was enqueued."""
+    enqueued = []
+
+    def run(node, *arrays, **attributes):
+        op = _launch.core().ops[node.onnx_node.op_type]
+        given = tuple(int(attributes[spec.name]) for spec in op.attributes)
+        tensors = [torch.tensor(array, device=device).contiguous() for array in arrays]
+        enqueued.append(op.name)
+        # PyTorch's default stream is stream 0.
+        return tuple(y.cpu().numpy() for y in enqueue(op, given, tensors, 0, trt))
+
+    model = onnx.load(path)
+    nodes = [type(f.name, (OpRun,), {"op_domain": DOMAIN, "_run": run}) for f in model.functions]
+    del model.functions[:]
+    evaluator = ReferenceEvaluator(model, new_ops=nodes)
+    feed = {name: x.numpy() for name, x in zip(evaluator.input_names, inputs, strict=True)}
+    return list(map(torch.tensor, evaluator.run(None, feed))), enqueued

@@ -2,7 +2,13 @@
 
 import functools
 import importlib
+import importlib.util
+import tempfile
+from pathlib import Path
 from unittest import mock
+
+import pytest
+from torch.utils import cpp_extension
 
 # It says this on every call.
 IGNORE_ITS_WARNINGS = "ignore:Running SRU on CPU|.*is deprecated and will be removed"
@@ -16,3 +22,19 @@ def sru_package():
         mock.patch("torch.jit.script", lambda function: function),
     ):
         return importlib.import_module("sru")
+
+
+@functools.cache
+def gpu_recurrence(*, compiled):
+    """The package's recurrence on its CUDA kernels, or unless `compiled`, on plain PyTorch."""
+    if not importlib.util.find_spec("sru"):
+        pytest.skip("the sru package is not installed")
+    ops = sru_package().ops
+    sources = Path(ops.__file__).with_name("csrc")
+    with tempfile.TemporaryDirectory() as folder:
+        # As published, the kernels use a call that PyTorch has since removed.
+        text = (sources / "sru_cuda_kernel.cu").read_text().replace("U.type()", "U.scalar_type()")
+        (kernels := Path(folder, "sru_cuda_kernel.cu")).write_text(text)
+        load = cpp_extension.load if compiled else mock.create_autospec(cpp_extension.load)
+        load("sru_cuda", [str(sources / "sru_cuda_impl.cpp"), str(kernels)], is_python_module=False)
+    return ops.elementwise_recurrence_gpu if compiled else ops.elementwise_recurrence_naive

@@ -122,5 +122,6 @@ def bind(path: Path) -> ctypes.CDLL:
         POINTER(Executor),
         error,
     )
+    library.trtrnn_schedule.argtypes = (POINTER(Problem), POINTER(c_char_p), error)
     library.trtrnn_cpu_level.restype = c_char_p
     return library

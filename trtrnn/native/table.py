@@ -112,13 +112,19 @@ class Plan:
         _call(op.library.trtrnn_plan, self._problem, outputs, workspace)
         self.outputs = [TensorSpec(t.dtype, tuple(t.shape[: t.rank])) for t in outputs]
         self.workspace_bytes = workspace.value
-        self._run = op.library.trtrnn_run
+        self._run, self._schedule = op.library.trtrnn_run, op.library.trtrnn_schedule
         self._pack = struct.Struct(f"{len(inputs) + len(outputs)}P").pack
 
     def run(self, addresses: Sequence[int], workspace: int, executor: abi.Executor) -> None:
         """`addresses` are those of the inputs, then of the outputs; 0 for an absent one."""
         data = self._pack(*addresses)
         _call(self._run, self._problem, data, workspace, self.workspace_bytes, executor)
+
+    def schedule(self) -> str:
+        """Return the name of the schedule that `run` would take on the current device."""
+        name = ctypes.c_char_p()
+        _call(self._schedule, self._problem, name)
+        return ctypes.string_at(name).decode()
 
 
 class Core:
@@ -133,6 +139,10 @@ class Core:
         if level is None:
             raise RuntimeError("TRTRNN_CPU_LEVEL must be avx512, avx2 or baseline")
         return level.decode()
+
+    def cuda_version(self) -> int:
+        """Return the CUDA version of the kernels, such as 13000, or 0 if they have none."""
+        return int(self.library.trtrnn_cuda_version())
 
 
 @functools.cache

@@ -30,11 +30,14 @@ def convert(model: Model) -> Model:
     """A copy of `model` whose recurrent layers, at any depth, run on trtrnn's kernels.
 
     It covers LSTM, GRU, RNN and their cells from `torch.nn`, and SRU and SRUCell from `sru`. A
-    subclass with its own `forward` stays as it is, with a warning.
+    subclass with its own `forward` stays as it is, with a warning. On a GPU, a layer for which
+    trtrnn has no fast schedule still runs on PyTorch's kernels, and warns when it does.
     """
     converted = copy_of(model)
     for module, ours in conversions(converted).items():
         module.__class__ = ours
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()  # copying parts them, and cuDNN may yet run the layer
     return converted
 
 

@@ -2,13 +2,14 @@
 
 import importlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from trtrnn.nn._common import Lengths, checked_lengths, drop_in_state, padding_mask, zero_padding
+from trtrnn.nn._handover import hands_over, run_cell_in_torch, run_layers_in_torch
 from trtrnn.nn._packed import traced_lengths
 from trtrnn.ops._arguments import Arguments
 
@@ -78,7 +79,10 @@ def run_cell(cell: nn.RNNCellBase, op: Layer, input: Tensor, hx: Any) -> Any:
     given.check_parameter("the cell", weight_hh)
     lift = (None,) * (3 - input.dim())
     states = [state[lift] for state in _states(given, cell, hx, leading, axes.rstrip(", "))]
-    _, *finals = op(input[lift], cell.weight_ih, weight_hh, cell.bias_ih, cell.bias_hh, *states)
+    if hands_over(cell, x := input[lift]):
+        finals = run_cell_in_torch(cell, x, states)
+    else:
+        _, *finals = op(x, cell.weight_ih, weight_hh, cell.bias_ih, cell.bias_hh, *states)
     # Copies, since a view cannot be detached in place, as truncated backpropagation does.
     return _returned([final[(0,) * len(lift)].clone() for final in finals], input)
 
@@ -130,11 +134,14 @@ def _run(
             f"{given.caller}: the last axis of input must be input_size = {module.input_size}, "
             f"got {size}"
         )
+    if lengths is not None:
+        lengths = checked_lengths(given.caller, lengths, steps, batch, x.device)
+    if hands_over(module, x, lengths):
+        given.check_parameter("the layer", cast(Tensor, module.weight_ih_l0))
+        return run_layers_in_torch(module, x, states, lengths)
     pad = None
     if lengths is not None:
-        pad = padding_mask(
-            checked_lengths(given.caller, lengths, steps, batch, x.device), steps, x.device
-        )
+        pad = padding_mask(lengths, steps, x.device)
         x = zero_padding(x, pad)
 
     directions = 2 if module.bidirectional else 1

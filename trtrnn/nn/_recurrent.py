@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from trtrnn.nn._common import Lengths
 from trtrnn.nn._dense import allow_compiling, run_cell, run_layers
 from trtrnn.ops import elman, gru, lstm
+from trtrnn.ops._input_product import input_product
 
 Input = Tensor | PackedSequence
 
@@ -18,25 +19,33 @@ Input = Tensor | PackedSequence
 _SWAP_LAST_GATES = [0, 1, 3, 2]
 
 
+class _Dense:
+    # torch.nn's cells use its plain matrix product, and its layers use cuDNN.
+    def _input_product(self, x: Tensor, weight_ih: Tensor) -> Tensor:
+        return (input_product if isinstance(self, nn.RNNBase) else linear)(x, weight_ih)
+
+
 # The exporter replaces `_layer` where it writes stock nodes, which include the input projection.
-class _Lstm:
+class _Lstm(_Dense):
     def _layer(self, x: Tensor, weight_ih: Tensor, *rest: Any, **options: Any) -> Sequence[Tensor]:
-        return lstm(linear(x, weight_ih), *rest, **options)
+        return lstm(self._input_product(x, weight_ih), *rest, **options)
 
 
-class _Gru:
+class _Gru(_Dense):
     linear_before_reset = True
 
     def _layer(self, x: Tensor, weight_ih: Tensor, *rest: Any, **options: Any) -> Sequence[Tensor]:
-        gates = linear(x, weight_ih)
+        gates = self._input_product(x, weight_ih)
         return gru(gates, *rest, linear_before_reset=self.linear_before_reset, **options)
 
 
-class _Elman:
+class _Elman(_Dense):
     nonlinearity: Any  # the op checks it
 
     def _layer(self, x: Tensor, weight_ih: Tensor, *rest: Any, **options: Any) -> Sequence[Tensor]:
-        return elman(linear(x, weight_ih), *rest, activation=self.nonlinearity, **options)
+        return elman(
+            self._input_product(x, weight_ih), *rest, activation=self.nonlinearity, **options
+        )
 
 
 class _Compilable(nn.RNNBase):

@@ -20,6 +20,7 @@ from trtrnn.native import (
     core,
     library_path,
 )
+from trtrnn.ops._schedules import OPEN_RECORDS, record
 
 Inputs = Sequence[Tensor | None]
 
@@ -73,6 +74,26 @@ LAUNCHERS: dict[str, Callable[[Op, Inputs, Attributes, torch.device], list[Tenso
 }
 
 
+def runs_on_gpu(tensor: Tensor) -> bool:
+    return LAUNCHERS.get(device_type(tensor)) is _on_cuda
+
+
+@functools.lru_cache(maxsize=1024)
+def gpu_schedule(
+    name: str,
+    attributes: Attributes,
+    shapes: tuple[tuple[str, tuple[int, ...]], ...],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> str:
+    """Return the schedule that an op would take, from the shapes of its required inputs."""
+    op = core().ops[name]
+    specs = {port: TensorSpec(core_type(op, 0, dtype), shape) for port, shape in shapes}
+    plan = Plan(op, attributes, [specs.get(port.name) for port in op.inputs], Device.CUDA)
+    with torch.cuda.device(device):
+        return plan.schedule()
+
+
 def _run(
     op: Op,
     inputs: Inputs,
@@ -89,6 +110,8 @@ def _run(
         _prefer_huge_pages(made[index])
     *addresses, workspace = [0 if t is None else t.data_ptr() for t in (*dense, *made)]
     plan.run(addresses, workspace, executor)
+    if OPEN_RECORDS:
+        record(op.name, plan.schedule())
     return made[:-1]
 
 

@@ -12,7 +12,7 @@ from trtrnn.ops._launch import LAUNCHERS, TORCH_TYPES, Inputs, core_type, launch
 
 _LIBRARY = torch.library.Library("trtrnn", "DEF")
 
-_PLAIN_TYPES = frozenset([Tensor, torch.nn.Parameter, type(None)])
+PLAIN_TYPES = frozenset([Tensor, torch.nn.Parameter, type(None)])
 # Whatever traces, transforms or intercepts operators adds a key to these two.
 _PLAIN_KEYS = (
     torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
@@ -24,7 +24,7 @@ def is_unobserved(tensors: Inputs) -> bool:
     """Whether PyTorch's dispatcher, which costs more than a short kernel, would only pass it on."""
     return (
         not torch.compiler.is_compiling()
-        and _PLAIN_TYPES.issuperset(map(type, tensors))
+        and PLAIN_TYPES.issuperset(map(type, tensors))
         and not torch._C._dispatch_tls_local_include_set().raw_repr() & ~_PLAIN_KEYS
         and not torch.autograd.profiler._is_profiler_enabled
     )

@@ -52,8 +52,8 @@ inline int32_t one_at_a_time(void*, int32_t, trtrnn_task task, void* closure, si
 
 inline void pretend_a_device(Draw& draw) {
     const int multiprocessors = draw.pick({132, 1, 5, 16});
-    const int granted = draw.one_in(8) ? 2 : multiprocessors, major = draw.one_in(8) ? 7 : 9;
-    simt_reset(multiprocessors, granted, major, draw.below(256));
+    const int granted = draw.one_in(8) ? 2 : multiprocessors, target = draw.one_in(8) ? 75 : 80;
+    simt_reset(multiprocessors, draw.pick({1, 2}), granted, target, draw.below(256));
 }
 
 inline std::optional<Buffer> perhaps_prepared(Draw& draw, const trtrnn_problem& problem,
@@ -84,6 +84,8 @@ inline void run(Draw& draw, const trtrnn_problem& problem, std::span<const trtrn
     const auto prepared = perhaps_prepared(draw, problem, data.data());
 
     pretend_a_device(draw);
+    const char* schedule = nullptr;
+    expect(accepts(trtrnn_schedule, &problem, &schedule) && schedule, "a plan has a schedule");
     trtrnn_executor executor{};
     executor.parallel_for = one_at_a_time;
     executor.threads = draw.spoiled(draw.pick({1, 2, 3, 8, 64}));

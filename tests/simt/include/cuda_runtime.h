@@ -30,6 +30,7 @@ struct alignas(16) uint4 {
 };
 
 inline uint32_t max(uint32_t a, uint32_t b) { return a > b ? a : b; }
+inline uint32_t min(uint32_t a, uint32_t b) { return a < b ? a : b; }
 inline uint32_t __float_as_uint(float x) { return std::bit_cast<uint32_t>(x); }
 
 enum cudaError_t {
@@ -39,11 +40,7 @@ enum cudaError_t {
     cudaErrorCooperativeLaunchTooLarge,
     cudaErrorNotSupported
 };
-enum cudaDeviceAttr {
-    cudaDevAttrMultiProcessorCount,
-    cudaDevAttrComputeCapabilityMajor,
-    cudaDevAttrCooperativeLaunch
-};
+enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount, cudaDevAttrCooperativeLaunch };
 enum cudaLaunchAttributeID { cudaLaunchAttributeIgnore, cudaLaunchAttributeCooperative };
 using cudaStream_t = struct CUstream_st*;
 
@@ -61,12 +58,9 @@ struct cudaLaunchConfig_t {
     unsigned numAttrs;
 };
 
-// The pretended device holds one block on each multiprocessor.
-template <class Kernel>
-cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Kernel, int, size_t) {
-    *blocks = 1;
-    return cudaSuccess;
-}
+struct cudaFuncAttributes {
+    int ptxVersion;
+};
 
 cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t stream);
 const char* cudaGetErrorString(cudaError_t status);
@@ -74,6 +68,9 @@ cudaError_t cudaGetDevice(int* device);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
 
 namespace simt {
+
+int blocks_on_a_multiprocessor();
+int compiled_target();
 
 // Runs the whole grid before it returns.
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
@@ -97,6 +94,18 @@ const T* exchange(const T& mine) {
 void note_progress();
 
 }  // namespace simt
+
+template <class Kernel>
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Kernel, int, size_t) {
+    *blocks = simt::blocks_on_a_multiprocessor();
+    return cudaSuccess;
+}
+
+template <class Kernel>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel) {
+    attributes->ptxVersion = simt::compiled_target();
+    return cudaSuccess;
+}
 
 // The mask is taken to name the whole warp.
 inline uint32_t __shfl_down_sync(unsigned, uint32_t value, unsigned distance) {

@@ -23,7 +23,7 @@ float widen(BFloat16 x);
 void narrow(Half& to, float x);
 void narrow(BFloat16& to, float x);
 
-constexpr bool kHasMma = true;
+inline int target() { return simt::compiled_target(); }
 
 template <class T>
 void mma(float (&sums)[4], uint4 a, uint2 b);

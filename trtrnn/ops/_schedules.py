@@ -1,0 +1,36 @@
+"""Telling users which schedule each of their calls took."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+
+class Scheduled(NamedTuple):
+    """One call: an op such as "LstmRecurrence" or "SruBackward", and its schedule's name."""
+
+    op: str
+    schedule: str
+
+
+# They are not kept for each thread, since autograd runs a GPU's backward pass on one of its own.
+OPEN_RECORDS: dict[int, list[Scheduled]] = {}
+
+
+@contextlib.contextmanager
+def record_schedules() -> Iterator[list[Scheduled]]:
+    """Give a list that gains an `(op, schedule)` for each call that any thread makes in the block.
+
+    The schedule is "cpu", a GPU schedule such as "polling" or "stepwise", or "torch" where a layer
+    called PyTorch's own kernels.
+    """
+    calls: list[Scheduled] = []
+    OPEN_RECORDS[id(calls)] = calls
+    try:
+        yield calls
+    finally:
+        del OPEN_RECORDS[id(calls)]
+
+
+def record(op: str, schedule: str) -> None:
+    for calls in list(OPEN_RECORDS.values()):
+        calls.append(Scheduled(op, schedule))
