@@ -155,8 +155,9 @@ struct Columns {
         return pad.data ? *pad.at(t, SiteOf<I>{row, 0, 0}) : 0;
     }
 
-    // Whether this is the common case, for which a GPU schedule has a loop of its own. Nothing is
-    // padded in it: the mask is absent, or is the single zero that an ONNX node has in its place.
+    // Whether this is the common case, for which cuda/prefetch.cuh has a loop of its own. Nothing
+    // is padded in it: the mask is absent, or is the single zero that an ONNX node has in its
+    // place.
     TRTRNN_INLINE bool is_plain() const {
         return !pad.data || (pad.time_stride == 0 && pad.row_stride == 0 && *pad.data == 0);
     }

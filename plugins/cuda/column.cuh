@@ -6,12 +6,11 @@
 
 namespace trtrnn::cuda {
 
-// With kPlain the cell must be in its plain case, and its tensors small enough for 32-bit offsets.
-template <class Cell, int N = 1, bool kPlain = false>
+// Index is the type of steps and offsets. With kPlain the cell must be in its plain case.
+template <class Cell, int N = 1, class Index = int64_t, bool kPlain = false>
 struct Column {
     using L = Lanes<typename Cell::Scalar, N>;
     using R = typename L::Real;
-    using Index = std::conditional_t<kPlain, uint32_t, int64_t>;
     using Constants = decltype(std::declval<Cell>().constants(L{}, Site{}));
     using Carried = decltype(std::declval<Cell>().initial(L{}, Site{}));
     using Inputs = decltype(std::declval<Cell>().fetch(L{}, Site{}, 0));
@@ -74,19 +73,5 @@ private:
         return {index / hidden, blockIdx.y * hidden + index % hidden, int(blockIdx.y)};
     }
 };
-
-// float64 is for checking gradients, and slow on most GPUs whatever the schedule. It gets only the
-// most general code, which shortens the build.
-template <class Cell>
-constexpr bool kTuned = sizeof(typename Cell::Scalar) == 4;
-
-// Calls walk(std::bool_constant<kPlain>), the same way in every thread. The kernel decides, since
-// whether a mask of one element pads anything is known only on the device.
-template <class Cell, class Walk>
-TRTRNN_INLINE void walk_plain_or_general(const Cell& cell, bool fits_32_bits, Walk walk) {
-    if constexpr (kTuned<Cell>)
-        if (fits_32_bits && cell.is_plain()) return walk(std::true_type{});
-    walk(std::false_type{});
-}
 
 }  // namespace trtrnn::cuda

@@ -17,6 +17,11 @@ constexpr int64_t kPipelineFromSteps = 32;
 // threads along time: one figure for loads of one unit, and one for those of a pack.
 constexpr int64_t kWideScanFromUnits = 64, kWideScanFromPacks = 4;
 
+// float64 is for checking gradients, and slow on most GPUs whatever the schedule. It gets only the
+// most general kernels, which shortens the build. So do tensors too large for 32-bit offsets.
+template <class Cell>
+constexpr bool kTuned = sizeof(typename Cell::Scalar) == 4;
+
 template <class Cell>
 Grid column_grid(const Cell& cell, int columns_in_block) {
     return {divide_up(cell.batch * cell.hidden, columns_in_block), cell.directions};
@@ -24,42 +29,49 @@ Grid column_grid(const Cell& cell, int columns_in_block) {
 
 template <class Cell>
 void run_chain(const Cell& cell, const Call& call) {
-    if constexpr (kTuned<Cell>)
+    auto kernel = prefetch<Cell, int64_t, 2>;
+    if constexpr (kTuned<Cell>) {
         if (cell.steps >= kPipelineFromSteps &&
             cell.batch * cell.width < kPrefetchFromColumns * multiprocessors()) {
             if (call.only_asks("pipeline")) return;
             return enqueue(pipeline<Cell, 4>, column_grid(cell, kWarp), kPipelineThreads, call,
                            cell);
         }
+        if (call.most_elements() <= kMost32BitElements) kernel = prefetch<Cell, uint32_t, 8>;
+    }
     if (call.only_asks("prefetch")) return;
-    constexpr int kDepth = kTuned<Cell> ? 8 : 2;
-    enqueue(prefetch<Cell, kDepth>, column_grid(cell, kPrefetchThreads), kPrefetchThreads, call,
-            cell, call.most_elements() <= kMost32BitElements);
+    enqueue(kernel, column_grid(cell, kPrefetchThreads), kPrefetchThreads, call, cell);
 }
 
-template <int N, int kLanes, int kChunks, class Cell>
+template <class Index, int N, int kLanes, int kChunks, class Cell>
 void enqueue_scan(const Cell& cell, const Call& call) {
     constexpr int kSteps = 16 / sizeof(typename Cell::Scalar);
-    enqueue(scan<Cell, N, kLanes, kChunks, kSteps>, column_grid(cell, kLanes * N), kLanes * kChunks,
-            call, cell, call.most_elements() <= kMost32BitElements,
-            static_cast<typename Cell::Scalar*>(call.workspace));
+    enqueue(scan<Cell, Index, N, kLanes, kChunks, kSteps>, column_grid(cell, kLanes * N),
+            kLanes * kChunks, call, cell, static_cast<typename Cell::Scalar*>(call.workspace));
+}
+
+template <class Cell>
+void choose_tuned_scan(const Cell& cell, const Call& call) {
+    const int64_t columns = cell.batch * cell.width;
+    if constexpr (Cell::kPackable) {
+        constexpr int N = 16 / sizeof(typename Cell::Scalar);
+        if (cell.hidden % N == 0 && call.is_aligned_to(16)) {
+            if (columns < N * kWideScanFromPacks * multiprocessors())
+                return enqueue_scan<uint32_t, N, 2, 64>(cell, call);
+            return enqueue_scan<uint32_t, N, 8, 16>(cell, call);
+        }
+    } else {
+        if (columns >= kWideScanFromUnits * multiprocessors())
+            return enqueue_scan<uint32_t, 1, 32, 4>(cell, call);
+    }
+    enqueue_scan<uint32_t, 1, 8, 32>(cell, call);
 }
 
 template <class Cell>
 void choose_scan(const Cell& cell, const Call& call) {
-    [[maybe_unused]] const int64_t columns = cell.batch * cell.width;
-    if constexpr (kTuned<Cell> && Cell::kPackable) {
-        constexpr int N = 16 / sizeof(typename Cell::Scalar);
-        if (cell.hidden % N == 0 && call.is_aligned_to(16)) {
-            if (columns < N * kWideScanFromPacks * multiprocessors())
-                return enqueue_scan<N, 2, 64>(cell, call);
-            return enqueue_scan<N, 8, 16>(cell, call);
-        }
-    } else if constexpr (kTuned<Cell>) {
-        if (columns >= kWideScanFromUnits * multiprocessors())
-            return enqueue_scan<1, 32, 4>(cell, call);
-    }
-    enqueue_scan<1, 8, 32>(cell, call);
+    if constexpr (kTuned<Cell>)
+        if (call.most_elements() <= kMost32BitElements) return choose_tuned_scan(cell, call);
+    enqueue_scan<int64_t, 1, 32, 4>(cell, call);
 }
 
 template <class Cell>

@@ -8,9 +8,8 @@ namespace trtrnn::cuda {
 
 constexpr int kPrefetchThreads = 64;
 
-template <int kDepth, class C>
+template <int kDepth, class Index, class C>
 TRTRNN_INLINE void walk_prefetching(C column) {
-    using Index = typename C::Index;
     if (!column.exists) return;
     auto carried = column.initial();
 
@@ -41,11 +40,14 @@ TRTRNN_INLINE void walk_prefetching(C column) {
     column.finish(carried);
 }
 
-template <class Cell, int kDepth>
-__global__ void __launch_bounds__(kPrefetchThreads) prefetch(const Cell cell, bool fits_32_bits) {
-    walk_plain_or_general(cell, fits_32_bits, [&]<bool kPlain>(std::bool_constant<kPlain>) {
-        walk_prefetching<kDepth>(Column<Cell, 1, kPlain>(cell, kPrefetchThreads, threadIdx.x));
-    });
+template <class Cell, class Index, int kDepth>
+__global__ void __launch_bounds__(kPrefetchThreads) prefetch(const Cell cell) {
+    // The kernel decides, since whether a mask of one element pads anything is known only here.
+    if constexpr (sizeof(Index) == 4)
+        if (cell.is_plain())
+            return walk_prefetching<kDepth, Index>(
+                Column<Cell, 1, Index, true>(cell, kPrefetchThreads, threadIdx.x));
+    walk_prefetching<kDepth, Index>(Column<Cell, 1, Index>(cell, kPrefetchThreads, threadIdx.x));
 }
 
 }  // namespace trtrnn::cuda

@@ -14,10 +14,13 @@ struct ScanShared {
     alignas(16) typename Cell::Scalar entering[kChunks][kWidth];
 };
 
-template <int N, int kLanes, int kChunks, int kSteps, bool kPlain, class Cell>
-TRTRNN_INLINE void walk_scanning(const Cell& cell, typename Cell::Scalar* row_sums) {
-    using C = Column<Cell, N, kPlain>;
-    using Single = Column<Cell, 1, kPlain>;
+// `row_sums` is (batch, Cell::kSums, width). Left to choose how many blocks share a multiprocessor,
+// which a bound of 0 lets it, ptxas spills SRU's and QRNN's registers to fit one more.
+template <class Cell, class Index, int N, int kLanes, int kChunks, int kSteps>
+__global__ void __launch_bounds__(kLanes* kChunks, Cell::kMemoryBound ? 0 : 1)
+    scan(const Cell cell, typename Cell::Scalar* row_sums) {
+    using C = Column<Cell, N, Index>;
+    using Single = Column<Cell, 1, Index>;
     constexpr int kWidth = kLanes * N;
     auto& [folded, entering] = shared_memory<ScanShared<Cell, kWidth, kChunks>>();
     const int own = threadIdx.x % kLanes * N, chunk = threadIdx.x / kLanes;
@@ -26,7 +29,7 @@ TRTRNN_INLINE void walk_scanning(const Cell& cell, typename Cell::Scalar* row_su
     const Single single(cell, kWidth, threadIdx.x % kWidth);
     auto carried = single.initial();
 
-    for (typename C::Index tile = 0; tile < column.steps; tile += kChunks * kSteps) {
+    for (Index tile = 0; tile < column.steps; tile += kChunks * kSteps) {
         const auto first = tile + chunk * kSteps;
         typename C::Fetched fetched[kSteps];
         typename C::Step steps[kSteps];
@@ -83,16 +86,6 @@ TRTRNN_INLINE void walk_scanning(const Cell& cell, typename Cell::Scalar* row_su
             __syncthreads();
         }
     }
-}
-
-// `row_sums` is (batch, Cell::kSums, width). Left to choose how many blocks share a multiprocessor,
-// which a bound of 0 lets it, ptxas spills SRU's and QRNN's registers to fit one more.
-template <class Cell, int N, int kLanes, int kChunks, int kSteps>
-__global__ void __launch_bounds__(kLanes* kChunks, Cell::kMemoryBound ? 0 : 1)
-    scan(const Cell cell, bool fits_32_bits, typename Cell::Scalar* row_sums) {
-    walk_plain_or_general(cell, fits_32_bits, [&]<bool kPlain>(std::bool_constant<kPlain>) {
-        walk_scanning<N, kLanes, kChunks, kSteps, kPlain>(cell, row_sums);
-    });
 }
 
 constexpr int kTotalThreads = 128;

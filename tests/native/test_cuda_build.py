@@ -123,8 +123,8 @@ def test_the_pipelines_chain_reads_a_step_in_one_instruction(ptx):
     ("pattern", "loads", "bits"),
     [
         # Four steps of at least two inputs.
-        (r"scan<\w+<float>, 4,", 8, 128),
-        (r"scan<\w+<(Half|BFloat16)>, 4,", 8, 64),
+        (r"scan<\w+<float>, unsigned int, 4,", 8, 128),
+        (r"scan<\w+<(Half|BFloat16)>, unsigned int, 4,", 8, 64),
         (r"tile_copy<\w+, [248]>", 1, 128),
         (r"tile_sum<float, float, 4>", 4, 128),
         (r"tile_sum<(Half, Half|BFloat16, BFloat16), 4>", 4, 64),

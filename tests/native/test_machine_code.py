@@ -61,13 +61,13 @@ def test_the_inner_loops_are_short(kernels, subtests):
             assert chain <= MOST_OVER_PROTOTYPE * to_send
             assert len(body) - chain <= MOST_OVER_PROTOTYPE * to_poll
 
-    # Of a column kernel's two loops, the shorter is that for no mask.
+    # Of this kernel's two loops, the shorter is that for no mask.
     for element, prototype in [("float", 945), ("Half", 1025)]:
-        [(name, code)] = kernels(f"prefetch<SruForward<{element}, false>")
+        [(name, code)] = kernels(f"prefetch<SruForward<{element}, false>, unsigned")
         with subtests.test(name):
             assert len(loops(code, "LDG")[0]) <= MOST_OVER_PROTOTYPE * prototype
 
-    [(name, code)] = kernels("scan<ForgetMultForward<float>, 4, 8, 16,")
+    [(name, code)] = kernels("scan<ForgetMultForward<float>, unsigned int, 4, 8, 16,")
     with subtests.test(name):
         body = loops(code, "BAR")[0]
         first, second = places(body, "BAR")
