@@ -31,7 +31,8 @@ from trtrnn.export.triton._batching import (
     move_batch_first,
 )
 from trtrnn.export.triton._config import Interface, Message, Symbol
-from trtrnn.export.triton._states import check_states, find_states
+from trtrnn.export.triton._pairing import add_aliases, input_aliases, sorts_into_pairs
+from trtrnn.export.triton._states import check_states, find_states, is_timeless
 from trtrnn.native import DOMAIN, library_path
 
 # For an ONNX file, which has no limit of its own.
@@ -83,12 +84,14 @@ def for_onnx(request: Request) -> Deployment:
     if size:
         inputs, outputs = list(map(batch_first, inputs)), list(map(batch_first, outputs))
     moved = specs if size and not as_it_is else []
+    aliases = input_aliases(states)
     data_name = "model.onnx.data" if external_files(model, request.file) else None
 
     def write(target: Path) -> None:
-        if moved or data_name:
+        if moved or aliases or data_name:
             loaded = ir.load(request.file, format="protobuf")
             move_batch_first(loaded, moved)
+            add_aliases(loaded, aliases)
             save(loaded, target, data_name=data_name)
         else:
             shutil.copyfile(request.file, target)
@@ -98,7 +101,7 @@ def for_onnx(request: Request) -> Deployment:
     if custom_nodes(model):
         registered.insert(0, library_path("trtrnn_onnxruntime"))
         linked, needs = [library_path("trtrnn")], [f"{needs[0]}, with ONNX Runtime 1.18 or later"]
-    interface = Interface(inputs, outputs, states, size)
+    interface = Interface(inputs, outputs, states, size, aliases)
     config = {"backend": "onnxruntime", **interface.message()}
     if registered:
         paths = [str(request.folder / library.name) for library in registered]
@@ -137,10 +140,22 @@ def for_engine(request: Request) -> Deployment:
     may_use_ours = uses_ours or engine["plugin_layers"] is None
     ours = cpp_library_for(engine["backend"], engine["version"]) if may_use_ours else None
     in_cpp = (ours or not uses_ours) and all(map(is_library, request.plugins))
-    if engine["backend"] != "tensorrt" or not in_cpp:
-        return _for_python(request, engine, Interface(inputs, outputs, states, 0))
-    size = _engine_batch(request, engine, [*inputs, *outputs])
-    return _for_tensorrt(request, engine, Interface(inputs, outputs, states, size), ours)
+    # A plan's tensors cannot be renamed. A state with one buffer needs no pairing, and sharing is
+    # safe because the backend copies a state into its own memory before the run.
+    shares = not sorts_into_pairs(states)
+    carried = [spec for spec in inputs if spec.name in states]
+    carried += [spec for spec in outputs if spec.name in states.values()]
+    if engine["backend"] != "tensorrt":
+        why = "tensorrt-rtx built it"
+    elif not in_cpp:
+        why = "its plugins are at hand only in Python"
+    elif shares and not all(map(is_timeless, carried)):
+        why = "its states may change shape, and Triton would mix them up by their names"
+    else:
+        size = _engine_batch(request, engine, [*inputs, *outputs])
+        interface = Interface(inputs, outputs, states, size, shares_buffers=shares)
+        return _for_tensorrt(request, engine, interface, ours)
+    return _for_python(request, engine, Interface(inputs, outputs, states, 0), why)
 
 
 def _engine_batch(request: Request, engine: Mapping[str, Any], specs: Sequence[InputSpec]) -> int:
@@ -181,12 +196,9 @@ def _for_tensorrt(
     )
 
 
-def _for_python(request: Request, engine: Mapping[str, Any], interface: Interface) -> Deployment:
-    why = (
-        "tensorrt-rtx built it"
-        if engine["backend"] == "tensorrt_rtx"
-        else "its plugins are at hand only in Python"
-    )
+def _for_python(
+    request: Request, engine: Mapping[str, Any], interface: Interface, why: str
+) -> Deployment:
     cause = f"{request.file} must run in Triton's Python backend, since {why}"
     if request.max_batch_size:
         raise ValueError(f"{cause}, and is not batched there. Leave out --max-batch-size.")

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from trtrnn.export._runner import InputSpec, shape_text
@@ -39,6 +39,10 @@ class Interface:
     outputs: Sequence[InputSpec]
     states: Mapping[str, str]
     max_batch_size: int
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """The names that states' inputs have in the served file, where those differ."""
+    shares_buffers: bool = False
+    """Whether each state's output overwrites its input, and so keeps the initial shape."""
 
     @property
     def requested(self) -> list[InputSpec]:
@@ -85,13 +89,14 @@ class Interface:
                 f"Triton needs the state {spec.name!r} to have an axis beside any batch"
             )
         zeros = {"data_type": _type(spec), "dims": list(map(abs, dims)), "zero_data": True}
-        return {
-            "input_name": spec.name,
+        state = {
+            "input_name": self.aliases.get(spec.name, spec.name),
             "output_name": self.states[spec.name],
             "data_type": _type(spec),
             "dims": dims,
             "initial_state": {"name": f"zero {spec.name}", **zeros},
         }
+        return state | {"use_same_buffer_for_input_output": True} if self.shares_buffers else state
 
 
 def _type(spec: InputSpec) -> Symbol:
@@ -106,13 +111,13 @@ def as_text(message: Message) -> str:
 
 
 def _lines(message: Message) -> Iterator[str]:
-    for field, value in message.items():
+    for key, value in message.items():
         items = value if isinstance(value, list) else [value]
         if not all(isinstance(item, dict) for item in items):
-            yield f"{field}: {_value(value)}"
+            yield f"{key}: {_value(value)}"
             continue
         for item in items:
-            yield f"{field} {{"
+            yield f"{key} {{"
             yield from (f"  {line}" for line in _lines(item))
             yield "}"
 

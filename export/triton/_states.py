@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from trtrnn.export._examples import is_batch
 from trtrnn.export._runner import InputSpec, fits, shape_text
+from trtrnn.export.triton._pairing import without_alias
 
 # What tells a state's input from its output: h and next_h, h_in and h_out, c0 and cn.
 _AFFIXES = re.compile(r"^(next|new|prev|in|out)_|_(next|new|prev|in|out)$|(?<=^[hc])_?[0n]$")
@@ -13,20 +14,21 @@ _STATE_NAME = re.compile(r"^[hc]x?(_?\d+)*$|state|hidden|cell|memory", re.IGNORE
 
 def find_states(inputs: Sequence[InputSpec], outputs: Sequence[InputSpec]) -> dict[str, str]:
     """The output for each input. A state has one type and shape on both sides, and no time."""
-    timed = any(spec.shape and not _is_timeless(spec) for spec in inputs)
-    free = [spec for spec in outputs if _is_timeless(spec)]
+    timed = any(spec.shape and not is_timeless(spec) for spec in inputs)
+    free = [spec for spec in outputs if is_timeless(spec)]
     states: dict[str, str] = {}
 
     def alike(spec: InputSpec, others: Sequence[InputSpec]) -> list[InputSpec]:
         return [other for other in others if (other.dtype, other.shape) == (spec.dtype, spec.shape)]
 
     for spec in inputs:
-        stem = _AFFIXES.sub("", spec.name)
+        stem = _AFFIXES.sub("", without_alias(spec.name))
         for output in [o for o in alike(spec, free) if _AFFIXES.sub("", o.name) == stem][:1]:
             states[spec.name] = output.name
             free.remove(output)
     # Without a time axis, only such pairs of names tell a state from the data.
-    rest = [s for s in inputs if timed and s.name not in states and _STATE_NAME.search(s.name)]
+    named = [spec for spec in inputs if _STATE_NAME.search(without_alias(spec.name))]
+    rest = [spec for spec in named if timed and spec.name not in states]
     for spec in rest:
         peers, candidates = alike(spec, rest), alike(spec, free)
         if len(peers) == len(candidates):
@@ -39,7 +41,7 @@ def find_states(inputs: Sequence[InputSpec], outputs: Sequence[InputSpec]) -> di
     return states if len(states) < len(inputs) else {}
 
 
-def _is_timeless(spec: InputSpec) -> bool:
+def is_timeless(spec: InputSpec) -> bool:
     return bool(spec.shape) and all(isinstance(a, int) or is_batch(a) for a in spec.shape or ())
 
 

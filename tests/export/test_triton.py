@@ -50,6 +50,25 @@ def session_of(folder):
     return onnxruntime.InferenceSession(folder / "1" / "model.onnx", options)
 
 
+def streamed(config, session, pieces, rows=()):
+    """The first output for each piece of `x`, with the states carried as by Triton's core.
+
+    That pairs the sorted names of the inputs and of the outputs, unless a state has one buffer.
+    """
+    carried = config.sequence_batching.state
+    inputs, outputs = sorted(s.input_name for s in carried), sorted(s.output_name for s in carried)
+    state = {s.input_name: np.zeros([*rows, *s.initial_state[0].dims], "f") for s in carried}
+    for piece in pieces:
+        names = [config.output[0].name, *(s.output_name for s in carried)]
+        y, *values = session.run(names, {"x": piece, **state})
+        for s, value in zip(carried, values, strict=True):
+            if s.use_same_buffer_for_input_output:
+                np.copyto(state[s.input_name], value)
+            else:
+                state[inputs[outputs.index(s.output_name)]] = value
+        yield y
+
+
 @pytest.fixture(scope="module")
 def lstm(tmp_path_factory):
     """Exported with the default names, which do not say which output is which state."""
@@ -70,22 +89,73 @@ def test_a_stream_served_as_the_config_says_matches_pytorch(lstm, tmp_path, batc
     assert list(tensors(config.output)) == ["y"]
     assert config.sequence_batching.oldest.max_candidate_sequences > 8
 
-    x, pieces, carried = (
-        torch.randn(12, 3 if batching else 1, 3),
-        [],
-        config.sequence_batching.state,
+    assert [s.initial_state[0].zero_data for s in config.sequence_batching.state] == [True, True]
+
+    x, order = torch.randn(12, 3 if batching else 1, 3), (1, 0, 2) if batching else (0, 1, 2)
+    pieces = (piece.numpy().transpose(order) for piece in x.split(5))
+    found = [y.transpose(order) for y in streamed(config, session, pieces, [3] * batching)]
+    assert_close(np.concatenate(found), lstm.model(x)[0])
+
+
+def write_counters(path, states):
+    """State i grows by (i + 1) * x at each request, and y lists the states as they came in."""
+    inputs, outputs = (
+        ", ".join(f"float[batch, 2] {name}" for name in side) for side in (states, states.values())
     )
-    state = {
-        s.input_name: np.zeros([3] * batching + list(s.initial_state[0].dims), "f") for s in carried
-    }
-    assert [s.initial_state[0].zero_data for s in carried] == [True, True]
-    order = (1, 0, 2) if batching else (0, 1, 2)
-    for piece in x.split(5):
-        inputs = {"x": piece.numpy().transpose(order), **state}
-        y, *values = session.run(["y", *(s.output_name for s in carried)], inputs)
-        state = dict(zip(state, values, strict=True))
-        pieces.append(y.transpose(order))
-    assert_close(np.concatenate(pieces), lstm.model(x)[0])
+    nodes = " ".join(
+        f"k{i} = Constant <value_float = {i + 1}.0> ()  d{i} = Mul(x, k{i})  {b} = Add({a}, d{i})"
+        for i, (a, b) in enumerate(states.items())
+    )
+    text = f"""g (float[batch, 2] x, {inputs}) => (float[batch, {2 * len(states)}] y, {outputs})
+        {{ {nodes} y = Concat <axis = 1> ({", ".join(states)}) }}"""
+    return write_model(path, text)
+
+
+def assert_counts(config, session, count):
+    *_, y = streamed(config, session, np.ones((4, 1, 2), "f"), [1] * bool(config.max_batch_size))
+    assert y.tolist() == [[3 * (i + 1) for i in range(count) for _ in range(2)]]
+
+
+MISSORTED = {
+    "affixes": {"h": "h_out", "c": "next_c"},
+    "one name begins another": {"cache": "cache_next", "cache_len": "cache_len_next"},
+    "more than ten": {f"s{i}": f"out{11 - i}" for i in range(12)},
+}
+
+
+def state_options(states):
+    return [word for pair in states.items() for word in ("--state", "=".join(pair))]
+
+
+@pytest.mark.parametrize("states", MISSORTED.values(), ids=MISSORTED)
+def test_each_state_returns_to_its_own_input_whatever_the_names(tmp_path, states):
+    path = write_counters(tmp_path / "m.onnx", states)
+    assert report("triton", path, "-o", tmp_path, *state_options(states))["states"] == states
+    config = config_of(tmp_path / "m")
+    assert (list(tensors(config.input)), list(tensors(config.output))) == (["x"], ["y"])
+    assert [s.output_name for s in config.sequence_batching.state] == list(states.values())
+    assert_counts(config, session_of(tmp_path / "m"), len(states))
+
+
+def test_a_renamed_state_is_transposed_for_batching_too(lstm, tmp_path):
+    model = onnx.load(lstm.path)
+    for node in model.graph.node:
+        node.output[:] = ["z" if name == "output_1_0" else name for name in node.output]
+    model.graph.output[1].name = "z"
+    onnx.save(model, tmp_path / "m.onnx")
+    trtrnn("triton", tmp_path / "m.onnx", "-o", tmp_path, "--max-batch-size", 4)
+    x = torch.randn(6, 3, 3)
+    pieces = (piece.numpy().swapaxes(0, 1) for piece in x.split(2))
+    found = list(streamed(config_of(tmp_path / "m"), session_of(tmp_path / "m"), pieces, [3]))
+    assert_close(np.concatenate(found, 1).swapaxes(0, 1), lstm.model(x)[0])
+
+
+def test_names_that_sort_into_pairs_leave_the_file_as_it_is(tmp_path):
+    """So the versions that a repository already holds still fit the config."""
+    path = write_counters(tmp_path / "m.onnx", {"h": "next_h", "c": "next_c"})
+    trtrnn("triton", path, "-o", tmp_path)
+    assert (tmp_path / "m/1/model.onnx").read_bytes() == path.read_bytes()
+    assert_counts(config_of(tmp_path / "m"), session_of(tmp_path / "m"), 2)
 
 
 def test_the_libraries_lie_beside_the_model_under_the_servers_path(lstm, tmp_path):
@@ -185,6 +255,31 @@ def test_an_engine_gets_its_library_profiles_and_batches(lstm, tmp_path, built_b
     assert command.endswith(f"=tensorrt,plugins={folder}/libtrtrnn_tensorrt_register.so")
     assert (folder / "libtrtrnn_tensorrt.so").is_file()
     assert (folder / "1" / "model.plan").read_bytes() == engine.read_bytes()
+
+
+@pytest.mark.parametrize("renamed", [False, True], ids=["as exported", "from a repository"])
+def test_an_engines_states_return_to_their_own_inputs(tmp_path, built_by_tensorrt, renamed):
+    path = write_counters(tmp_path / "m.onnx", MISSORTED["affixes"])
+    if renamed:
+        trtrnn("triton", path, "-o", tmp_path / "first")
+        path = tmp_path / "first/m/1/model.onnx"
+    package.export.build_engine(path, tmp_path / "m.plan", shapes={"batch": (1, 2, 4)})
+    trtrnn("triton", tmp_path / "m.plan", "-o", tmp_path)
+    config = config_of(tmp_path / "m")
+    assert (config.backend, list(tensors(config.input))) == ("tensorrt", ["x"])
+    assert_counts(config, onnxruntime.InferenceSession(path), 2)
+
+
+def test_an_engine_whose_missorted_states_may_grow_goes_to_the_python_backend(
+    tmp_path, built_by_tensorrt
+):
+    text = """g (float[1] x, float[n] a, float[n] b) => (float[1] y, float[m] z, float[m] w)
+        { y = Neg(x)  z = Concat <axis = 0> (a, x)  w = Concat <axis = 0> (b, y) }"""
+    path, engine = write_model(tmp_path / "m.onnx", text), tmp_path / "m.plan"
+    package.export.build_engine(path, engine, shapes={"n": (1, 2, 9)})
+    for states, backend in (({"a": "z", "b": "w"}, "python"), ({"a": "w", "b": "z"}, "tensorrt")):
+        found = report("triton", engine, "-o", tmp_path, *state_options(states))
+        assert found["backend"] == backend
 
 
 def test_an_embedded_library_needs_leave_to_run(lstm, tmp_path, built_by_tensorrt):
