@@ -13,7 +13,7 @@ DEFAULT_STREAM = 1
 
 @dataclass(frozen=True, eq=False)
 class GpuArray:
-    """Dense, row-major device memory. `torch.as_tensor` and `cupy.asarray` take it in place."""
+    """Dense, row-major device memory."""
 
     address: int
     shape: tuple[int, ...]

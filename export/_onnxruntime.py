@@ -11,7 +11,8 @@ import onnx
 from numpy.typing import NDArray
 
 from trtrnn._extras import install_command, require
-from trtrnn.export._cuda import NoGpuError, check_device, find_gpu
+from trtrnn.export._cuda import NoGpuError, clear_in_context, find_gpu, primary_context
+from trtrnn.export._dlpack import GpuOutput
 from trtrnn.export._gpu_array import GpuArray
 from trtrnn.export._runner import AnyArrays, InputSpec, Runner
 from trtrnn.export.onnx._model import (
@@ -93,7 +94,11 @@ class OnnxGpuRunner(OnnxRunner):
         require_cuda_provider()
         self._index = find_gpu("Running an ONNX file with device='cuda'", device)
         self.device = f"cuda:{self._index}"
-        super().__init__(path, native=native, threads=threads)
+        # The provider calls cudaSetDevice, so it works in the primary context and in no other.
+        self._cuda = primary_context(self._index)
+        with self._cuda:
+            clear_in_context(self)
+            super().__init__(path, native=native, threads=threads)
 
     def _open(self, path: str, options: Any) -> Any:
         onnxruntime = onnxruntime_module()
@@ -110,12 +115,17 @@ class OnnxGpuRunner(OnnxRunner):
             )
         return session
 
+    def _run(self, inputs: AnyArrays, stream: int | None) -> dict[str, Any]:
+        # The provider synchronizes whichever device is current, and leaves its own current.
+        with self._cuda:
+            return super()._run(inputs, stream)
+
     def _outputs(self, inputs: AnyArrays) -> Sequence[Any]:
         binding = self._session.io_binding()  # one for each run, since threads share the session
         on_gpu = any(isinstance(array, GpuArray) for array in inputs.values())
         for name, array in inputs.items():
             if isinstance(array, GpuArray) and array.nbytes:
-                check_device(name, array.address, self._index)
+                self._cuda.check_input(name, array.address)
                 place, address = ("cuda", self._index), array.address
             else:
                 # An empty GPU array has a null address, which ONNX Runtime refuses.
@@ -129,8 +139,8 @@ class OnnxGpuRunner(OnnxRunner):
         binding.synchronize_outputs()
         arrays = [
             # The values point into the binding.
-            GpuArray(value.data_ptr(), tuple(value.shape()), spec.dtype, None, (value, binding))
-            for spec, value in zip(self.outputs, binding.get_outputs(), strict=True)
+            GpuOutput(v.data_ptr(), tuple(v.shape()), spec.dtype, None, (v, binding), self._cuda)
+            for spec, v in zip(self.outputs, binding.get_outputs(), strict=True)
         ]
         return arrays if on_gpu else list(map(_from_host_memory, arrays))
 

@@ -71,7 +71,7 @@ class Runner(ABC):
     """A loaded model. Get one from `trtrnn.export.load`."""
 
     device = "cpu"
-    """Or "cuda:0" and so on."""
+    """Where the model runs: "cpu", or a GPU such as "cuda:0"."""
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ class Runner(ABC):
         """Run the model on arrays given by input name, and return arrays by output name.
 
         NumPy arrays give NumPy arrays. If any input is a GPU array, it is read in place, and the
-        outputs are GPU arrays too: objects with a `__cuda_array_interface__`.
+        outputs are GPU arrays too: objects for `torch.from_dlpack` or `cupy.asarray`.
 
         Args:
             stream: the CUDA stream to run on. By default it is that of the first GPU input.

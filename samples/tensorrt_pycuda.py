@@ -61,7 +61,7 @@ def main() -> None:
     if not path.is_file():
         sys.exit(f"{path} does not exist. Run samples/tensorrt_runner.py first.")
     try:
-        # The primary context is the one that the CUDA runtime, and so the plugins, use.
+        # Unlike pycuda.autoinit's, the primary context is shared with torch and CuPy.
         importlib.import_module("pycuda.autoprimaryctx")
     except Exception as error:  # PyCUDA's own errors cannot be named before it is imported
         sys.exit(f"This needs PyCUDA (pip install '.[pycuda]'), a GPU and its driver: {error}")

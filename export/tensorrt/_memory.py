@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from trtrnn.export._cuda import call, release_with
-from trtrnn.export._gpu_array import GpuArray
+from trtrnn.export._cuda import Context, call, release_with
+from trtrnn.export._dlpack import GpuOutput
 
 # Of each tensor. A state that is fed back takes turns in two; more only serve further streams.
 _SPARE_BLOCKS = 4
@@ -33,7 +33,8 @@ class Lease:
 class Pool:
     """The blocks of one tensor. Each serves one stream, whose order makes its reuse safe."""
 
-    def __init__(self) -> None:
+    def __init__(self, context: Context) -> None:
+        self.context = context
         self._spare = collections.deque[_Block](maxlen=_SPARE_BLOCKS)
 
     def lease(self, size: int, stream: int) -> Lease:
@@ -50,9 +51,9 @@ class Pool:
             del block  # before the larger one is allocated
         return Lease(_Block(size, stream), self._spare)
 
-    def array(self, shape: tuple[int, ...], dtype: np.dtype[Any], stream: int) -> GpuArray:
+    def array(self, shape: tuple[int, ...], dtype: np.dtype[Any], stream: int) -> GpuOutput:
         lease = self.lease(math.prod(shape) * dtype.itemsize, stream)
-        return GpuArray(lease.address, shape, dtype, stream, lease)
+        return GpuOutput(lease.address, shape, dtype, stream, lease, self.context)
 
 
 class LateOutput:
@@ -83,12 +84,11 @@ class LateOutput:
     def notify_shape(self, tensor_name: str, shape: Any) -> None:
         self._shape = tuple(shape)
 
-    def take(self, name: str) -> GpuArray:
+    def take(self, name: str) -> GpuOutput:
         if self._lease is None or self._shape is None:
             raise RuntimeError(f"TensorRT ran, and gave output {name!r} no shape")
-        array = GpuArray(self._address, self._shape, self._dtype, self._stream, self._lease)
-        self._lease = None
-        return array
+        lease, self._lease, context = self._lease, None, self._pool.context
+        return GpuOutput(self._address, self._shape, self._dtype, self._stream, lease, context)
 
 
 def make_allocator(trt: Any, pool: Pool, dtype: np.dtype[Any]) -> LateOutput:

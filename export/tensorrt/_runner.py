@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trtrnn.export._cuda import Event, Stream, call, check_device, copy, on_device
+from trtrnn.export._cuda import Event, Stream, call, clear_in_context, copy, on_device
 from trtrnn.export._files import PathLike
 from trtrnn.export._gpu_array import DEFAULT_STREAM, GpuArray
 from trtrnn.export._runner import AnyArrays, Profile, Runner
@@ -52,11 +52,14 @@ class EngineRunner(Runner):
         self.device, self._log = f"cuda:{engine.device}", errors(engine.trt)
         # TensorRT-RTX goes on compiling kernels after the first run, so it must capture for itself.
         self._cuda_graph, self._captures = cuda_graph, cuda_graph and not is_rtx(engine.trt)
-        with on_device(engine.device):
+        # The engine was opened in this context, so every run uses it, on whichever thread.
+        self._cuda = on_device(engine.device)
+        with self._cuda:
+            clear_in_context(self)
             self._context = engine.create_context(cuda_graph=cuda_graph and not self._captures)
             self._stream, self._finished, self._handover = Stream(), Event(), Event()
         self._lock = threading.Lock()  # a context runs one batch at a time
-        self._pools = {spec.name: Pool() for spec in (*self.inputs, *self.outputs)}
+        self._pools = {spec.name: Pool(self._cuda) for spec in (*self.inputs, *self.outputs)}
         self._late: dict[str, LateOutput] = {}
         self._profile = 0
 
@@ -72,10 +75,10 @@ class EngineRunner(Runner):
         producers = list(dict.fromkeys(a.stream for a in on_gpu.values() if a.stream))
         if stream is None:
             stream = next(iter(producers), DEFAULT_STREAM) if on_gpu else self._stream.handle
-        with self._lock, on_device(self._engine.device):
+        with self._lock, self._cuda:
             for name, array in on_gpu.items():
                 if array.nbytes:
-                    check_device(name, array.address, self._engine.device)
+                    self._cuda.check_input(name, array.address)
             for producer in producers:
                 self._order(producer, stream)
             # The context's scratch memory serves one run at a time, on whichever stream.

@@ -37,7 +37,7 @@ def add_aliases(model: ir.Model, aliases: Mapping[str, str]) -> None:
     """Rename these inputs. The old name stays inside the graph, where an output may have it too."""
     graph = model.graph
     for index, inner in enumerate(graph.inputs):
-        if inner.name in aliases:
-            outer = ir.Value(name=aliases[inner.name], type=inner.type, shape=inner.shape)
+        if alias := aliases.get(str(inner.name)):
+            outer = ir.Value(name=alias, type=inner.type, shape=inner.shape)
             graph.inputs[index] = outer
             graph.insert_before(graph[0], ir.node("Identity", [outer], outputs=[inner]))

@@ -1,5 +1,6 @@
 """No engine runs without a GPU, so the runner loads real plans and then meets stand-ins."""
 
+import atexit
 import gc
 import os
 import re
@@ -17,7 +18,7 @@ from numpy.testing import assert_array_equal
 from tests.support import engine as stand_ins
 from tests.support.compare import assert_close
 from tests.support.engine import install_engine, trt, write_model
-from tests.support.gpu import STATUS, Gpu
+from tests.support.gpu import PRIMARY, STATUS, Gpu, taken_by_torch
 from trtrnn.export import NoGpuError, build_engine, load
 from trtrnn.export.tensorrt import _runner
 from trtrnn.export.tensorrt._description import describe_engine
@@ -219,11 +220,63 @@ def test_threads_can_share_a_runner(engine):
 
 
 def test_another_device_is_used_and_the_current_one_kept(gpu, engine):
+    gpu.cudaSetDevice(0)
     runner = load(engine.path, device="cuda:1")
     assert_array_equal(runner.run({"x": rows(2)})["y"], 2 * rows(2))
-    assert (gpu.device, {device for _, device in gpu.blocks.values()}) == (0, {1})
+    assert (gpu.stack, {device for _, device in gpu.blocks.values()}) == ([PRIMARY], {1})
     with pytest.raises(ValueError, match="'x' must be on cuda:1, got cuda:0"):
         runner.run({"x": gpu.array(rows(2))})
+
+
+def test_a_second_gpu_costs_no_context_on_the_first(gpu, engine):
+    load(engine.path, device="cuda:1").run({"x": rows(2)})
+    gc.collect()
+    assert (gpu.stack, gpu.blocks, list(gpu.contexts.values())) == ([], {}, [1])
+
+
+@pytest.mark.parametrize("cuda_graph", [False, True])
+def test_the_callers_own_context_is_used_on_every_thread_and_stays_current(gpu, engine, cuda_graph):
+    mine = gpu.make_context()
+    held, x = [load(engine.path, cuda_graph=cuda_graph)], gpu.array(rows(5), stream=7)
+    assert_array_equal(gpu.read(held[0].run({"x": x})["y"]), 2 * rows(5))
+    with ThreadPoolExecutor(1) as pool:
+        y = pool.submit(held[0].run, {"x": x}).result()["y"]
+        assert_array_equal(gpu.read(y), 2 * rows(5))
+        pool.submit(held.clear).result()
+    assert (gpu.stack, list(gpu.contexts), engine.destroyed_in) == ([mine], [mine], [[mine]])
+
+
+def test_an_engine_is_destroyed_before_pycuda_destroys_its_context_at_exit(
+    gpu, engine, monkeypatch
+):
+    handlers, mine = [], gpu.make_context()
+    monkeypatch.setattr(atexit, "register", handlers.append)
+    atexit.register(gpu.contexts.clear)
+    runner = load(engine.path)
+    for handler in reversed(handlers):
+        handler()
+    assert engine.destroyed_in == [[mine]], runner
+
+
+def test_an_array_of_another_context_is_refused_unless_it_is_from_a_pool(gpu, engine):
+    runner, later = load(engine.path), gpu.make_context()
+    x = gpu.array(rows(2))
+    with pytest.raises(
+        ValueError, match=r"'x' must be in the model's CUDA context.*autoprimaryctx"
+    ):
+        runner.run({"x": x})
+    gpu.owners[x.address] = 0
+    assert_array_equal(gpu.read(runner.run({"x": x})["y"]), 2 * rows(2))
+    assert gpu.stack == [later]
+
+
+def test_an_output_taken_through_dlpack_is_waited_for_and_not_reused(gpu, engine):
+    runner = load(engine.path)
+    y = taken_by_torch(runner.run({"x": gpu.array(rows(5), stream=7)})["y"], stream=9)
+    gpu.finish(9)
+    assert_array_equal(y, 2 * rows(5))
+    gpu.read(runner.run({"x": gpu.array(rows(5, 99), stream=7)})["y"])
+    assert_array_equal(y, 2 * rows(5))
 
 
 def test_a_bad_gpu_array_or_stream_is_named(gpu, engine):

@@ -14,7 +14,7 @@ def assert_matches_pytorch(runner, exported):
         example = exported.example(*size)
         with torch.cuda.stream(torch.cuda.Stream()):
             inputs = {name: t.cuda() for name, t in zip(runner.input_names, example, strict=True)}
-            found = [torch.as_tensor(y, device="cuda").cpu() for y in runner.run(inputs).values()]
+            found = [torch.from_dlpack(y).cpu() for y in runner.run(inputs).values()]
         for pair in zip(found, exported.model(*example), strict=True):
             assert_close(*pair, 1e-2)  # both runtimes multiply in TF32
 

@@ -12,8 +12,9 @@ from tests.export.harness import compile_harness
 from tests.simt.emulator import Emulator
 from tests.support.cases import ALL_CASES, each
 from tests.support.compare import as_list, assert_close, converted, reference_only, tolerance_for
+from tests.support.engine import write_model
 from tests.support.exporting import run
-from tests.support.gpu import Gpu
+from tests.support.gpu import PRIMARY, Gpu, taken_by_torch
 from tests.support.nodes import node_model, node_of
 from tests.support.plugin import STREAM
 from trtrnn.export import NoGpuError, load
@@ -60,14 +61,23 @@ def test_the_workspace_is_the_providers_scratch_buffer_and_goes_back(provider):
 
 @pytest.fixture
 def cuda_session(monkeypatch):
-    """The real session and I/O binding, with the stand-in GPU's memory bound as the host's."""
+    """The real session and I/O binding, with the stand-in GPU's memory bound as the host's.
+
+    As in cuda_execution_provider.cc, opening and running call cudaSetDevice, and synchronizing
+    waits for whichever device is current.
+    """
     state = SimpleNamespace(gpu=Gpu(monkeypatch), started=[CUDA, CPU], bound={})
     session, binding = onnxruntime.InferenceSession, onnxruntime.IOBinding
 
     class Session(session):
         def __init__(self, path, options, providers, **more):
             state.providers = providers
+            state.gpu.cudaSetDevice(providers[0][1]["device_id"])
             super().__init__(path, options, providers=[CPU], **more)
+
+        def run_with_iobinding(self, binding):
+            state.gpu.cudaSetDevice(state.providers[0][1]["device_id"])
+            super().run_with_iobinding(binding)
 
         def get_providers(self):
             return state.started
@@ -79,14 +89,11 @@ def cuda_session(monkeypatch):
 
         return bound
 
-    def synchronize_inputs(self):
-        state.gpu.finish(7)
-
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA, CPU])
     monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
     monkeypatch.setattr(binding, "bind_input", as_host(binding.bind_input))
     monkeypatch.setattr(binding, "bind_output", as_host(binding.bind_output))
-    monkeypatch.setattr(binding, "synchronize_inputs", synchronize_inputs)
+    monkeypatch.setattr(binding, "synchronize_inputs", lambda _: state.gpu.cudaDeviceSynchronize())
     return state
 
 
@@ -101,7 +108,7 @@ def test_numpy_arrays_give_numpy_arrays(exported, cuda_session, size):
 
 def test_a_gpu_array_is_bound_in_place_and_the_outputs_stay_there(exported, cuda_session):
     gpu, inputs = cuda_session.gpu, exported.inputs(6, 3)
-    gpu.device = 1
+    gpu.cudaSetDevice(1)
     runner, x = load(exported.path, device="cuda:1"), gpu.array(inputs["x"], stream=7)
     first = runner.run(inputs | {"x": x})["h"]
     assert cuda_session.providers[0] == (CUDA, {"device_id": 1})
@@ -111,6 +118,34 @@ def test_a_gpu_array_is_bound_in_place_and_the_outputs_stay_there(exported, cuda
     )
     runner.run(exported.inputs(6, 3))
     assert_close(gpu.read(first), exported.model(*map(torch.from_numpy, inputs.values()))[0])
+
+
+def test_the_sessions_device_is_waited_for_and_the_callers_stays_current(exported, cuda_session):
+    gpu, inputs = cuda_session.gpu, exported.inputs(6, 3)
+    gpu.cudaSetDevice(1)
+    x = gpu.array(inputs["x"], stream=7)
+    gpu.cudaSetDevice(0)
+    runner = load(exported.path, device="cuda:1")
+    assert gpu.stack == [PRIMARY]
+    h = runner.run(inputs | {"x": x})["h"]
+    assert (gpu.stack, h.__dlpack_device__()) == ([PRIMARY], (2, 1))
+    assert_close(taken_by_torch(h), exported.model(*map(torch.from_numpy, inputs.values()))[0])
+
+
+def test_the_callers_own_context_stays_current_and_its_arrays_are_refused(exported, cuda_session):
+    gpu, inputs = cuda_session.gpu, exported.inputs(6, 3)
+    mine, runner = gpu.make_context(), load(exported.path, device="cuda")
+    runner.run(inputs)
+    with pytest.raises(ValueError, match=r"import pycuda\.autoprimaryctx"):
+        runner.run(inputs | {"x": gpu.array(inputs["x"])})
+    assert gpu.stack == [mine]
+
+
+def test_torch_reads_a_bfloat16_output(cuda_session, tmp_path):
+    text = "g (float[n] x) => (bfloat16[n] y) { y = Cast <to = 16> (x) }"
+    runner, x = load(write_model(tmp_path / "m.onnx", text), device="cuda"), torch.randn(9)
+    y = taken_by_torch(runner.run({"x": cuda_session.gpu.array(x.numpy())})["y"])
+    torch.testing.assert_close(y, x.bfloat16(), rtol=0, atol=0)
 
 
 def test_falling_back_to_the_cpu_is_an_error(exported, cuda_session):

@@ -20,6 +20,7 @@ def install_engine(monkeypatch, gpu, onnx_path, profiles=()):
     """Whatever plan is loaded, it then runs as this file, with these ranges for its axes."""
     state = SimpleNamespace(gpu=gpu, onnx_path=onnx_path, profiles=profiles, runs=[], faults=0)
     state.loads, state.host_code_allowed, state.strategy = True, False, None
+    state.destroyed_in = []
     monkeypatch.setattr(trt, "Runtime", lambda logger: Runtime(state))
     return state
 
@@ -43,6 +44,10 @@ class ICudaEngine:
     def __init__(self, state):
         self._state, self._model = state, load(state.onnx_path, native=False, threads=1)
         self._specs = {spec.name: spec for spec in (*self._model.inputs, *self._model.outputs)}
+        self._context = state.gpu.context()
+
+    def __del__(self):
+        self._state.destroyed_in.append(self._state.gpu.stack[-1:])
 
     @property
     def num_io_tensors(self):
@@ -89,7 +94,8 @@ class ICudaEngine:
 class IExecutionContext:
     def __init__(self, engine):
         self._engine, self._state, self._gpu = engine, engine._state, engine._state.gpu
-        self._device, self._profile = self._gpu.device, 0
+        assert self._gpu.context() == engine._context
+        self._profile = 0
         self._sizes, self._addresses, self._allocators, self._changed = {}, {}, {}, True
 
     def set_optimization_profile_async(self, profile_index, stream_handle):
@@ -116,7 +122,8 @@ class IExecutionContext:
     def execute_async_v3(self, stream_handle):
         gpu, specs, addresses = self._gpu, self._engine._specs, dict(self._addresses)
         shapes = {name: tuple(self.get_tensor_shape(name)) for name in specs}
-        assert gpu.device == self._device
+        assert gpu.context() == self._engine._context
+        assert all(gpu.can_read(address) for address in addresses.values() if address)
         assert not (self._changed and stream_handle in gpu.captures)
         assert all(addresses.get(name) or name in self._allocators for name in specs)
         self._changed = False
@@ -125,7 +132,7 @@ class IExecutionContext:
 
         def tensor(name):
             array = view(addresses[name], shapes[name], specs[name].dtype)
-            assert gpu.device_of(addresses[name], array.nbytes) == self._device
+            assert gpu.device_of(addresses[name], array.nbytes) is not None
             return array
 
         def compute():

@@ -1,18 +1,24 @@
-"""A stand-in for the CUDA runtime. Its memory is the host's, and its streams run only when forced.
+"""A stand-in for CUDA. Its memory is the host's, and its streams run only when forced.
 
 So a missing wait gives a wrong result every time. Each call is bound to the real one's signature.
+Contexts follow "Interactions with the CUDA Driver API" in the runtime's manual: each thread has a
+stack of them, and `cudaSetDevice` replaces the top one with the device's primary context.
 """
 
 import ctypes
 import inspect
 import itertools
+import threading
 from collections import Counter, defaultdict
 from types import SimpleNamespace
 
 import numpy as np
+from cuda.bindings import driver
 from cuda.bindings import runtime as cudart
+from torch.utils.dlpack import DLDeviceType, from_dlpack
 
 STATUS = cudart.cudaError_t
+PRIMARY = 1000  # the primary context of device 0, after which come the other devices'
 
 
 def view(address, shape, dtype):
@@ -20,17 +26,33 @@ def view(address, shape, dtype):
     return np.frombuffer((ctypes.c_char * size).from_address(address), dtype).reshape(shape)
 
 
+def taken_by_torch(array, **options):
+    """Through DLPack. The memory is the host's, so the capsule is checked and then says so."""
+    capsule = array.__dlpack__(max_version=(1, 0), **options)
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    tensor = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    device = view(tensor + 8, 2, np.int32)  # it follows the address
+    assert tuple(device) == array.__dlpack_device__()
+    assert device[0] == DLDeviceType.kDLCUDA
+    device[:] = DLDeviceType.kDLCPU, 0
+    return from_dlpack(capsule)
+
+
 class Gpu:
     def __init__(self, monkeypatch):
-        self.capability, self.count, self.device, self.largest_block = (8, 9), 2, 0, 1 << 30
+        self.capability, self.count, self.largest_block = (8, 9), 2, 1 << 30
         self.calls, self.blocks, self.captures = Counter(), {}, {}
         self._work, self._done, self._handles = defaultdict(list), Counter(), itertools.count(100)
+        self.contexts = {}  # the device of each one that has been made
+        self.owners = {}  # the context of each block and stream
+        self._thread = threading.local()
         for name in dir(self):
-            if name.startswith("cuda"):
-                monkeypatch.setattr(cudart, name, self._checked(name))
+            if name.startswith("cu"):
+                module = cudart if name.startswith("cuda") else driver
+                monkeypatch.setattr(module, name, self._checked(module, name))
 
-    def _checked(self, name):
-        signature = inspect.signature(getattr(cudart, name))
+    def _checked(self, module, name):
+        signature = inspect.signature(getattr(module, name))
 
         def call(*arguments):
             self.calls[name] += 1
@@ -41,27 +63,56 @@ class Gpu:
 
         return call
 
+    @property
+    def stack(self):
+        return vars(self._thread).setdefault("stack", [])
+
+    def context(self):
+        """As a call of the runtime finds it, which makes one current if none is."""
+        if not self.stack:
+            self.cudaSetDevice(0)
+        return self.stack[-1]
+
+    def make_context(self, device=0):
+        """As pycuda.autoinit does."""
+        self.contexts[handle := next(self._handles)] = device
+        self.stack.append(handle)
+        return handle
+
     def enqueue(self, stream, work):
         self.captures.get(stream, self._work[stream]).append(work)
 
     def finish(self, stream, count=None):
         while self._done[stream] < (len(self._work[stream]) if count is None else count):
+            queue, place = self._work[stream], self._done[stream]
             self._done[stream] += 1
-            self._work[stream][self._done[stream] - 1]()
+            work, queue[place] = queue[place], None  # so that it keeps nothing alive
+            work()
+
+    def _block_of(self, address, size=1):
+        for start, (memory, _) in list(self.blocks.items()):
+            if start <= address < start + memory.size:
+                assert address + size <= start + memory.size, "past the end of a block"
+                return start
+        return None
 
     def device_of(self, address, size=1):
         """None for host memory."""
-        for start, (memory, device) in self.blocks.items():
-            if start <= address < start + memory.size:
-                assert address + size <= start + memory.size, "past the end of a block"
-                return device
-        return None
+        start = self._block_of(address, size)
+        return start and self.blocks[start][1]
+
+    def can_read(self, address):
+        """Whether a kernel that is launched now can."""
+        start = self._block_of(address)
+        return start and self.owners[start] in (0, self.context())
 
     def array(self, values, *, stream=None, offset=0, **interface):
         """As CuPy or PyCUDA would hold `values`. With a stream, they arrive when it runs."""
         address = self.cudaMalloc(values.nbytes + offset + 1) + offset
         self.cudaMemcpyAsync(address, values.ctypes.data, values.nbytes, None, stream)
         self.finish(None)
+        if stream and stream > 1:  # each context has a default stream of its own
+            self.owners.setdefault(stream, self.context())
         interface = {"shape": values.shape, "typestr": values.dtype.str, **interface}
         interface |= {"version": 3, "data": (address, False), "stream": stream}
         return SimpleNamespace(__cuda_array_interface__=interface, address=address)
@@ -79,10 +130,38 @@ class Gpu:
         return self.count
 
     def cudaGetDevice(self):
-        return self.device
+        return self.contexts[self.stack[-1]] if self.stack else 0
 
     def cudaSetDevice(self, device):
-        self.device = device
+        self.stack[-1:] = [int(self.cuDevicePrimaryCtxRetain(device))]
+
+    def cudaDeviceSynchronize(self):
+        for stream in list(self._work):
+            if self.owners.get(stream) == self.context():
+                self.finish(stream)
+
+    def cuDeviceGet(self, ordinal):
+        return driver.CUdevice(ordinal)
+
+    def cuDevicePrimaryCtxRetain(self, dev):
+        self.contexts[PRIMARY + int(dev)] = int(dev)
+        return driver.CUcontext(PRIMARY + int(dev))
+
+    def cuCtxGetCurrent(self):
+        return driver.CUcontext(self.stack[-1] if self.stack else 0)
+
+    def cuCtxPushCurrent(self, ctx):
+        if int(ctx) not in self.contexts:
+            return STATUS.cudaErrorDeviceUninitialized
+        self.stack.append(int(ctx))
+        return None
+
+    def cuCtxPopCurrent(self):
+        return driver.CUcontext(self.stack.pop())
+
+    def cuPointerGetAttribute(self, attribute, ptr):
+        assert attribute == driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT
+        return driver.CUcontext(self.owners[self._block_of(ptr)])
 
     def cudaDeviceGetAttribute(self, attr, device):
         return self.capability["Minor" in attr.name]
@@ -92,10 +171,12 @@ class Gpu:
             return STATUS.cudaErrorMemoryAllocation
         memory = np.full(size + 256, 255, np.uint8)
         memory = memory[-memory.ctypes.data % 256 :][:size]
-        self.blocks[memory.ctypes.data] = memory, self.device
+        self.owners[memory.ctypes.data] = self.context()
+        self.blocks[memory.ctypes.data] = memory, self.cudaGetDevice()
         return memory.ctypes.data
 
     def cudaFree(self, devPtr):
+        self.context()
         for stream in list(self._work):
             self.finish(stream)
         del self.blocks[devPtr]
@@ -113,19 +194,23 @@ class Gpu:
         self.enqueue(stream, lambda: ctypes.memmove(dst, source, count))
 
     def cudaStreamCreateWithFlags(self, flags):
-        return cudart.cudaStream_t(next(self._handles))
+        self.owners[handle := next(self._handles)] = self.context()
+        return cudart.cudaStream_t(handle)
 
     def cudaStreamSynchronize(self, stream):
         self.finish(stream)
 
     def cudaStreamDestroy(self, stream):
-        pass
+        self.context()
 
     def cudaEventCreateWithFlags(self, flags):
-        return SimpleNamespace(place=(None, 0))
+        return SimpleNamespace(place=(None, 0), context=self.context())
 
     def cudaEventRecord(self, event, stream):
+        if event.context != self.owners.get(stream, self.context()):
+            return STATUS.cudaErrorInvalidResourceHandle
         event.place = stream, len(self._work[stream])
+        return None
 
     def cudaStreamWaitEvent(self, stream, event, flags):
         place = event.place
