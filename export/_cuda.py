@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trtrnn._extras import require
+from trtrnn.export._driver import Part, bindings_part, driver_cuda, gpu_extra
 
 
 class NoGpuError(RuntimeError):
@@ -16,11 +17,11 @@ class NoGpuError(RuntimeError):
 
 
 def runtime() -> Any:
-    return require("cuda.bindings.runtime", extra="tensorrt", purpose="Using a GPU")
+    return require("cuda.bindings.runtime", extra=gpu_extra("tensorrt"), purpose="Using a GPU")
 
 
 def _driver() -> Any:
-    return require("cuda.bindings.driver", extra="tensorrt", purpose="Using a GPU")
+    return require("cuda.bindings.driver", extra=gpu_extra("tensorrt"), purpose="Using a GPU")
 
 
 def call(function: str, *arguments: Any) -> Any:
@@ -71,18 +72,18 @@ def gpu_index(device: str) -> int | None:
     return int(found[1]) if found[1] else None
 
 
-def driver_version() -> str | None:
-    """The newest CUDA that the driver runs, or None if there is no driver."""
-    number = call("cudaDriverGetVersion")
-    return f"{number // 1000}.{number % 1000 // 10}" if number else None
+def require_driver_for(part: Part) -> None:
+    if obstacle := part.obstacle():
+        raise NoGpuError(obstacle)
 
 
 def find_gpu(purpose: str, index: int | None = None) -> int:
     """Check that a device exists, and return its index. By default it is the current one."""
+    require_driver_for(bindings_part())
     try:
         count, current = call("cudaGetDeviceCount"), call("cudaGetDevice")
     except RuntimeError as error:
-        if (driver := driver_version()) and "InsufficientDriver" in str(error):
+        if (driver := driver_cuda()) and "InsufficientDriver" in str(error):
             raise NoGpuError(
                 f"{purpose} needs a newer NVIDIA driver than this one, which runs CUDA {driver}"
             ) from error

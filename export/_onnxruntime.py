@@ -1,6 +1,8 @@
 """ONNX Runtime: the custom-op library and the runner."""
 
+import contextlib
 import ctypes
+import io
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,8 +13,15 @@ import onnx
 from numpy.typing import NDArray
 
 from trtrnn._extras import install_command, require
-from trtrnn.export._cuda import NoGpuError, clear_in_context, find_gpu, primary_context
+from trtrnn.export._cuda import (
+    NoGpuError,
+    clear_in_context,
+    find_gpu,
+    primary_context,
+    require_driver_for,
+)
 from trtrnn.export._dlpack import GpuOutput
+from trtrnn.export._driver import gpu_extra, onnxruntime_part
 from trtrnn.export._gpu_array import GpuArray
 from trtrnn.export._runner import AnyArrays, InputSpec, Runner
 from trtrnn.export.onnx._model import (
@@ -102,16 +111,21 @@ class OnnxGpuRunner(OnnxRunner):
 
     def _open(self, path: str, options: Any) -> Any:
         onnxruntime = onnxruntime_module()
+        # The provider does not look in site-packages for CUDA's libraries. This call prints what
+        # it cannot load, which would spoil a command's JSON.
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            onnxruntime.preload_dlls()
         providers = [(_CUDA_PROVIDER, {"device_id": self._index}), _CPU_PROVIDER]
         session = onnxruntime.InferenceSession(
             path, options, providers=providers, enable_fallback=0
         )
         session.disable_fallback()  # older releases ignore the argument
         if _CUDA_PROVIDER not in session.get_providers():
+            cause = "".join(f"{line}. " for line in printed.getvalue().splitlines()[:1])
             raise NoGpuError(
-                "ONNX Runtime could not start its CUDA provider, and would run on the CPU. Install "
-                f"the CUDA and cuDNN libraries that onnxruntime-gpu {onnxruntime.__version__} "
-                "needs, and put them on LD_LIBRARY_PATH."
+                f"ONNX Runtime could not start its CUDA provider, and would run on the CPU. {cause}"
+                "For its CUDA and cuDNN libraries, run in the trtrnn checkout: "
+                f"{install_command(gpu_extra('onnxruntime-gpu'))}"
             )
         return session
 
@@ -146,14 +160,19 @@ class OnnxGpuRunner(OnnxRunner):
 
 
 def require_cuda_provider() -> None:
-    purpose = "Running an ONNX file on a GPU"
-    onnxruntime = require("onnxruntime", extra="onnxruntime-gpu", purpose=purpose)
+    purpose, extra = "Running an ONNX file on a GPU", gpu_extra("onnxruntime-gpu")
+    onnxruntime = require("onnxruntime", extra=extra, purpose=purpose)
     if _CUDA_PROVIDER not in onnxruntime.get_available_providers():
         raise NoGpuError(
             f"{purpose} needs onnxruntime-gpu, and this onnxruntime has no CUDA provider. In the "
-            "trtrnn checkout, run: pip uninstall onnxruntime && "
-            f"{install_command('onnxruntime-gpu')}"
+            f"trtrnn checkout, run: pip uninstall onnxruntime && {install_command(extra)}"
         )
+    if not hasattr(onnxruntime, "preload_dlls"):
+        raise NoGpuError(
+            f"{purpose} needs onnxruntime-gpu 1.21 or later, got {onnxruntime.__version__}. In the "
+            f"trtrnn checkout, run: {install_command(extra)}"
+        )
+    require_driver_for(onnxruntime_part(onnxruntime))
 
 
 def _element_type(dtype: np.dtype[Any]) -> Any:

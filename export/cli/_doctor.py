@@ -58,6 +58,11 @@ def _print_machine(report: Mapping[str, Any]) -> None:
     ]
     print_table(["part", "found"], rows)
     say("")
+    if report["parts"]:
+        fine = "new enough" if driver else "none"
+        parts = [(p["name"], p["cuda"], p["obstacle"] or fine) for p in report["parts"]]
+        print_table(["part", "CUDA", "driver"], parts)
+        say("")
     routes = [(route["name"], route["obstacle"] or "available") for route in report["routes"]]
     print_table(["route", "status"], routes)
 

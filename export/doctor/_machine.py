@@ -1,11 +1,13 @@
 """The packages, the processor and the GPUs."""
 
 import ctypes
-import importlib.metadata
+import importlib
 import platform
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
-from trtrnn._extras import is_installed, require
+from trtrnn.export import _driver
+from trtrnn.export.tensorrt._backend import BACKENDS
 from trtrnn.export.tensorrt._registry import cpp_library
 from trtrnn.native import core
 
@@ -25,24 +27,12 @@ _PACKAGES = (
 _MAJOR, _MINOR = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_*
 
 
-class Driver(NamedTuple):
-    cuda: str | None
-    """The newest that it runs. None if there is no driver."""
-    gpus: list[dict[str, Any]]
-
-
-def find_driver() -> Driver:
-    """Through the driver's own library, so that it answers with no extra installed."""
-    try:
-        cuda = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return Driver(None, [])
-    version, count = ctypes.c_int(), ctypes.c_int()
-    cuda.cuDriverGetVersion(ctypes.byref(version))
-    if cuda.cuInit(0) == 0:
-        cuda.cuDeviceGetCount(ctypes.byref(count))
-    gpus = [_gpu(cuda, index) for index in range(count.value)]
-    return Driver(f"{version.value // 1000}.{version.value % 1000 // 10}", gpus)
+def _gpus() -> list[dict[str, Any]]:
+    cuda, count = _driver.driver_library(), ctypes.c_int()
+    if cuda is None or cuda.cuInit(0) != 0:
+        return []
+    cuda.cuDeviceGetCount(ctypes.byref(count))
+    return [_gpu(cuda, index) for index in range(count.value)]
 
 
 def _gpu(cuda: ctypes.CDLL, index: int) -> dict[str, Any]:
@@ -61,29 +51,40 @@ def _gpu(cuda: ctypes.CDLL, index: int) -> dict[str, Any]:
 
 
 def describe_machine() -> dict[str, Any]:
-    driver, library = find_driver(), cpp_library()
+    library, onnxruntime = cpp_library(), _imported("onnxruntime")
     return {
         "versions": {"python": platform.python_version()} | {p: _version(p) for p in _PACKAGES},
         "cpu_level": core().cpu_level(),
-        "driver_cuda": driver.cuda,
-        "gpus": driver.gpus,
-        "providers": _providers(),
+        "driver_cuda": _driver.driver_cuda(),
+        "parts": [
+            {"name": part.name, "cuda": part.cuda, "obstacle": part.obstacle()}
+            for part in _parts()
+            if part.cuda
+        ],
+        "gpus": _gpus(),
+        "providers": list(onnxruntime.get_available_providers()) if onnxruntime else [],
         "cpp_plugins_for": library[1] if library else None,
     }
 
 
 def _version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
+    """TensorRT's own name belongs to a metapackage, which an install for CUDA 12 lacks."""
+    names = (package, f"{package}-cu12", f"{package}-cu13")
+    return next(filter(None, map(_driver.package_version, names)), None)
 
 
-def _providers() -> list[str]:
-    if not is_installed("onnxruntime"):
-        return []
+def _parts() -> Iterator[_driver.Part]:
+    yield _driver.kernels_part()
+    if torch := _imported("torch"):
+        yield _driver.torch_part(torch)
+    if onnxruntime := _imported("onnxruntime"):
+        yield _driver.onnxruntime_part(onnxruntime)
+    yield from map(_driver.tensorrt_part, BACKENDS.values())
+    yield _driver.bindings_part()
+
+
+def _imported(module: str) -> Any:
     try:
-        onnxruntime = require("onnxruntime", extra="onnxruntime", purpose="Listing providers")
+        return importlib.import_module(module)
     except (ImportError, OSError):  # its routes say why
-        return []
-    return list(onnxruntime.get_available_providers())
+        return None

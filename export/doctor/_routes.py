@@ -9,7 +9,8 @@ import numpy as np
 import onnx
 
 from trtrnn._extras import require
-from trtrnn.export._cuda import NoGpuError, find_gpu
+from trtrnn.export._cuda import NoGpuError, find_gpu, require_driver_for
+from trtrnn.export._driver import kernels_part, torch_part
 from trtrnn.export._load import load
 from trtrnn.export._onnxruntime import onnxruntime_module, require_cuda_provider
 from trtrnn.export._runner import Arrays
@@ -39,11 +40,21 @@ class Route(NamedTuple):
 
 def _torch(device: str) -> Any:
     torch = require("torch", extra="torch", purpose="Training")
-    if device == "cuda" and not torch.version.cuda:
+    if device == "cpu":
+        return torch
+    if not torch.version.cuda:
         raise NoGpuError(f"torch {torch.__version__} is for the CPU. Install a build with CUDA.")
-    if device == "cuda" and not torch.cuda.is_available():
+    require_driver_for(torch_part(torch))
+    if not torch.cuda.is_available():
         raise NoGpuError(f"torch finds no NVIDIA GPU with a driver for CUDA {torch.version.cuda}")
+    _require_kernels()
     return torch
+
+
+def _require_kernels() -> None:
+    if not (part := kernels_part()).cuda:
+        raise NoGpuError("trtrnn was built without CUDA. Reinstall it without TRTRNN_NO_CUDA.")
+    require_driver_for(part)
 
 
 def _run_in_torch(device: str, cases: Sequence[Case], folder: Path) -> Arrays:
@@ -77,12 +88,14 @@ def _run_in_onnxruntime(cases: Sequence[Case], folder: Path, **options: Any) -> 
 def _onnxruntime_gpu() -> None:
     require_cuda_provider()
     find_gpu("ONNX Runtime's CUDA provider")
+    _require_kernels()
 
 
 def _tensorrt(backend: str, *, runs: bool) -> None:
     trt = tensorrt(backend)
     if runs or not is_rtx(trt):
         require_gpu(trt, "Running an engine")
+        _require_kernels()
 
 
 def _run_engine(backend: str, cases: Sequence[Case], folder: Path, *, runs: bool) -> Arrays | None:

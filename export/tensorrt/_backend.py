@@ -5,13 +5,15 @@ import functools
 from typing import Any
 
 from trtrnn._extras import install_command, is_installed, require
-from trtrnn.export._cuda import NoGpuError, compute_capability, find_gpu
+from trtrnn.export._cuda import NoGpuError, compute_capability, find_gpu, require_driver_for
+from trtrnn.export._driver import gpu_extra, tensorrt_part
 from trtrnn.native import library_path
 
 # The modules, in order of preference, and the extra that installs each.
 BACKENDS = {"tensorrt": "tensorrt", "tensorrt_rtx": "tensorrt-rtx"}
 
 _OLDEST_GPU = (7, 5)
+_OLDEST_TENSORRT = (10, 8)
 
 # TensorRT-RTX logs these on a machine with no driver or no GPU, and builds all the same.
 _NO_GPU_NOISE = ("(cudaError 35:", "(cudaError 100:")
@@ -22,15 +24,23 @@ def tensorrt(backend: str | None = None) -> Any:
     if backend is None:
         backend = next(filter(is_installed, BACKENDS), None)
     if backend is None:
+        commands = (install_command(gpu_extra(extra)) for extra in BACKENDS.values())
         raise ModuleNotFoundError(
             "Engines need tensorrt or tensorrt-rtx, and neither is installed. In the trtrnn "
-            f"checkout, run: {' or '.join(map(install_command, BACKENDS.values()))}",
+            f"checkout, run: {' or '.join(commands)}",
             name="tensorrt",
         )
     name = "tensorrt_rtx" if backend == "rtx" else backend
     if name not in BACKENDS:
         raise ValueError(f"backend must be 'tensorrt' or 'rtx', got {backend!r}")
-    module = require(name, extra=BACKENDS[name], purpose="This backend")
+    extra = gpu_extra(BACKENDS[name])
+    module = require(name, extra=extra, purpose="This backend")
+    if not is_rtx(module) and tuple(map(int, module.__version__.split(".")[:2])) < _OLDEST_TENSORRT:
+        raise ImportError(
+            f"trtrnn needs TensorRT 10.8 or later, got {module.__version__}. In the trtrnn "
+            f"checkout, run: {install_command(extra)}",
+            name=name,
+        )
     if is_rtx(module) and module.__version__.startswith("1."):
         ctypes.CDLL(str(library_path("trtrnn_rtx_alias")))  # see plugins/tensorrt/rtx_alias.cpp
     return module
@@ -48,6 +58,7 @@ def rtx_capabilities(trt: Any) -> dict[str, Any]:
 
 def require_gpu(trt: Any, purpose: str, index: int | None = None) -> int:
     """Return the device's index. TensorRT crashes the process if there is no driver."""
+    require_driver_for(tensorrt_part(BACKENDS[trt.__name__]))
     device = find_gpu(purpose, index)
     major, minor = compute_capability(device)
     found = f"this one has compute capability {major}.{minor}"
@@ -56,7 +67,7 @@ def require_gpu(trt: Any, purpose: str, index: int | None = None) -> int:
     if is_rtx(trt) and f"{major}.{minor}" not in rtx_capabilities(trt):
         raise NoGpuError(
             f"{purpose} needs a GPU that tensorrt-rtx supports, and {found}. "
-            "Install the tensorrt extra and build the engine again"
+            f"Install the {gpu_extra('tensorrt')} extra and build the engine again"
         )
     return device
 

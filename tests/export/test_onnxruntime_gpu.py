@@ -64,9 +64,9 @@ def cuda_session(monkeypatch):
     """The real session and I/O binding, with the stand-in GPU's memory bound as the host's.
 
     As in cuda_execution_provider.cc, opening and running call cudaSetDevice, and synchronizing
-    waits for whichever device is current.
+    waits for whichever device is current. The provider starts only after `preload_dlls`.
     """
-    state = SimpleNamespace(gpu=Gpu(monkeypatch), started=[CUDA, CPU], bound={})
+    state = SimpleNamespace(gpu=Gpu(monkeypatch), has_libraries=True, started=[CPU], bound={})
     session, binding = onnxruntime.InferenceSession, onnxruntime.IOBinding
 
     class Session(session):
@@ -82,6 +82,12 @@ def cuda_session(monkeypatch):
         def get_providers(self):
             return state.started
 
+    def preload_dlls():
+        if state.has_libraries:
+            state.started = [CUDA, CPU]
+        else:
+            print("Failed to load libcublasLt.so.13: cannot open shared object file")
+
     def as_host(bind):
         def bound(self, name, device_type, device_id, *rest):
             state.bound[name] = (device_type, device_id, *rest[2:])
@@ -91,6 +97,7 @@ def cuda_session(monkeypatch):
 
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA, CPU])
     monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
+    monkeypatch.setattr(onnxruntime, "preload_dlls", preload_dlls)
     monkeypatch.setattr(binding, "bind_input", as_host(binding.bind_input))
     monkeypatch.setattr(binding, "bind_output", as_host(binding.bind_output))
     monkeypatch.setattr(binding, "synchronize_inputs", lambda _: state.gpu.cudaDeviceSynchronize())
@@ -148,9 +155,20 @@ def test_torch_reads_a_bfloat16_output(cuda_session, tmp_path):
     torch.testing.assert_close(y, x.bfloat16(), rtol=0, atol=0)
 
 
-def test_falling_back_to_the_cpu_is_an_error(exported, cuda_session):
-    cuda_session.started = [CPU]
-    with pytest.raises(NoGpuError, match="could not start its CUDA provider"):
+def test_falling_back_to_the_cpu_is_an_error_that_names_the_library(exported, cuda_session, capsys):
+    cuda_session.has_libraries = False
+    with pytest.raises(NoGpuError, match=r"its CUDA provider.*libcublasLt.*\[onnxruntime-gpu\]"):
+        load(exported.path, device="cuda")
+    assert not capsys.readouterr().out
+
+
+def test_a_release_that_is_too_old_or_too_new_names_the_extra(exported, cuda_session, monkeypatch):
+    cuda_session.gpu.driver_cuda = "12.4"
+    monkeypatch.setattr(onnxruntime, "cuda_version", "13.0")
+    with pytest.raises(NoGpuError, match=r"for CUDA 13\.0.*580.*\[onnxruntime-gpu-cu12\]"):
+        load(exported.path, device="cuda")
+    monkeypatch.delattr(onnxruntime, "preload_dlls")
+    with pytest.raises(NoGpuError, match=r"1\.21 or later.*\[onnxruntime-gpu-cu12\]"):
         load(exported.path, device="cuda")
 
 

@@ -17,6 +17,8 @@ from cuda.bindings import driver
 from cuda.bindings import runtime as cudart
 from torch.utils.dlpack import DLDeviceType, from_dlpack
 
+from trtrnn.export import _cuda, _driver
+
 STATUS = cudart.cudaError_t
 PRIMARY = 1000  # the primary context of device 0, after which come the other devices'
 
@@ -45,7 +47,9 @@ class Gpu:
         self._work, self._done, self._handles = defaultdict(list), Counter(), itertools.count(100)
         self.contexts = {}  # the device of each one that has been made
         self.owners = {}  # the context of each block and stream
-        self._thread = threading.local()
+        self._thread, self.driver_cuda = threading.local(), "13.0"
+        for module in (_cuda, _driver):
+            monkeypatch.setattr(module, "driver_cuda", lambda: self.driver_cuda)
         for name in dir(self):
             if name.startswith("cu"):
                 module = cudart if name.startswith("cuda") else driver
@@ -123,10 +127,9 @@ class Gpu:
         self.finish(interface["stream"])
         return view(interface["data"][0], interface["shape"], interface["typestr"]).copy()
 
-    def cudaDriverGetVersion(self):
-        return 13000
-
     def cudaGetDeviceCount(self):
+        if int(self.driver_cuda.split(".")[0]) < cudart.CUDART_VERSION // 1000:
+            return STATUS.cudaErrorInsufficientDriver
         return self.count
 
     def cudaGetDevice(self):
