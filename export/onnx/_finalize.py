@@ -1,6 +1,9 @@
 """Completing a file from plain torch.onnx.export."""
 
+import onnx_ir as ir
+
 from trtrnn.export._files import PathLike, existing_file, replacing
+from trtrnn.export.onnx._declarations import declare_outputs
 from trtrnn.export.onnx._fallbacks import attach_functions
 from trtrnn.export.onnx._model import check_nodes, custom_nodes, read_graph
 from trtrnn.export.onnx._opset import upgraded
@@ -11,6 +14,7 @@ def finalize(path: PathLike) -> None:
     model = read_graph(existing_file(path))
     check_nodes(model)
     if custom_nodes(model):
-        attach_functions(model := upgraded(model))
+        declare_outputs(graph := ir.from_proto(upgraded(model)))
+        attach_functions(model := ir.to_proto(graph))
         with replacing(path) as file:
             file.write(model.SerializeToString())

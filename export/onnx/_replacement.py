@@ -89,6 +89,7 @@ def replace_node(g: Editor, node: ir.Node) -> None:
     zeros = np.zeros((given.directions, 1, given.hidden), wide.numpy())
     weight_ih, inputs = _parameters(g, given, wide)
     inputs["gates"] = g("MatMul", x, weight_ih)
+    inputs["gates"].dtype, inputs["gates"].shape = given.dtype, _gates_shape(given)
     inputs["pad"] = _padding(g, x, lengths) if lengths else g.weight(np.zeros((1, 1), np.int32))
     for name, state in zip(("h0", "c0")[: given.stock.states], initial, strict=False):
         inputs[name] = cast(swapped(state), wide) if state else g.weight(zeros)
@@ -121,6 +122,15 @@ def replace_node(g: Editor, node: ir.Node) -> None:
     for user in (inputs["gates"].producer(), ours):
         if user and user.graph is not None:
             g.fold_inputs(user)
+
+
+def _gates_shape(given: _Node) -> ir.Shape | None:
+    """Return None unless X is an input, since files often state wrong shapes for inner values."""
+    x = given.inputs["X"]
+    if not x.is_graph_input() or x.shape is None or len(x.shape) != 3:
+        return None
+    time, batch = (x.shape[1], x.shape[0]) if given.batch_first else x.shape[:2]
+    return ir.Shape([time, batch, given.directions * len(given.stock.gates) * given.hidden])
 
 
 def _parameters(g: Editor, given: _Node, wide: ir.DataType) -> tuple[ir.Value, dict[str, ir.Value]]:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from trtrnn.export._files import PathLike, existing_file, staging
+from trtrnn.export.onnx._declarations import declare_outputs
 from trtrnn.export.onnx._editing import Editor, is_stock
 from trtrnn.export.onnx._fallbacks import attach_to_graph
 from trtrnn.export.onnx._model import (
@@ -57,6 +58,7 @@ def rewrite(source: PathLike, target: PathLike) -> RewriteReport:
             else:
                 replaced.append(node.name)
                 replace_node(editor, node)
+        declare_outputs(model)
         attach_to_graph(model)
         save(model, staged, data_name=data_name)
     return RewriteReport(tuple(replaced), kept)
