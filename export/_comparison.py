@@ -11,6 +11,9 @@ from trtrnn.export._runner import Arrays
 # Rounding stays ten times below these in the tests' models, and a wrong graph is far above.
 TOLERANCE, TOLERANCE_IN_16_BITS = 1e-3, 3e-2
 
+# An engine's products may round their factors to TF32's 10 bits. That is settled when it is built.
+TOLERANCE_IN_TF32 = 1e-2
+
 # An output below this is mostly what was left when larger terms cancelled.
 _SMALLEST_SCALE = 1e-2
 

@@ -50,4 +50,18 @@ def load(
         raise ValueError(f"plugins and cuda_graph apply to engines, and {file} is an ONNX file")
     if device is None or device == "cpu":
         return OnnxRunner(file, native=native, threads=threads)
-    return OnnxGpuRunner(file, native=native, threads=threads, device=gpu_index(device))
+    return OnnxGpuRunner(file, native=native, threads=threads, device=gpu_index(device), tf32=True)
+
+
+def load_for_comparing(
+    path: Path, *, native: bool = True, device: str | None = None, plugins: Sequence[PathLike] = ()
+) -> Runner:
+    """Like `load`, but an ONNX file on a GPU multiplies in full float32.
+
+    An engine multiplies as it was built to. Only an engine is given the plugins.
+    """
+    if is_engine(path):
+        return load(path, native=native, device=device, plugins=plugins)
+    if device is None or device == "cpu":
+        return load(path, native=native)
+    return OnnxGpuRunner(path, native=native, threads=None, device=gpu_index(device), tf32=False)

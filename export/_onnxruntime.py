@@ -99,10 +99,12 @@ class OnnxRunner(Runner):
 class OnnxGpuRunner(OnnxRunner):
     """The provider has its own stream, so a run waits for the device before and after."""
 
-    def __init__(self, path: Path, *, native: bool, threads: int | None, device: int | None):
+    def __init__(
+        self, path: Path, *, native: bool, threads: int | None, device: int | None, tf32: bool
+    ) -> None:
         require_cuda_provider()
         self._index = find_gpu("Running an ONNX file with device='cuda'", device)
-        self.device = f"cuda:{self._index}"
+        self.device, self._tf32 = f"cuda:{self._index}", tf32
         # The provider calls cudaSetDevice, so it works in the primary context and in no other.
         self._cuda = primary_context(self._index)
         with self._cuda:
@@ -115,7 +117,8 @@ class OnnxGpuRunner(OnnxRunner):
         # it cannot load, which would spoil a command's JSON.
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             onnxruntime.preload_dlls()
-        providers = [(_CUDA_PROVIDER, {"device_id": self._index}), _CPU_PROVIDER]
+        settings = {"device_id": self._index, "use_tf32": int(self._tf32)}
+        providers = [(_CUDA_PROVIDER, settings), _CPU_PROVIDER]
         session = onnxruntime.InferenceSession(
             path, options, providers=providers, enable_fallback=0
         )

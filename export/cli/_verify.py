@@ -8,10 +8,16 @@ from typing import Annotated, NamedTuple
 import onnx
 import typer
 
-from trtrnn.export._comparison import TOLERANCE, TOLERANCE_IN_16_BITS, error_of, sizes_text
+from trtrnn.export._comparison import (
+    TOLERANCE,
+    TOLERANCE_IN_16_BITS,
+    TOLERANCE_IN_TF32,
+    error_of,
+    sizes_text,
+)
 from trtrnn.export._examples import other_sizes
 from trtrnn.export._files import existing_file
-from trtrnn.export._load import is_engine, load
+from trtrnn.export._load import is_engine, load_for_comparing
 from trtrnn.export._runner import UNNAMED, Arrays, Runner
 from trtrnn.export.cli._inputs import Blank, Given, InputOption, completed, read_inputs
 from trtrnn.export.cli._options import DeviceOption, ModelFile, PluginOption
@@ -37,7 +43,9 @@ def verify(
     tolerance: Annotated[
         float | None,
         typer.Option(
-            min=0, help="Relative to each output's largest value: 1e-3, or 3e-2 in 16 bits."
+            min=0,
+            help="Relative to each output's largest value: 1e-3, or 1e-2 with an engine, "
+            "or 3e-2 in 16 bits.",
         ),
     ] = None,
     device: DeviceOption = None,
@@ -55,16 +63,20 @@ def verify(
         raise ValueError(
             f"{file} has no fallback functions. Name a second file to compare it with."
         )
+    why = ""
     if tolerance is None:
         types = {kind for model in models for kind in declared_types(model).values()}
-        is_narrow = types & {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16}
-        tolerance = TOLERANCE_IN_16_BITS if is_narrow else TOLERANCE
+        if types & {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16}:
+            tolerance = TOLERANCE_IN_16_BITS
+        elif len(models) < len(files):
+            tolerance, why = TOLERANCE_IN_TF32, ", which allows for an engine's TF32 products"
+        else:
+            tolerance = TOLERANCE
 
     first, *others = (
-        load(path, device=device, plugins=(plugins or ()) if is_engine(path) else ())
-        for path in files
+        load_for_comparing(path, device=device, plugins=plugins or ()) for path in files
     )
-    second = others[0] if others else load(file, native=False, device=device)
+    second = others[0] if others else load_for_comparing(file, native=False, device=device)
     rows = list(_compare(first, second, given, tolerance))
     ok = all(row.ok for row in rows)
     if as_json:
@@ -78,7 +90,7 @@ def verify(
             ],
         )
         pair = f"{file} and {other}" if other else "The native kernels and the fallback"
-        say(f"{pair} {'agree within' if ok else 'differ by more than'} {tolerance:g}.")
+        say(f"{pair} {'agree within' if ok else 'differ by more than'} {tolerance:g}{why}.")
     if not ok:
         raise typer.Exit(MISMATCH)
 

@@ -11,7 +11,7 @@ import onnx
 from trtrnn._extras import require
 from trtrnn.export._cuda import NoGpuError, find_gpu, require_driver_for
 from trtrnn.export._driver import kernels_part, torch_part
-from trtrnn.export._load import load
+from trtrnn.export._load import load_for_comparing
 from trtrnn.export._onnxruntime import onnxruntime_module, require_cuda_provider
 from trtrnn.export._runner import Arrays
 from trtrnn.export.doctor._cases import Case, as_model
@@ -78,7 +78,8 @@ def _saved(cases: Sequence[Case], folder: Path) -> Path:
 
 
 def _run_file(path: Path, cases: Sequence[Case], **options: Any) -> Arrays:
-    return load(path, **options).run({n: a for case in cases for n, a in case.inputs.items()})
+    inputs = {name: array for case in cases for name, array in case.inputs.items()}
+    return load_for_comparing(path, **options).run(inputs)
 
 
 def _run_in_onnxruntime(cases: Sequence[Case], folder: Path, **options: Any) -> Arrays:

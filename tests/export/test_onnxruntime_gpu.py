@@ -11,13 +11,15 @@ import torch
 from tests.export.harness import compile_harness
 from tests.simt.emulator import Emulator
 from tests.support.cases import ALL_CASES, each
+from tests.support.commands import report, trtrnn
 from tests.support.compare import as_list, assert_close, converted, reference_only, tolerance_for
-from tests.support.engine import write_model
+from tests.support.engine import install_engine, write_model
 from tests.support.exporting import run
-from tests.support.gpu import PRIMARY, Gpu, taken_by_torch
+from tests.support.gpu import PRIMARY, Gpu, in_tf32, taken_by_torch
 from tests.support.nodes import node_model, node_of
 from tests.support.plugin import STREAM
-from trtrnn.export import NoGpuError, load
+from tests.support.stock import StockModel
+from trtrnn.export import NoGpuError, build_engine, load, rewrite
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 
@@ -67,12 +69,18 @@ def cuda_session(monkeypatch):
     waits for whichever device is current. The provider starts only after `preload_dlls`.
     """
     state = SimpleNamespace(gpu=Gpu(monkeypatch), has_libraries=True, started=[CPU], bound={})
+    state.has_tf32 = False  # as before compute capability 8.0
     session, binding = onnxruntime.InferenceSession, onnxruntime.IOBinding
 
     class Session(session):
         def __init__(self, path, options, providers, **more):
+            if providers == [CPU]:
+                super().__init__(path, options, providers=providers, **more)
+                return
             state.providers = providers
             state.gpu.cudaSetDevice(providers[0][1]["device_id"])
+            if state.has_tf32 and int(providers[0][1].get("use_tf32", 1)):
+                path = in_tf32(path)
             super().__init__(path, options, providers=[CPU], **more)
 
         def run_with_iobinding(self, binding):
@@ -118,7 +126,7 @@ def test_a_gpu_array_is_bound_in_place_and_the_outputs_stay_there(exported, cuda
     gpu.cudaSetDevice(1)
     runner, x = load(exported.path, device="cuda:1"), gpu.array(inputs["x"], stream=7)
     first = runner.run(inputs | {"x": x})["h"]
-    assert cuda_session.providers[0] == (CUDA, {"device_id": 1})
+    assert cuda_session.providers[0] == (CUDA, {"device_id": 1, "use_tf32": 1})
     assert (cuda_session.bound["x"], cuda_session.bound["h"]) == (
         ("cuda", 1, x.address),
         ("cuda", 1),
@@ -153,6 +161,33 @@ def test_torch_reads_a_bfloat16_output(cuda_session, tmp_path):
     runner, x = load(write_model(tmp_path / "m.onnx", text), device="cuda"), torch.randn(9)
     y = taken_by_torch(runner.run({"x": cuda_session.gpu.array(x.numpy())})["y"])
     torch.testing.assert_close(y, x.bfloat16(), rtol=0, atol=0)
+
+
+@pytest.fixture
+def sensitive(tmp_path):
+    """A stock file and its rewritten twin, whose input product TF32 moves by more than 1e-3."""
+    stock = StockModel("RNN", opset=18)
+    stock.weights["W"] *= 4
+    rewrite(stock.save(tmp_path / "stock.onnx"), tmp_path / "fast.onnx")
+    (tmp_path / "tf32.onnx").write_bytes(in_tf32(tmp_path / "fast.onnx"))
+    report("verify", tmp_path / "tf32.onnx", tmp_path / "stock.onnx", code=1)
+    return tmp_path
+
+
+def test_verify_turns_tf32_off_in_onnx_runtime(sensitive, cuda_session):
+    cuda_session.has_tf32 = True
+    found = report("verify", sensitive / "fast.onnx", sensitive / "stock.onnx", "--device", "cuda")
+    assert found["tolerance"] == 1e-3
+    assert max(check["error"] for check in found["checks"]) < 1e-5
+
+
+def test_verify_allows_for_an_engines_tf32_and_says_so(sensitive, monkeypatch):
+    ranges = {"time": (1, 20, 200), "batch": (1, 2, 4)}
+    engine = build_engine(sensitive / "fast.onnx", sensitive / "fast.engine", shapes=ranges).path
+    install_engine(monkeypatch, Gpu(monkeypatch), sensitive / "tf32.onnx", [ranges])
+    words = trtrnn("verify", engine, sensitive / "stock.onnx").stdout.split()
+    assert "agree within 0.01, which allows for an engine's TF32 products." in " ".join(words)
+    trtrnn("verify", engine, sensitive / "stock.onnx", "--tolerance", 1e-3, code=1)
 
 
 def test_falling_back_to_the_cpu_is_an_error_that_names_the_library(exported, cuda_session, capsys):
