@@ -125,3 +125,16 @@ def test_the_ends_of_the_ranges_in_the_metadata(fresh, wheel, versions):
         skipped += ["what_onnx_runtime_refuses", "packed_sequence_survives_compiling"]
     chosen = ["-m", "not gpu", "-k", f"not ({' or '.join(skipped)})"]
     fresh.run("python", "-m", "pytest", *chosen, *(f"tests/{name}.py" for name in tests))
+
+
+@pytest.mark.parametrize("extra", ["onnxruntime-gpu-cu12", "tensorrt-rtx-cu12"])
+def test_an_extra_for_cuda_12_brings_nothing_of_cuda_13(extra):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    options = ["--dry-run", "--ignore-installed", "--quiet", "--report", "-"]
+    requirements = project["optional-dependencies"][extra]
+    report = json.loads(run(sys.executable, "-m", "pip", "install", *options, *requirements))
+    versions = {each["metadata"]["name"]: each["metadata"]["version"] for each in report["install"]}
+    assert versions["cuda-bindings"].startswith("12.")
+    libraries = [name for name in versions if name.startswith(("nvidia", "tensorrt"))]
+    assert libraries
+    assert all("cu12" in name for name in libraries)

@@ -13,6 +13,7 @@ from collections import Counter, defaultdict
 from types import SimpleNamespace
 
 import numpy as np
+import onnx
 from cuda.bindings import driver
 from cuda.bindings import runtime as cudart
 from torch.utils.dlpack import DLDeviceType, from_dlpack
@@ -38,6 +39,27 @@ def taken_by_torch(array, **options):
     assert device[0] == DLDeviceType.kDLCUDA
     device[:] = DLDeviceType.kDLCPU, 0
     return from_dlpack(capsule)
+
+
+def in_tf32(path):
+    """The file's bytes, with the factors of its main graph's products rounded to 10 bits."""
+    model, numbers = onnx.load(path), itertools.count()
+    nodes = list(model.graph.node)
+    del model.graph.node[:]
+    # Veltkamp's splitting keeps the leading 24 - 13 bits of a float32.
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(2**13 + 1), "splitter"))
+    for node in nodes:
+        for index, x in enumerate(node.input if node.op_type == "MatMul" else ()):
+            big, rest, node.input[index] = (f"tf32_{next(numbers)}" for _ in range(3))
+            model.graph.node.extend(
+                [
+                    onnx.helper.make_node("Mul", [x, "splitter"], [big]),
+                    onnx.helper.make_node("Sub", [big, x], [rest]),
+                    onnx.helper.make_node("Sub", [big, rest], [node.input[index]]),
+                ]
+            )
+        model.graph.node.append(node)
+    return model.SerializeToString()
 
 
 class Gpu:
