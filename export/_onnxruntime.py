@@ -1,6 +1,8 @@
 """ONNX Runtime: the custom-op library and the runner."""
 
+import contextlib
 import ctypes
+import io
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +13,15 @@ import onnx
 from numpy.typing import NDArray
 
 from trtrnn._extras import install_command, require
-from trtrnn.export._cuda import NoGpuError, check_device, find_gpu
+from trtrnn.export._cuda import (
+    NoGpuError,
+    clear_in_context,
+    find_gpu,
+    primary_context,
+    require_driver_for,
+)
+from trtrnn.export._dlpack import GpuOutput
+from trtrnn.export._driver import gpu_extra, onnxruntime_part
 from trtrnn.export._gpu_array import GpuArray
 from trtrnn.export._runner import AnyArrays, InputSpec, Runner
 from trtrnn.export.onnx._model import (
@@ -89,33 +99,50 @@ class OnnxRunner(Runner):
 class OnnxGpuRunner(OnnxRunner):
     """The provider has its own stream, so a run waits for the device before and after."""
 
-    def __init__(self, path: Path, *, native: bool, threads: int | None, device: int | None):
+    def __init__(
+        self, path: Path, *, native: bool, threads: int | None, device: int | None, tf32: bool
+    ) -> None:
         require_cuda_provider()
         self._index = find_gpu("Running an ONNX file with device='cuda'", device)
-        self.device = f"cuda:{self._index}"
-        super().__init__(path, native=native, threads=threads)
+        self.device, self._tf32 = f"cuda:{self._index}", tf32
+        # The provider calls cudaSetDevice, so it works in the primary context and in no other.
+        self._cuda = primary_context(self._index)
+        with self._cuda:
+            clear_in_context(self)
+            super().__init__(path, native=native, threads=threads)
 
     def _open(self, path: str, options: Any) -> Any:
         onnxruntime = onnxruntime_module()
-        providers = [(_CUDA_PROVIDER, {"device_id": self._index}), _CPU_PROVIDER]
+        # The provider does not look in site-packages for CUDA's libraries. This call prints what
+        # it cannot load, which would spoil a command's JSON.
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            onnxruntime.preload_dlls()
+        settings = {"device_id": self._index, "use_tf32": int(self._tf32)}
+        providers = [(_CUDA_PROVIDER, settings), _CPU_PROVIDER]
         session = onnxruntime.InferenceSession(
             path, options, providers=providers, enable_fallback=0
         )
         session.disable_fallback()  # older releases ignore the argument
         if _CUDA_PROVIDER not in session.get_providers():
+            cause = "".join(f"{line}. " for line in printed.getvalue().splitlines()[:1])
             raise NoGpuError(
-                "ONNX Runtime could not start its CUDA provider, and would run on the CPU. Install "
-                f"the CUDA and cuDNN libraries that onnxruntime-gpu {onnxruntime.__version__} "
-                "needs, and put them on LD_LIBRARY_PATH."
+                f"ONNX Runtime could not start its CUDA provider, and would run on the CPU. {cause}"
+                "For its CUDA and cuDNN libraries, run in the trtrnn checkout: "
+                f"{install_command(gpu_extra('onnxruntime-gpu'))}"
             )
         return session
+
+    def _run(self, inputs: AnyArrays, stream: int | None) -> dict[str, Any]:
+        # The provider synchronizes whichever device is current, and leaves its own current.
+        with self._cuda:
+            return super()._run(inputs, stream)
 
     def _outputs(self, inputs: AnyArrays) -> Sequence[Any]:
         binding = self._session.io_binding()  # one for each run, since threads share the session
         on_gpu = any(isinstance(array, GpuArray) for array in inputs.values())
         for name, array in inputs.items():
             if isinstance(array, GpuArray) and array.nbytes:
-                check_device(name, array.address, self._index)
+                self._cuda.check_input(name, array.address)
                 place, address = ("cuda", self._index), array.address
             else:
                 # An empty GPU array has a null address, which ONNX Runtime refuses.
@@ -129,21 +156,26 @@ class OnnxGpuRunner(OnnxRunner):
         binding.synchronize_outputs()
         arrays = [
             # The values point into the binding.
-            GpuArray(value.data_ptr(), tuple(value.shape()), spec.dtype, None, (value, binding))
-            for spec, value in zip(self.outputs, binding.get_outputs(), strict=True)
+            GpuOutput(v.data_ptr(), tuple(v.shape()), spec.dtype, None, (v, binding), self._cuda)
+            for spec, v in zip(self.outputs, binding.get_outputs(), strict=True)
         ]
         return arrays if on_gpu else list(map(_from_host_memory, arrays))
 
 
 def require_cuda_provider() -> None:
-    purpose = "Running an ONNX file on a GPU"
-    onnxruntime = require("onnxruntime", extra="onnxruntime-gpu", purpose=purpose)
+    purpose, extra = "Running an ONNX file on a GPU", gpu_extra("onnxruntime-gpu")
+    onnxruntime = require("onnxruntime", extra=extra, purpose=purpose)
     if _CUDA_PROVIDER not in onnxruntime.get_available_providers():
         raise NoGpuError(
             f"{purpose} needs onnxruntime-gpu, and this onnxruntime has no CUDA provider. In the "
-            "trtrnn checkout, run: pip uninstall onnxruntime && "
-            f"{install_command('onnxruntime-gpu')}"
+            f"trtrnn checkout, run: pip uninstall onnxruntime && {install_command(extra)}"
         )
+    if not hasattr(onnxruntime, "preload_dlls"):
+        raise NoGpuError(
+            f"{purpose} needs onnxruntime-gpu 1.21 or later, got {onnxruntime.__version__}. In the "
+            f"trtrnn checkout, run: {install_command(extra)}"
+        )
+    require_driver_for(onnxruntime_part(onnxruntime))
 
 
 def _element_type(dtype: np.dtype[Any]) -> Any:
