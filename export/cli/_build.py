@@ -1,5 +1,6 @@
 """trtrnn build"""
 
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from trtrnn.export._runner import shape_text
+from trtrnn.export.cli._constants import parse_constants
 from trtrnn.export.cli._options import PluginOption
 from trtrnn.export.cli._output import JsonFlag, print_json, print_table, say
 from trtrnn.export.cli._ranges import parse_profiles
@@ -35,6 +37,13 @@ def build(
     min_shapes: Annotated[Texts, _trtexec("--minShapes", "The smallest")] = None,
     opt_shapes: Annotated[Texts, _trtexec("--optShapes", "The usual")] = None,
     max_shapes: Annotated[Texts, _trtexec("--maxShapes", "The largest")] = None,
+    constant: Annotated[
+        Texts,
+        typer.Option(
+            metavar="NAME=VALUE",
+            help="Fix an input, as in sr=16000, and drop the branches that it rules out.",
+        ),
+    ] = None,
     workspace: Annotated[
         str | None, typer.Option(metavar="SIZE", help="The most scratch memory, as in 2G or 512M.")
     ] = None,
@@ -68,6 +77,7 @@ def build(
         model,
         output or model.parent / f"{model.stem}.engine",
         shapes=parse_profiles(shape or (), min_shapes or (), opt_shapes or (), max_shapes or ()),
+        constants=parse_constants(constant or ()),
         backend=backend,
         plugins=plugins or (),
         native=not no_plugins,
@@ -112,10 +122,17 @@ def print_engine(report: Mapping[str, Any]) -> None:
             ],
         )
     say("")
+    if constants := report["constants"]:
+        say(f"Constants: {', '.join(f'{n}={json.dumps(v)}' for n, v in constants.items())}")
     if (layers := report["plugin_layers"]) is not None:
         say(f"Plugin layers: {', '.join(layers) or 'none'}")
-    if report["function_layers"]:
-        say(f"Built from standard operators: {', '.join(report['function_layers'])}")
+    if hoisted := report["hoisted_layers"]:
+        say(f"Moved out of their branches, and so run on every call: {', '.join(hoisted)}")
+    reasons = report["standard_nodes"] or {}
+    if standard := list(dict.fromkeys([*(report["function_layers"] or ()), *reasons])):
+        say(f"Built from standard operators: {', '.join(standard)}")
+    for node, reason in reasons.items():
+        say(f"  {node}: {reason}")
     say("\n  ".join(["Loading it needs:", *report["needs"]]))
 
 

@@ -1,28 +1,31 @@
 """From an ONNX file to a TensorRT engine."""
 
 import contextlib
-import re
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from numpy.typing import ArrayLike
+
 from trtrnn.export._files import PathLike, existing_file, replacing
-from trtrnn.export.onnx import _rewriter
 from trtrnn.export.onnx._model import (
     check_nodes,
     input_specs,
     read_graph,
     refuse_overwriting_weights,
 )
+from trtrnn.export.tensorrt._attempts import Attempts, Form
 from trtrnn.export.tensorrt._backend import errors, is_rtx, require_gpu, tensorrt
 from trtrnn.export.tensorrt._config import Settings
+from trtrnn.export.tensorrt._constants import checked_constants, constant_entries
+from trtrnn.export.tensorrt._failure import Refusal
 from trtrnn.export.tensorrt._network import Network, refuse_float64
 from trtrnn.export.tensorrt._plugin import collecting_faults
 from trtrnn.export.tensorrt._progress import deferred_interrupt, monitoring
-from trtrnn.export.tensorrt._ranges import Ranges, make_profiles
+from trtrnn.export.tensorrt._ranges import Ranges, fixed_shapes, make_profiles
 from trtrnn.export.tensorrt._record import (
     PluginUse,
     Record,
@@ -54,6 +57,7 @@ def build_engine(
     engine_path: PathLike,
     *,
     shapes: Ranges | Sequence[Ranges] = (),
+    constants: Mapping[str, ArrayLike] | None = None,
     backend: str | None = None,
     plugins: Sequence[PathLike] = (),
     native: bool = True,
@@ -65,13 +69,17 @@ def build_engine(
     compute_capabilities: Sequence[str] = (),
     progress: bool = False,
 ) -> EngineSummary:
-    """Build an engine in which each of trtrnn's nodes is a plugin layer, or fail.
+    """Build an engine in which each of trtrnn's nodes is a plugin layer.
 
+    Where TensorRT refuses a plugin in a branch or a loop, or one that `rewrite` made, the node is
+    built from standard operators. A warning and the report's "standard_nodes" then say why.
     A failure, or Ctrl-C, leaves `engine_path` as it was.
 
     Args:
         shapes: a range for each dynamic axis: `{"time": (min, opt, max)}` by the axis's name, or
             three whole shapes by an input's name. A list of such dicts gives several profiles.
+        constants: values for inputs, as in `{"sr": 16000}`. The engine has neither those inputs nor
+            the branches that they rule out.
         backend: "tensorrt", or "rtx", which needs no GPU to build. By default, the first of these
             that is installed.
         plugins: the user's own: shared libraries, Python files or names of modules.
@@ -88,13 +96,14 @@ def build_engine(
     cache = None if timing_cache is None else Path(timing_cache)
     _refuse_overwriting(source, target, cache)
     settings = Settings(workspace, cache, optimization_level, compute_capabilities)
+    model = read_graph(source)
+    check_nodes(model)
+    inputs = input_specs(model)
+    values = checked_constants(inputs, constants)
+    refuse_float64(model, values)
+    profiles = make_profiles(inputs, shapes, {name: v.shape for name, v in values.items()})
+    del model
     with contextlib.ExitStack() as cleanup:
-        parsed = cleanup.enter_context(_rewritten(source)) if rewrite else source
-        model = read_graph(parsed)
-        check_nodes(model)
-        refuse_float64(model)
-        profiles = make_profiles(input_specs(model), shapes)
-
         trt = tensorrt(backend)
         if not is_rtx(trt):
             require_gpu(trt, "Building with the tensorrt package")
@@ -104,53 +113,56 @@ def build_engine(
         builder = trt.Builder(log.logger)
         known.add(plugins)
         known.add_own()
-        log.take()
         config = settings.create(trt, builder, profiles)
-        faults = cleanup.enter_context(collecting_faults())
-        with deferred_interrupt():
-            network = Network(trt, builder, model, parsed, native=native)
-        del model  # its weights, before TensorRT makes its own copy
 
-        creators = [key for key in network.creators if key in known.creators()]
-        creators = [key for key in creators if native or key[2] != DOMAIN]
-        if embed_plugins:
-            config.plugins_to_serialize = _libraries(known, creators)
-        record = Record(
-            backend=trt.__name__,
-            version=trt.__version__,
-            compute_capabilities=list(map(str, compute_capabilities)),
-            inputs=tensor_entries(network.inputs()),
-            outputs=tensor_entries(network.outputs()),
-            profiles=profile_entries(profiles),
-            plugins=[_use(known, key, embed_plugins) for key in creators],
-            plugin_layers=network.plugin_layers,
-            function_layers=network.function_layers,
-        )
-        network.definition.name = as_name(record) or source.stem
-        with monitoring(trt, show=progress) as config.progress_monitor:
-            plan = builder.build_serialized_network(network.definition, config)
-        if faults:
-            raise ValueError(f"{source} cannot be built for these ranges: {faults[0]}")
-        if plan is None:
-            raise _failure(source, log.take(), workspace)
+        def build(form: Form) -> tuple[Any, Record]:
+            log.take()
+            with collecting_faults() as faults:
+                model = read_graph(form.path)
+                with deferred_interrupt():
+                    network = Network(
+                        trt, builder, model, form.path, native=native, fallbacks=form.fallbacks
+                    )
+                del model  # its weights, before TensorRT makes its own copy
+
+                creators = [key for key in network.creators if key in known.creators()]
+                creators = [key for key in creators if native or key[2] != DOMAIN]
+                if embed_plugins:
+                    config.plugins_to_serialize = _libraries(known, creators)
+                record = Record(
+                    backend=trt.__name__,
+                    version=trt.__version__,
+                    compute_capabilities=list(map(str, compute_capabilities)),
+                    inputs=tensor_entries(network.inputs()),
+                    outputs=tensor_entries(network.outputs()),
+                    profiles=profile_entries(profiles),
+                    plugins=[_use(known, key, embed_plugins) for key in creators],
+                    plugin_layers=network.plugin_layers,
+                    function_layers=network.function_layers,
+                    constants=constant_entries(values),
+                    hoisted_layers=list(form.hoisted),
+                    standard_nodes={**form.kept, **form.fallbacks},
+                )
+                network.definition.name = as_name(record) or source.stem
+                with monitoring(trt, show=progress) as config.progress_monitor:
+                    plan = builder.build_serialized_network(network.definition, config)
+            if faults:
+                raise ValueError(f"{source} cannot be built for these ranges: {faults[0]}")
+            if plan is None:
+                raise Refusal(log.take())
+            return plan, record
+
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="trtrnn-")))
+        sizes = fixed_shapes(inputs, profiles)
+        attempts = Attempts(source, values, sizes, native, workspace, folder, build)
+        plan, record = attempts.run(rewrite=rewrite)
+        for node, reason in (record["standard_nodes"] or {}).items():
+            warnings.warn(f"node {node!r} stays a standard node: {reason}", stacklevel=2)
         file.write(plan)
         if cache_file:
             cache_file.write(config.get_timing_cache().serialize())
-    layers = tuple(network.plugin_layers), tuple(network.function_layers)
+    layers = tuple(record["plugin_layers"] or ()), tuple(record["function_layers"] or ())
     return EngineSummary(target, trt.__name__, *layers, report(target, record))
-
-
-def _failure(source: Path, reason: str, workspace: int | None) -> Exception:
-    """TensorRT says only that it found no tactic, when a layer's workspace is over the limit."""
-    if re.search("tactic|workspace", reason, re.IGNORECASE):
-        limit = (
-            "the default workspace" if workspace is None else f"a workspace of {workspace} bytes"
-        )
-        return RuntimeError(
-            f"TensorRT finds no way to build {source} within {limit}. Allow more with --workspace, "
-            f"or narrow the ranges. It says: {reason}"
-        )
-    return RuntimeError(f"TensorRT cannot build {source}: {reason}")
 
 
 def _refuse_overwriting(source: Path, target: Path, cache: Path | None) -> None:
@@ -159,15 +171,6 @@ def _refuse_overwriting(source: Path, target: Path, cache: Path | None) -> None:
     if cache and cache.resolve() in (source.resolve(), target.resolve()):
         raise ValueError(f"the timing cache must be a file of its own, got {cache}")
     refuse_overwriting_weights(source, target, cache)
-
-
-@contextlib.contextmanager
-def _rewritten(source: Path) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="trtrnn-") as folder:
-        target = Path(folder) / source.name
-        for node, reason in _rewriter.rewrite(source, target).kept.items():
-            warnings.warn(f"node {node!r} stays a standard node: {reason}", stacklevel=5)
-        yield target
 
 
 def _use(known: Registry, key: Key, embedded: bool) -> PluginUse:

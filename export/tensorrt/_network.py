@@ -1,6 +1,6 @@
 """Parsing an ONNX file into a TensorRT network, and finding what its nodes became."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import onnx
 from trtrnn.export._runner import UNNAMED, InputSpec, Shape
 from trtrnn.export.onnx._model import custom_nodes, declared_shapes, nested_nodes
 from trtrnn.export.tensorrt._backend import errors
+from trtrnn.export.tensorrt._failure import Refusal
 from trtrnn.export.tensorrt._registry import Key
 
 _ONNX_TYPES = {"HALF": "FLOAT16", "BF16": "BFLOAT16", "FP8": "FLOAT8E4M3FN", "FP4": "FLOAT4E2M1"}
@@ -32,8 +33,9 @@ def _layer_name(node: onnx.NodeProto) -> str:
     return node.name or f"node_of_{node.output[0]}"
 
 
-def refuse_float64(model: onnx.ModelProto) -> None:
-    for value in (*model.graph.input, *model.graph.output):
+def refuse_float64(model: onnx.ModelProto, constants: Collection[str]) -> None:
+    inputs = [value for value in model.graph.input if value.name not in constants]
+    for value in (*inputs, *model.graph.output):
         if value.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE:
             raise TypeError(
                 f"{value.name!r} is float64, which TensorRT lacks. Export the model in float32."
@@ -41,10 +43,19 @@ def refuse_float64(model: onnx.ModelProto) -> None:
 
 
 class Network:
-    """With `native` off, trtrnn's nodes are built from their functions. That edits `model`."""
+    """The nodes named in `fallbacks`, or with `native` off all of trtrnn's, are built from their
+    functions. That edits `model`.
+    """
 
     def __init__(
-        self, trt: Any, builder: Any, model: onnx.ModelProto, path: Path, *, native: bool
+        self,
+        trt: Any,
+        builder: Any,
+        model: onnx.ModelProto,
+        path: Path,
+        *,
+        native: bool,
+        fallbacks: Collection[str] = (),
     ) -> None:
         self._trt, self._shapes = trt, declared_shapes(model)
         self.definition = builder.create_network(
@@ -52,20 +63,22 @@ class Network:
         )
         # It owns the weights until the build ends.
         self._parser = trt.OnnxParser(self.definition, errors(trt).logger)
-        if native:
+        unmarked = [n for n in custom_nodes(model) if not native or _layer_name(n) in fallbacks]
+        if native and not unmarked:
             parsed = self._parser.parse_from_file(str(path))
         else:
-            _unmark_plugins(model)
+            _unmark_plugins(unmarked)
             self._bytes = model.SerializeToString()
             parsed = self._parser.parse(self._bytes, str(path))
         if not parsed:
-            raise ValueError(f"TensorRT cannot parse the model: {self._parser_errors()}")
+            raise self._parser_refusal(model)
 
         layers = map(self.definition.get_layer, range(self.definition.num_layers))
         kinds = trt.LayerType.PLUGIN_V3, getattr(trt.LayerType, "PLUGIN_V2", None)
         self.plugin_layers = [layer.name for layer in layers if layer.type in kinds]
         if native:
-            _require_plugins([node.name for node in custom_nodes(model)], self.plugin_layers)
+            wanted = [n.name for n in custom_nodes(model) if _layer_name(n) not in fallbacks]
+            _require_plugins(wanted, self.plugin_layers)
         functions = {(function.domain, function.name) for function in model.functions}
         self.function_layers = [
             _layer_name(node)
@@ -85,7 +98,8 @@ class Network:
             if tensor.is_shape_tensor:
                 raise ValueError(
                     f"the values of input {tensor.name!r} decide a shape, and only ranges of "
-                    "shapes can be given. Export it as a constant, or take the size from an input."
+                    f"shapes can be given. Fix it with --constant {tensor.name}=VALUE, or take the "
+                    "size from an input's shape."
                 )
         return list(map(self._spec, tensors))
 
@@ -97,28 +111,25 @@ class Network:
         # The bindings mark a shape that TensorRT could not work out with a negative length.
         if tensor.shape.__len__() < 0:
             reason = errors(self._trt).take()
-            raise ValueError(f"TensorRT finds no shape for {tensor.name!r}: {reason}")
+            raise Refusal(f"no shape for {tensor.name!r}: {reason}", parsing=True)
         shape = named_shape(tensor.shape, self._shapes.get(tensor.name))
         return InputSpec(tensor.name, numpy_type(tensor.dtype), shape)
 
-    def _parser_errors(self) -> str:
-        found = map(self._parser.get_error, range(self._parser.num_errors))
-        located = dict.fromkeys(map(_error_text, found))
+    def _parser_refusal(self, model: onnx.ModelProto) -> Refusal:
+        """The first error is the innermost, and the others follow from it."""
         logged = errors(self._trt).take()
-        return "; ".join(located) or logged
-
-
-def _error_text(error: Any) -> str:
-    name = repr(error.node_name()) if error.node_name() else error.node()
-    where = f"node {name} ({error.node_operator()})"
-    if "Plugin not found" in error.desc():
-        return (
-            f"{where} is no operator that TensorRT has, and has no function and no registered "
-            "plugin. Give its plugin with --plugin, or in Python with plugins=[...]"
-        )
-    if error.desc() == "false":
-        return f"{where} is an operator that TensorRT does not support"
-    return f"{where}: {error.desc()}" if error.node_operator() else str(error.desc())
+        if not self._parser.num_errors:
+            return Refusal(logged, parsing=True)
+        error = self._parser.get_error(0)
+        name, op_type = error.node_name(), error.node_operator()
+        if not name:  # then the parser gives only the node's index in its own graph
+            graphs = [
+                model.graph,
+                *(a.g for n in nested_nodes(model.graph.node) for a in n.attribute),
+            ]
+            nodes = [g.node[error.node()] for g in graphs if 0 <= error.node() < len(g.node)]
+            name = next((_layer_name(n) for n in nodes if n.op_type == op_type and not n.name), "")
+        return Refusal(error.desc(), node=name, op_type=op_type, parsing=True)
 
 
 def _creator(node: onnx.NodeProto) -> Key:
@@ -126,8 +137,8 @@ def _creator(node: onnx.NodeProto) -> Key:
     return node.op_type, texts.get("plugin_version", "1"), texts.get("plugin_namespace", "")
 
 
-def _unmark_plugins(model: onnx.ModelProto) -> None:
-    for node in custom_nodes(model):
+def _unmark_plugins(nodes: Iterable[onnx.NodeProto]) -> None:
+    for node in nodes:
         marks = [a for a in node.attribute if a.name == "plugin_namespace"]
         if marks:
             node.attribute.remove(marks[0])

@@ -4,38 +4,73 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trtrnn.export._runner import Bounds, InputSpec, Profile, fits, is_named, shape_text
+from trtrnn.export._runner import (
+    UNNAMED,
+    Bounds,
+    InputSpec,
+    Profile,
+    Shape,
+    fits,
+    is_named,
+    shape_text,
+)
 
 # By axis name, one size or (min, opt, max) sizes. By input name, (min, opt, max) shapes.
 Ranges = Mapping[str, int | Sequence[int] | Sequence[Sequence[int]]]
 
-# Each axis's three sizes, and the key that gave them.
+# Each axis's three sizes, and what gave them.
 _Axes = dict[str, tuple[tuple[int, ...], str]]
 
 
-def make_profiles(inputs: Sequence[InputSpec], shapes: Ranges | Sequence[Ranges]) -> list[Profile]:
-    """There are none if no input has a dynamic axis."""
+def make_profiles(
+    inputs: Sequence[InputSpec],
+    shapes: Ranges | Sequence[Ranges],
+    constants: Mapping[str, tuple[int, ...]],
+) -> list[Profile]:
+    """There are none if no input has a dynamic axis.
+
+    `constants` has the shapes of the inputs that are fixed, which also fix their named axes.
+    """
     each = [shapes] if isinstance(shapes, Mapping) else shapes
     if not isinstance(each, list | tuple) or not all(isinstance(one, Mapping) for one in each):
         raise TypeError(
             f"shapes must be a dict by axis or input name, or a list of those, got {shapes!r}"
         )
-    return [profile for ranges in each or [{}] if (profile := _profile(inputs, ranges))]
+    return [profile for ranges in each or [{}] if (profile := _profile(inputs, ranges, constants))]
 
 
-def _profile(inputs: Sequence[InputSpec], ranges: Ranges) -> Profile:
+def fixed_shapes(
+    inputs: Sequence[InputSpec], profiles: Sequence[Profile]
+) -> dict[str, Shape | None]:
+    """Return the inputs' shapes, with a number for each axis that has one size in all profiles."""
+    shapes = {spec.name: spec.shape for spec in inputs}
+    for name in profiles[0] if profiles else ():
+        axes = zip(*(shape for profile in profiles for shape in profile[name]), strict=True)
+        shapes[name] = [sizes[0] if len(set(sizes)) == 1 else UNNAMED for sizes in axes]
+    return shapes
+
+
+def _profile(
+    inputs: Sequence[InputSpec], ranges: Ranges, constants: Mapping[str, tuple[int, ...]]
+) -> Profile:
     specs = {spec.name: spec for spec in inputs}
     names = list(dict.fromkeys(a for spec in inputs for a in spec.shape or () if is_named(a)))
     axes: _Axes = {}
     given: dict[str, Bounds] = {}
+    for name, shape in constants.items():
+        for axis, size in zip(specs[name].shape or (), shape, strict=False):
+            if is_named(axis):
+                _share(axes, axis, (size,) * 3, f"the constant {name!r}")
     for key, value in ranges.items():
         if key in names and not (key in specs and _holds_shapes(value)):
-            _share(axes, key, _sizes(key, value), key)
+            _share(axes, key, _sizes(key, value), repr(key))
+        elif key in constants:
+            raise ValueError(f"input {key!r} has both a constant and a range. Give only one.")
         elif key in specs:
             given[key] = bounds = _bounds(specs[key], value)
             for axis, sizes in zip(specs[key].shape or (), zip(*bounds, strict=True), strict=False):
                 if is_named(axis):
-                    _share(axes, axis, sizes, key)
+                    _share(axes, axis, sizes, repr(key))
         else:
             raise ValueError(
                 f"a range must be for one of the axes {names} or the inputs {list(specs)}, "
@@ -44,7 +79,7 @@ def _profile(inputs: Sequence[InputSpec], ranges: Ranges) -> Profile:
     return {
         spec.name: given.get(spec.name) or _by_axes(spec, axes)
         for spec in inputs
-        if any(isinstance(axis, str) for axis in spec.shape or ())
+        if spec.name not in constants and any(isinstance(axis, str) for axis in spec.shape or ())
     }
 
 
@@ -52,11 +87,11 @@ def _holds_shapes(value: Any) -> bool:
     return isinstance(value, Sequence) and any(isinstance(item, Sequence) for item in value)
 
 
-def _share(axes: _Axes, axis: str, sizes: tuple[int, ...], key: str) -> None:
-    expected, other = axes.setdefault(axis, (sizes, key))
+def _share(axes: _Axes, axis: str, sizes: tuple[int, ...], giver: str) -> None:
+    expected, other = axes.setdefault(axis, (sizes, giver))
     if sizes != expected:
         raise ValueError(
-            f"{key!r} must give axis {axis!r} the range {expected}, as {other!r} does, got {sizes}"
+            f"{giver} must give axis {axis!r} the range {expected}, as {other} does, got {sizes}"
         )
 
 

@@ -12,7 +12,7 @@ import struct
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from trtrnn.export._runner import InputSpec, Profile
 from trtrnn.native import DOMAIN
@@ -42,6 +42,10 @@ class Record(TypedDict):
     plugins: list[PluginUse]
     plugin_layers: list[str] | None  # None if unknown
     function_layers: list[str] | None
+    # The first engines lack the rest.
+    constants: NotRequired[dict[str, Any]]
+    hoisted_layers: NotRequired[list[str] | None]  # plugin layers that were moved out of a branch
+    standard_nodes: NotRequired[dict[str, str] | None]  # why each recurrence is no plugin layer
 
 
 def tensor_entries(specs: Sequence[InputSpec]) -> list[dict[str, Any]]:
@@ -60,7 +64,8 @@ def profile_entries(profiles: Sequence[Profile]) -> list[dict[str, dict[str, lis
 
 def as_name(record: Record) -> str | None:
     """Without the layers' names if they do not fit, and None if the rest does not either."""
-    for entries in (record, {**record, "plugin_layers": None, "function_layers": None}):
+    layers = ("plugin_layers", "function_layers", "hoisted_layers", "standard_nodes")
+    for entries in (record, {**record, **dict.fromkeys(layers)}):
         packed = zlib.compress(json.dumps(entries, separators=(",", ":")).encode(), 9)
         name = f"{_PREFIX}{base64.b64encode(packed).decode()};"
         if len(name) <= _LONGEST_NAME:
@@ -130,4 +135,6 @@ def plugin_text(plugin: PluginUse) -> str:
 
 
 def report(path: Path, record: Record) -> dict[str, Any]:
-    return {"path": str(path), "size": path.stat().st_size, **record, "needs": needs(record)}
+    later: dict[str, Any] = {"constants": {}, "hoisted_layers": [], "standard_nodes": None}
+    entries = {**record, **{key: value for key, value in later.items() if key not in record}}
+    return {"path": str(path), "size": path.stat().st_size, **entries, "needs": needs(record)}

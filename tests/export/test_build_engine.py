@@ -87,7 +87,7 @@ def test_the_source_is_never_overwritten(exported):
     [
         ("[strange] y = mine.Strange(x)", r"node 'strange' \(Strange\) is no operator.*--plugin"),
         ("[determinant] y = Det(x)", r"node 'determinant' \(Det\)"),
-        ("y = Det(x)", r"node 0 \(Det\)"),
+        ("y = Det(x)", "the Det node that computes 'y'"),
     ],
 )
 def test_an_unsupported_operator_is_named(tmp_path, node, message):
