@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import trtrnn
-from tests.support import commands
+from tests.support import branching, commands
 from trtrnn.native import core
 
 ROOT = Path(__file__).parents[1]
@@ -51,9 +51,14 @@ def write_tagger():
     torch.save(runpy.run_path("tagger.py")["Tagger"]().state_dict(), "tagger.pt")
 
 
+def write_branched():
+    branching.write("branched.onnx", branching.BRANCHED)
+
+
 # What each page takes the reader to have, and the files that its examples must leave.
 STORIES = {
     "README.md": ([write_stock_lstm], ["model.engine", "fast.engine"]),
+    "building.md": ([write_branched], ["one.engine", "two.engine", "wide.engine", "any.engine"]),
     "export.md": (
         [write_stock_lstm, write_tagger],
         ["scale.onnx", "outputs.npz", "rewritten.onnx"],
