@@ -172,7 +172,7 @@ class _Evaluator:
         self.progressed = True
 
     def _infer_own(self, node: ir.Node) -> None:
-        """The op table knows the shapes that the branches of a fallback function hide from ONNX."""
+        """Take the shapes from the op table, since a file may lack the fallback functions."""
         op, first = core().nodes[node.op_type], node.inputs[0]
         if first is None or first.dtype is None:
             return

@@ -92,6 +92,16 @@ def test_branches_on_a_static_axis_and_on_a_rank_are_folded(tmp_path, parsed, ou
     assert_same_results(original, parsed, rate=0)
 
 
+def test_the_shapes_of_our_nodes_decide_branches_without_their_functions(tmp_path, parsed):
+    path = write(tmp_path / "m.onnx", gru("raw", "A") + "p = Neg(raw)\n" + SQUEEZING)
+    rewrite(path, path)
+    model = onnx.load(path)
+    del model.functions[:], model.graph.value_info[:]
+    onnx.save(model, path)
+    summary = build_engine(path, tmp_path / "e", shapes=SHAPES)
+    assert (summary.plugin_layers, "If" in ops_in(parsed)) == (("gru_A", "gru_B"), False)
+
+
 @pytest.mark.filterwarnings("ignore:node .* stays a standard node")
 @pytest.mark.parametrize(
     ("times", "layers"), [([2], ("gru_B",)), ([5], ("gru_A",)), ([2, 5], ()), ([(2, 2, 5)], ())]
