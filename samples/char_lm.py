@@ -30,7 +30,8 @@ class CharModel(nn.Module):
 
     def forward(self, tokens: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         # An LSTM's h and c travel as one tensor.
-        h, last = self.rnn(self.embed(tokens), state.chunk(2) if self.is_lstm else state)
+        hx = state.unflatten(0, (2, LAYERS)).unbind() if self.is_lstm else state
+        h, last = self.rnn(self.embed(tokens), hx)
         return self.head(h), torch.cat(last) if self.is_lstm else last
 
     def blank_state(self, batch: int) -> Tensor:

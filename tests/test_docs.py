@@ -64,7 +64,7 @@ STORIES = {
         ["scale.onnx", "outputs.npz", "rewritten.onnx"],
     ),
     "onnxruntime.md": ([write_lstm], []),
-    "tensorrt.md": ([], ["one.engine", "two.engine", "models/gru_engine/config.pbtxt"]),
+    "tensorrt.md": ([], ["models/gru_engine/config.pbtxt"]),
 }
 
 

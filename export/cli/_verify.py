@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
+import numpy as np
 import onnx
 import typer
 
@@ -19,10 +20,11 @@ from trtrnn.export._examples import other_sizes
 from trtrnn.export._files import existing_file
 from trtrnn.export._load import is_engine, load_for_comparing
 from trtrnn.export._runner import UNNAMED, Arrays, Runner
-from trtrnn.export.cli._inputs import Blank, Given, InputOption, completed, read_inputs
+from trtrnn.export.cli._inputs import Blank, Given, InputOption, as_type, completed, read_inputs
 from trtrnn.export.cli._options import DeviceOption, ModelFile, PluginOption
 from trtrnn.export.cli._output import MISMATCH, JsonFlag, print_json, print_table, say
 from trtrnn.export.onnx._model import custom_nodes, declared_types, read_graph
+from trtrnn.export.tensorrt._record import read_record
 
 # Of time and batch: one frame, odd sizes, and a run long enough for a fault to add up.
 _SIZES = ((1, 1), (7, 3), (200, 2))
@@ -77,7 +79,8 @@ def verify(
         load_for_comparing(path, device=device, plugins=plugins or ()) for path in files
     )
     second = others[0] if others else load_for_comparing(file, native=False, device=device)
-    rows = list(_compare(first, second, given, tolerance))
+    fixed = _constants(files, first, second, given)
+    rows = list(_compare(first, second, given, fixed, tolerance))
     ok = all(row.ok for row in rows)
     if as_json:
         print_json({"ok": ok, "tolerance": tolerance, "checks": [row._asdict() for row in rows]})
@@ -95,14 +98,37 @@ def verify(
         raise typer.Exit(MISMATCH)
 
 
-def _compare(first: Runner, second: Runner, given: Given, tolerance: float) -> Iterator[_Row]:
-    inputs = _pairs("inputs", first.input_names, second.input_names)
+def _constants(files: Sequence[Path], first: Runner, second: Runner, given: Given) -> Arrays:
+    """Return the inputs that one file has, and that the other, an engine, was built with."""
+    records = (read_record(path) for path in files if is_engine(path))
+    recorded = {k: v for r in records if r for k, v in r.get("constants", {}).items()}
+    fixed = {}
+    for spec in (*first.inputs, *second.inputs):
+        if spec.name in recorded:
+            value = given.get(spec.name, recorded[spec.name])
+            if isinstance(value, str | Blank):  # the record only describes a large one
+                raise ValueError(
+                    f"the engine was built with a constant {spec.name!r}. Give its values with "
+                    f"--input {spec.name}=FILE.npy."
+                )
+            fixed[spec.name] = as_type(spec.name, np.asarray(value), spec.dtype)
+    return fixed
+
+
+def _compare(
+    first: Runner, second: Runner, given: Given, fixed: Arrays, tolerance: float
+) -> Iterator[_Row]:
+    free = (
+        [name for name in runner.input_names if name not in fixed] for runner in (first, second)
+    )
+    inputs = _pairs("inputs", *free)
+    given = {name: value for name, value in given.items() if name not in fixed}
     outputs = _pairs("outputs", first.output_names, second.output_names)
     refusals = []
     cases = {sizes_text(case): case for case in _cases(first, second, given)}
     for sizes, case in cases.items():
-        ours = _attempt(first, case)
-        theirs = _attempt(second, {inputs[name]: array for name, array in case.items()})
+        ours = _attempt(first, case, fixed)
+        theirs = _attempt(second, {twin: case[name] for name, twin in inputs.items()}, fixed)
         if isinstance(ours, str) and isinstance(theirs, str):
             refusals.append(f"at {sizes}: {ours}")
         elif isinstance(ours, str):
@@ -151,8 +177,8 @@ def _cases(first: Runner, second: Runner, given: Given) -> Iterator[Arrays]:
         yield from (completed(first, {}, {}, time=time, batch=batch) for time, batch in _SIZES)
 
 
-def _attempt(runner: Runner, inputs: Arrays) -> Arrays | str:
+def _attempt(runner: Runner, inputs: Arrays, fixed: Arrays) -> Arrays | str:
     try:
-        return runner.run(inputs)
+        return runner.run(inputs | {k: v for k, v in fixed.items() if k in runner.input_names})
     except (ValueError, TypeError, RuntimeError) as error:
         return str(error)

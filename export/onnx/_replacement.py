@@ -172,7 +172,8 @@ def _replace_sequence(g: Editor, given: _Node, old: ir.Value, y: ir.Value) -> No
     if given.directions == 1 and not given.batch_first:
         for user in old.consumers():
             axes = constant(user.inputs[-1]) if is_stock(user, "Squeeze") else None
-            if axes is not None and axes.tolist() in ([1], [-3]):
+            # A subgraph's output must be made inside it, so a Squeeze there stays.
+            if axes is not None and axes.tolist() in ([1], [-3]) and user.graph is old.graph:
                 replace(user.outputs[0], g("Identity", y))
                 inputs = list(user.inputs)
                 assert user.graph is not None

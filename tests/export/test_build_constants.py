@@ -17,7 +17,8 @@ from tests.support.branching import (
     write,
 )
 from tests.support.commands import refusal, report, trtrnn
-from tests.support.engine import write_model
+from tests.support.engine import install_engine, write_model
+from tests.support.gpu import Gpu
 from trtrnn.export import build_engine, rewrite
 from trtrnn.export.tensorrt._record import as_name, read_record
 
@@ -198,3 +199,13 @@ def test_a_record_from_before_constants_is_still_read(tmp_path):
     assert read_record(engine) == record
     text = trtrnn("inspect", engine).stdout
     assert "Plugin layers: gru_0\nBuilt from standard operators: delay\nLoading" in text
+
+
+def test_verify_gives_the_file_the_constants_of_the_engine(tmp_path, parsed, monkeypatch):
+    source, engine = write(tmp_path / "m.onnx", BRANCHED), tmp_path / "m.engine"
+    build_engine(source, engine, shapes=SHAPES, constants={"rate": 16000}, rewrite=True)
+    install_engine(monkeypatch, Gpu(monkeypatch), parsed, [SHAPES])
+    assert report("verify", engine, source)["ok"]
+    assert report("verify", source, engine)["ok"]
+    np.save(tmp_path / "other.npy", 8000)
+    trtrnn("verify", engine, source, "-i", f"rate={tmp_path / 'other.npy'}", code=1)

@@ -8,6 +8,7 @@ import torch
 from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 
+from tests.support import branching
 from tests.support.exporting import custom_op_types
 from tests.support.stock import StockModel
 from trtrnn.export import RewriteReport, load, rewrite
@@ -196,3 +197,12 @@ def test_a_resize_that_conversion_would_change_is_refused(source):
     assert_rewrites(save(1.5), [StockModel("GRU").inputs(8, 2)])
     with pytest.raises(ValueError, match="may change the results of the Resize node 'resize'"):
         rewrite(save(0.75), source)
+
+
+def test_a_squeeze_in_a_branch_stays_there(tmp_path):
+    choice = branching.branch("z", "is_wide", "z_ = Squeeze(g, second)", "z_ = Identity(x)")
+    nodes = branching.gru("g", "A") + branching.BY_RATE + choice + "y = Unsqueeze(z, second)"
+    source = branching.write(tmp_path / "m.onnx", nodes)
+    rewrite(source, tmp_path / "fast.onnx")
+    onnx.checker.check_model(tmp_path / "fast.onnx")
+    branching.assert_same_results(source, tmp_path / "fast.onnx", rate=16000)
