@@ -84,8 +84,8 @@ gpu-check:
 gpu-publish:
 	$(PYTHON) -m tests.gpu --publish
 
-# Without the caching allocator every tensor has bounds of its own. The tests that are left out
-# have the same kernels at sizes that take the sanitizer minutes.
+# Without the caching allocator every tensor has bounds of its own. The large sizes would take the
+# sanitizer minutes, and shorter tests reach each schedule and each depth of polling.
 TOOLS := memcheck racecheck
 
 gpu-sanitize: gpu-build

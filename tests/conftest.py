@@ -13,6 +13,7 @@ from tests.support.backends import (
     running_on,
     runs_here,
 )
+from trtrnn.nn import _dense
 
 # ONNX Runtime would queue a report on each session, which the tests of leaks would see.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -75,7 +76,8 @@ def backend(request, emulated):
 
 @pytest.fixture(params=["cpu", CUDA])
 def device(request, emulated, monkeypatch):
-    """The real devices, with the library as it is installed, and with float32 in place of TF32."""
+    """The real devices and the installed library, with no TF32 and no call handed to PyTorch."""
+    monkeypatch.setattr(_dense, "hands_over", lambda *arguments: False)
     if emulated and request.param == "cuda":
         Emulator().install(monkeypatch)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):

@@ -105,13 +105,15 @@ def never(*arguments):
 
 def against_cudnn(name, form, shape, dtype, mode, device):
     ours, theirs, x = (part.to(device, dtype) for part in layers(name, shape, form == "stacked"))
+    x.requires_grad_(mode == "training")
 
     def run(layer):
         with torch.set_grad_enabled(mode == "training"):
             y = layer(x)[0]
-            if y.requires_grad:
-                torch.autograd.grad(y, list(layer.parameters()), y.detach())
-        return [y]
+        if not y.requires_grad:
+            return [y]
+        # Only the input's gradient is compared: in 16 bits the others are long, rounded sums.
+        return [y, torch.autograd.grad(y, [x, *layer.parameters()], y.detach())[0]]
 
     run_ours = partial(run, ours)
     if form == "stepwise":
@@ -120,7 +122,7 @@ def against_cudnn(name, form, shape, dtype, mode, device):
         run_ours()
     mine, cudnn = map(Replayed if mode == "graph" else partial, (run_ours, partial(run, theirs)))
     work = f"{name}, {form}, {str(dtype).removeprefix('torch.')}, {mode}, on {calls[0].schedule}"
-    return checked(Contest(work, shape, mine, {"cuDNN": cudnn}), 0.05)
+    return checked(Contest(work, shape, mine, {"cuDNN": cudnn}, counts_host=mode != "graph"), 0.05)
 
 
 CONTESTS = [

@@ -31,6 +31,8 @@ class Contest:
     ours: Callable[[], object]
     peers: dict[str, Callable[[], object]] = field(default_factory=dict)
     limit: Limit | None = None
+    counts_host: bool = False
+    """Whether a GPU's time includes the Python that launches the kernels."""
 
 
 @dataclass
@@ -64,8 +66,8 @@ def turn_on_cpu(function):
     return statistics.median(times)
 
 
-def turn_on_gpu(function, device):
-    """Device time with L2 flushed. The flushes also keep the GPU busy while Python launches."""
+def turn_on_gpu(function, device, counts_host):
+    """Time with L2 flushed. Unless the host counts, it launches while the flushes still run."""
     size = 20 * torch.cuda.get_device_properties().L2_cache_size
     flush = torch.empty(size, dtype=torch.uint8, device=device)
     function()
@@ -75,6 +77,8 @@ def turn_on_gpu(function, device):
         for _ in range(4):
             flush.zero_()
         start.record()
+        if counts_host:
+            start.synchronize()
         function()
         end.record()
         end.synchronize()
@@ -83,7 +87,8 @@ def turn_on_gpu(function, device):
 
 
 def run(contest, rounds, gpu=None):
-    turn, limit = partial(turn_on_gpu, device=gpu) if gpu else turn_on_cpu, contest.limit
+    on_gpu = partial(turn_on_gpu, device=gpu, counts_host=contest.counts_host)
+    turn, limit = on_gpu if gpu else turn_on_cpu, contest.limit
     functions = [contest.ours, *contest.peers.values(), *([limit.function] if limit else [])]
     times = [list(map(turn, functions)) for _ in range(rounds)]
     ours, *others = map(list, zip(*times, strict=True))

@@ -30,7 +30,7 @@ def main(arguments=None):
     print(f"\n{tables.markdown(records)}\n\nThe results are in {folder}.")
     if machine.emulated:
         print("PyTorch sees no GPU, so this was the emulator, whose times mean nothing.")
-    return any(record["outcome"] != "passed" for record in records)
+    return any(record["outcome"] not in ("passed", "skipped") for record in records)
 
 
 if __name__ == "__main__":

@@ -60,7 +60,11 @@ def run(name, stage, machine, folder, *options):
     workers = min(stage.workers, cores)
     # A thread that waits for a GPU takes no signal, so a late test's whole worker is ended, and
     # xdist starts another.
-    limits = [f"--timeout={stage.test_seconds}", "--timeout-method=thread"]
+    limits = [
+        f"--timeout={stage.test_seconds}",
+        "--timeout-method=thread",
+        "--max-worker-restart=1000",
+    ]
     reports = folder / f"{name}.reports"
     command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", f"-n{workers}", *limits]
     command += ["-p", "tests.gpu.reports", f"--reports={reports}", *stage.tests, *options]
@@ -78,13 +82,16 @@ def run(name, stage, machine, folder, *options):
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+    tests = list(map(json.loads, reports.read_text().splitlines()))
+    if outcome == "passed" and all(test["outcome"] == "skipped" for test in tests):
+        outcome = "skipped"
     record = {
         "stage": name,
         "machine": machine.name,
         "emulated": machine.emulated,
         "outcome": outcome,
         "seconds": round(time.monotonic() - start),
-        "tests": list(map(json.loads, reports.read_text().splitlines())),
+        "tests": tests,
     }
     reports.write_text(json.dumps(record, indent=1))
     reports.replace(path)

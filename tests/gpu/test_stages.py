@@ -12,11 +12,18 @@ from tests.gpu import stages, tables
 from tests.support.backends import pretending_a_gpu
 
 TESTS = """
-import os, time, pytest
+import os, time, pytest, torch
 pytestmark = pytest.mark.gpu
 def test_hangs(): time.sleep(100)
 def test_crashes(): os.abort()
-def test_passes(record_property): record_property("figure", [1.5])
+def fault(): raise RuntimeError("an illegal memory access")
+def test_faults():
+    torch.cuda.is_initialized, torch.cuda.synchronize = lambda: True, fault
+    fault()
+def test_passes(record_property):
+    assert torch.cuda.synchronize is not fault
+    record_property("figure", [1.5])
+def test_skips(): pytest.skip()
 """
 A_GPU = stages.Machine("a GPU", False, 100)
 
@@ -42,15 +49,25 @@ def checked(monkeypatch, tmp_path):
     return check
 
 
+def outcomes(record):
+    return sorted((test["test"].split("::")[1], test["outcome"]) for test in record["tests"])
+
+
 def test_a_hang_or_a_crash_stops_neither_its_stage_nor_the_next(checked):
-    failed, (first, second) = checked(A_GPU, 1, first="test", second="passes")
-    assert (failed, first["outcome"], second["outcome"]) == (True, "failed", "passed")
-    assert {test["test"].split("::")[1]: test["outcome"] for test in first["tests"]} == {
-        "test_hangs": "failed",
-        "test_crashes": "failed",
-        "test_passes": "passed",
-    }
-    assert second["tests"][0]["figure"] == [1.5]
+    failed, (first, second) = checked(A_GPU, 1, first="hangs or crashes or passes", second="skips")
+    assert (failed, first["outcome"], second["outcome"]) == (True, "failed", "skipped")
+    assert outcomes(first) == [
+        ("test_crashes", "failed"),
+        ("test_hangs", "failed"),
+        ("test_passes", "passed"),
+    ]
+
+
+def test_a_kernels_fault_does_not_spoil_the_next_test(checked):
+    _, [record] = checked(A_GPU, 10, only="faults or passes")
+    assert outcomes(record) == [("test_faults", "failed"), ("test_passes", "passed")]
+    assert "an illegal memory access" in record["tests"][0]["reason"]
+    assert record["tests"][1]["figure"] == [1.5]
 
 
 def test_a_stage_that_runs_out_of_time_is_ended(checked):

@@ -124,6 +124,7 @@ def test_the_ends_of_the_ranges_in_the_metadata(fresh, wheel, versions):
         # The oldest ONNX has no reference for the first, and the oldest torch fails the second.
         skipped += ["what_onnx_runtime_refuses", "packed_sequence_survives_compiling"]
     chosen = ["-m", "not gpu", "-k", f"not ({' or '.join(skipped)})"]
+    chosen.append("tests/nn/test_sru.py::test_every_configuration_traces_whole")
     fresh.run("python", "-m", "pytest", *chosen, *(f"tests/{name}.py" for name in tests))
 
 

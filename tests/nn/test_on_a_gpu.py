@@ -1,6 +1,8 @@
 """On a GPU the dense layers hand some calls to PyTorch, and multiply inputs as cuDNN does."""
 
 import copy
+import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -74,6 +76,17 @@ def test_a_stepwise_layer_runs_on_torch_also_in_eval_mode(on_gpu, kind, options,
         assert [schedule for _, schedule in calls] == ["torch"]
 
 
+def test_a_packed_sequence_goes_to_torch_as_it_is(on_gpu, monkeypatch):
+    theirs = nn.LSTM(INPUT, HIDDEN, dtype=F64)
+    ours, x = trtrnn.convert(theirs).to(on_gpu), torch.randn(STEPS, BATCH, INPUT, dtype=F64)
+    packed = pack_padded_sequence(x, [2, 5, 3], enforce_sorted=False)
+    expected, packed = theirs(packed)[0].data, packed.to(on_gpu)
+    monkeypatch.setattr(torch, "lstm", spy := mock.Mock(wraps=torch.lstm))
+    with pytest.warns(UserWarning, match=HANDED):
+        assert_close(ours(packed)[0].data, expected, 1e-10)
+    assert spy.call_args.args[0] is packed.data
+
+
 @pytest.mark.parametrize("shape", [(INPUT,), (BATCH, INPUT)], ids=str)
 @pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
 def test_a_stepwise_cell_runs_on_torch(on_gpu, kind, shape):
@@ -125,6 +138,25 @@ def test_the_type_that_autocast_gives_decides(monkeypatch):
         (torch.float16, torch.float32),
         (torch.bfloat16, torch.float32),
     ]
+
+
+def test_the_steps_of_a_cell_share_one_cast_of_its_weight_under_autocast(on_gpu):
+    theirs, xs = nn.GRUCell(INPUT, HIDDEN), torch.randn(STEPS, BATCH, INPUT)
+    ours, casts = trtrnn.convert(theirs).to(on_gpu), set()
+
+    def loop(cell, xs):
+        return functools.reduce(lambda h, x: cell(x, h), xs, None)
+
+    def note(tensor):
+        if tensor.shape == theirs.weight_hh.shape:
+            casts.add(tensor.data_ptr())
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        found = outcome(ours, xs, call=torch.autocast(on_gpu, torch.float16)(loop))
+    assert_all_close(found, outcome(theirs, xs, call=loop), 1e-2)
+    # Autocast does not cover einsum on the CPU, where the emulator's tensors are.
+    assert len(casts) == (1 if on_gpu == "cuda" else STEPS)
 
 
 def relative_error(found, expected):

@@ -23,12 +23,31 @@ def test_each_size_matches_float64(backend, case, shape):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
-    "shape", [(40, 9, 128), (30, 70, 250), (9, 17, 500), (5, 3, 760), (4, 9, 1030)], ids=str
+    "shape",
+    [(40, 9, 128), (30, 70, 250), (9, 17, 500), (5, 3, 760), (4, 19, 1000), (4, 9, 1030)],
+    ids=str,
 )
 @each(DENSE)
 def test_large_sizes_match_float64_on_a_gpu(gpu, emulated, case, shape, dtype):
     shape = [1 + size // 20 for size in shape] if emulated else shape
     assert_matches_float64(case.op, case.arguments(*shape, dtype), gpu)
+
+
+# These are short enough for the sanitizer, and for the emulator at their real sizes.
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "hidden"),
+    [(torch.float32, hidden) for hidden in (70, 130, 260, 520)]
+    + [(torch.float16, hidden) for hidden in (130, 260, 520, 770)]
+    + [(torch.bfloat16, 770)],
+    ids=str,
+)
+def test_each_depth_of_polling_matches_float64(gpu, dtype, hidden):
+    with record_schedules() as calls:
+        assert_matches_float64(lstm, dense_arguments(2, 3, hidden, dtype, gates=4, pad=True), gpu)
+    if "stepwise" in (schedules := {call.schedule for call in calls}):
+        pytest.skip("this GPU does not poll at this size and type")
+    assert schedules == {"polling"}
 
 
 @pytest.mark.parametrize(

@@ -24,9 +24,9 @@ def check_rates(layer: str, **rates: float) -> None:
 
 
 def checked_lengths(
-    layer: str, lengths: Lengths, steps: int, batch: int, device: torch.device
+    layer: str, lengths: Lengths, steps: int, batch: int, device: torch.device | None = None
 ) -> Tensor:
-    """As int64 on the device. A graph cannot refuse a value, so in one they are clamped."""
+    """As int64, on `device` if given. A graph cannot refuse a value, so in one they are clamped."""
     tensor = lengths if isinstance(lengths, Tensor) else torch.tensor(lengths)
     if tensor.shape != (batch,):
         raise ValueError(
@@ -40,11 +40,11 @@ def checked_lengths(
         or tensor.is_meta
         or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
     ):
-        return tensor.clamp(min=0).clamp(max=steps).to(device)
+        return tensor.clamp(min=0).clamp(max=steps).to(device=device)
     for row, length in enumerate(tensor.tolist()):
         if not 0 <= length <= steps:
             raise ValueError(f"{layer}: lengths[{row}] must be from 0 to {steps}, got {length}")
-    return tensor.to(device)
+    return tensor.to(device=device)
 
 
 def padding_mask(lengths: Tensor, steps: int, device: torch.device) -> Tensor:

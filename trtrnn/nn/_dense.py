@@ -9,7 +9,12 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from trtrnn.nn._common import Lengths, checked_lengths, drop_in_state, padding_mask, zero_padding
-from trtrnn.nn._handover import hands_over, run_cell_in_torch, run_layers_in_torch
+from trtrnn.nn._handover import (
+    hands_over,
+    run_cell_in_torch,
+    run_layers_in_torch,
+    run_padded_in_torch,
+)
 from trtrnn.nn._packed import traced_lengths
 from trtrnn.ops._arguments import Arguments
 
@@ -35,7 +40,7 @@ def run_layers(
         given = Arguments(name, "input", input, None)
         if (rank := input.dim()) == 2:
             states = _states(given, module, hx, (_depth(module),), "layers * directions")
-            y, finals = _run(
+            y, finals = _run_padded(
                 given, module, op, input[:, None], [s[:, None] for s in states], lengths
             )
             return y[:, 0], _returned([final[:, 0] for final in finals], input)
@@ -46,7 +51,7 @@ def run_layers(
         states = _states(
             given, module, hx, (_depth(module), x.shape[1]), "layers * directions, batch"
         )
-        y, finals = _run(given, module, op, x, states, lengths)
+        y, finals = _run_padded(given, module, op, x, states, lengths)
         return y.transpose(0, 1) if module.batch_first else y, _returned(finals, x)
 
     if lengths is not None:
@@ -55,17 +60,7 @@ def run_layers(
         # Unpacking breaks the graph anyway, and torch 2.11 raises instead.
         y, final = torch.compiler.disable(run_layers)(module, op, input, hx, lengths)
         return y, final
-    # In the sorted order throughout, so that the output packs exactly as the input did.
-    if (traced := traced_lengths(input)) is None:
-        x, sorted_lengths = pad_packed_sequence(PackedSequence(input.data, input.batch_sizes))
-    else:
-        x, sorted_lengths = input.data, traced
-    given = Arguments(name, "input", x, ("time", "batch", "input_size"))
-    states = _states(given, module, hx, (_depth(module), x.shape[1]), "layers * directions, batch")
-    y, finals = _run(given, module, op, x, _reordered(states, input.sorted_indices), sorted_lengths)
-    data = pack_padded_sequence(y, sorted_lengths).data if traced is None else y
-    packed = PackedSequence(data, input.batch_sizes, input.sorted_indices, input.unsorted_indices)
-    return packed, _returned(_reordered(finals, input.unsorted_indices), x)
+    return _run_packed(module, op, input, hx)
 
 
 def run_cell(cell: nn.RNNCellBase, op: Layer, input: Tensor, hx: Any) -> Any:
@@ -78,8 +73,9 @@ def run_cell(cell: nn.RNNCellBase, op: Layer, input: Tensor, hx: Any) -> Any:
     weight_hh = cell.weight_hh
     given.check_parameter("the cell", weight_hh)
     lift = (None,) * (3 - input.dim())
+    x = input[lift]
     states = [state[lift] for state in _states(given, cell, hx, leading, axes.rstrip(", "))]
-    if hands_over(cell, x := input[lift]):
+    if hands_over(cell, x, 1, x.shape[1]):
         finals = run_cell_in_torch(cell, x, states)
     else:
         _, *finals = op(x, cell.weight_ih, weight_hh, cell.bias_ih, cell.bias_hh, *states)
@@ -119,7 +115,15 @@ def _returned(finals: Sequence[Tensor], input: Tensor) -> Tensor | tuple[Tensor,
     return states[0] if len(states) == 1 else tuple(states)
 
 
-def _run(
+def _check_input(given: Arguments, module: nn.RNNBase, x: Tensor) -> None:
+    if x.shape[-1] != module.input_size:
+        raise ValueError(
+            f"{given.caller}: the last axis of input must be input_size = {module.input_size}, "
+            f"got {x.shape[-1]}"
+        )
+
+
+def _run_padded(
     given: Arguments,
     module: nn.RNNBase,
     op: Layer,
@@ -127,21 +131,53 @@ def _run(
     states: Sequence[Tensor],
     lengths: Lengths | None,
 ) -> tuple[Tensor, list[Tensor]]:
-    """Time-major and batched."""
-    steps, batch, size = x.shape
-    if size != module.input_size:
-        raise ValueError(
-            f"{given.caller}: the last axis of input must be input_size = {module.input_size}, "
-            f"got {size}"
-        )
+    """The input is time-major and batched."""
+    _check_input(given, module, x)
+    steps, batch, _ = x.shape
     if lengths is not None:
-        lengths = checked_lengths(given.caller, lengths, steps, batch, x.device)
-    if hands_over(module, x, lengths):
+        lengths = checked_lengths(given.caller, lengths, steps, batch)
+    if hands_over(module, x, steps, batch, lengths):
         given.check_parameter("the layer", cast(Tensor, module.weight_ih_l0))
-        return run_layers_in_torch(module, x, states, lengths)
+        return run_padded_in_torch(module, x, states, lengths)
+    return _run_on_kernels(given, module, op, x, states, lengths)
+
+
+def _run_packed(
+    module: nn.RNNBase, op: Layer, input: PackedSequence, hx: Any
+) -> tuple[PackedSequence, Any]:
+    """The rows keep their sorted order throughout, so that the output packs as the input did."""
+    data, sizes, traced = input.data, input.batch_sizes, traced_lengths(input)
+    rows = ("sum of lengths",) if traced is None else ("time", "batch")
+    given = Arguments(type(module).__name__, "input", data, (*rows, "input_size"))
+    _check_input(given, module, data)
+    steps, batch = (len(sizes), int(sizes[0])) if traced is None else data.shape[:2]
+    states = _states(given, module, hx, (_depth(module), batch), "layers * directions, batch")
+    states = _reordered(states, input.sorted_indices)
+    if traced is not None:
+        lengths = checked_lengths(given.caller, traced, steps, batch)
+        y, finals = _run_on_kernels(given, module, op, data, states, lengths)
+    elif hands_over(module, data, steps, batch):
+        given.check_parameter("the layer", cast(Tensor, module.weight_ih_l0))
+        y, finals = run_layers_in_torch(module, data, sizes, states)
+    else:
+        x, lengths = pad_packed_sequence(PackedSequence(data, sizes))
+        y, finals = _run_on_kernels(given, module, op, x, states, lengths)
+        y = pack_padded_sequence(y, lengths).data
+    packed = PackedSequence(y, sizes, input.sorted_indices, input.unsorted_indices)
+    return packed, _returned(_reordered(finals, input.unsorted_indices), data)
+
+
+def _run_on_kernels(
+    given: Arguments,
+    module: nn.RNNBase,
+    op: Layer,
+    x: Tensor,
+    states: Sequence[Tensor],
+    lengths: Tensor | None,
+) -> tuple[Tensor, list[Tensor]]:
     pad = None
     if lengths is not None:
-        pad = padding_mask(lengths, steps, x.device)
+        pad = padding_mask(lengths, x.shape[0], x.device)
         x = zero_padding(x, pad)
 
     directions = 2 if module.bidirectional else 1

@@ -19,12 +19,14 @@ from trtrnn.ops._schedules import record
 Module = nn.RNNBase | nn.RNNCellBase
 
 
-def hands_over(module: Module, x: Tensor, lengths: Tensor | None = None) -> bool:
-    """Decide for an input of shape (time, batch, size), and warn if either way is not the usual."""
+def hands_over(
+    module: Module, x: Tensor, steps: int, batch: int, lengths: Tensor | None = None
+) -> bool:
+    """Decide for an input, padded or packed, and warn if either way is not the usual."""
     # A traced graph has symbolic sizes, and serves whichever schedule they later give.
     if not runs_on_gpu(x) or torch.compiler.is_compiling() or not has_kernels(x) or not x.numel():
         return False
-    node, schedule = _schedule(module, x)
+    node, schedule = _schedule(module, x, steps, batch)
     if schedule != "stepwise":
         return False
     layer = f"{type(module).__name__}({module.extra_repr()})"
@@ -44,13 +46,27 @@ def hands_over(module: Module, x: Tensor, lengths: Tensor | None = None) -> bool
     return True
 
 
-def run_layers_in_torch(
+def run_padded_in_torch(
     module: nn.RNNBase, x: Tensor, states: Sequence[Tensor], lengths: Tensor | None
 ) -> tuple[Tensor, list[Tensor]]:
-    """Make the call that torch.nn's forward makes, time-major and batched."""
+    """The input is time-major and batched."""
+    if lengths is None:
+        return run_layers_in_torch(module, x, None, states)
+    packed: Any = pack_padded_sequence(x, lengths.cpu(), enforce_sorted=False)
+    data, sizes, order, inverse = packed
+    y, finals = run_layers_in_torch(module, data, sizes, [s.index_select(1, order) for s in states])
+    y = pad_packed_sequence(PackedSequence(y, sizes, order, inverse), total_length=len(x))[0]
+    return y, [final.index_select(1, inverse) for final in finals]
+
+
+def run_layers_in_torch(
+    module: nn.RNNBase, x: Tensor, batch_sizes: Tensor | None, states: Sequence[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    """Make the call that torch.nn's forward makes. With `batch_sizes`, x is packed data."""
     depth = module.num_layers * (2 if module.bidirectional else 1)
-    states = _initial(module, x, states, (depth, x.shape[1]))
+    batch = x.shape[1] if batch_sizes is None else int(batch_sizes[0])
     arguments = (
+        _hx(_initial(module, x, states, (depth, batch))),
         [getattr(module, name) for name in module._flat_weights_names],
         module.bias,
         module.num_layers,
@@ -60,16 +76,11 @@ def run_layers_in_torch(
         module.bidirectional,
     )
     function = getattr(torch, _function_name(module))
-    if lengths is None:
-        y, *finals = function(x, _hx(states), *arguments, False)
-    else:
-        packed: Any = pack_padded_sequence(x, lengths.cpu(), enforce_sorted=False)
-        data, sizes, order, inverse = packed
-        data, *finals = function(
-            data, sizes, _hx([s.index_select(1, order) for s in states]), *arguments
-        )
-        y = pad_packed_sequence(PackedSequence(data, sizes, order, inverse), total_length=len(x))[0]
-        finals = [final.index_select(1, inverse) for final in finals]
+    y, *finals = (
+        function(x, *arguments, False)
+        if batch_sizes is None
+        else function(x, batch_sizes, *arguments)
+    )
     return y.to(_computed_type(x)), finals
 
 
@@ -81,7 +92,7 @@ def run_cell_in_torch(cell: nn.RNNCellBase, x: Tensor, states: Sequence[Tensor])
     return [final[None] for final in (finals if isinstance(finals, tuple) else [finals])]
 
 
-def _schedule(module: Module, x: Tensor) -> tuple[str, str]:
+def _schedule(module: Module, x: Tensor, steps: int, batch: int) -> tuple[str, str]:
     """Return the node of the module's layers, and their schedule, which is the same for all."""
     hidden, projection = module.hidden_size, getattr(module, "proj_size", 0)
     if isinstance(module, nn.LSTM | nn.LSTMCell):
@@ -93,7 +104,7 @@ def _schedule(module: Module, x: Tensor) -> tuple[str, str]:
     both = getattr(module, "bidirectional", False)
     directions = 2 if both else 1
     size = directions * gates * hidden
-    shapes = [("gates", (*x.shape[:2], size)), ("weight_hh", (size, projection or hidden))]
+    shapes = [("gates", (steps, batch, size)), ("weight_hh", (size, projection or hidden))]
     if projection:
         shapes.append(("weight_hr", (directions * projection, hidden)))
     attributes = (hidden, DIRECTIONS["both" if both else "forward"], option)

@@ -108,7 +108,9 @@ class Arguments:
 
     def under_autocast(self) -> bool:
         kind = self._device.type
-        return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        # The compiler of torch 2.11 cannot trace the second test.
+        available = kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)
+        return available and torch.is_autocast_enabled(kind)
 
     def _converted(
         self, name: str, tensor: Tensor, axes: str, shape: tuple[Any, ...], dtype: torch.dtype

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from trtrnn.ops._arguments import Arguments, state_type
 from trtrnn.ops._columns import DIRECTIONS, Direction
+from trtrnn.ops._launch import runs_on_gpu
 
 
 class DenseArguments(Arguments):
@@ -32,7 +33,7 @@ class DenseArguments(Arguments):
         self.check_rank("weight_hh", weight_hh, (size_name, "output size"))
         self.output = weight_hh.shape[1] if projected else self.hidden
 
-        weight_hh = self.data(
+        weight_hh = self.weight(
             "weight_hh", weight_hh, f"{size_name}, output size", (size, self.output)
         )
         if bias_ih is not None:
@@ -46,6 +47,22 @@ class DenseArguments(Arguments):
             pad = self.mask("pad", pad, "time, batch", (steps, self.batch))
         self.common = (gates, weight_hh, bias_ih, bias_hh, h0, pad)
         self.attributes = (self.hidden, way)
+
+    def weight(self, name: str, matrix: Tensor, axes: str, shape: tuple[Any, ...]) -> Tensor:
+        """Convert as `data` does, but with one cast for all the calls in a GPU's autocast block.
+
+        A loop over a cell would otherwise cast at each step, and keep every copy for its backward
+        pass. Only autocast's own operators reach its cache of casts, and einsum is one of them
+        that can return its argument.
+        """
+        if (
+            matrix.dtype != self._dtype
+            and runs_on_gpu(matrix)
+            and self.under_autocast()
+            and torch.get_autocast_dtype(matrix.device.type) == self._dtype
+        ):
+            matrix = torch.einsum("ij->ij", matrix)
+        return self.data(name, matrix, axes, shape)
 
 
 def walk(

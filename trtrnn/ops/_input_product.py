@@ -12,7 +12,7 @@ from torch import Tensor
 from trtrnn.ops import _cublas
 from trtrnn.ops._launch import runs_on_gpu
 from trtrnn.ops._operator import has_kernels
-from trtrnn.ops._registry import PLAIN_TYPES, is_unobserved
+from trtrnn.ops._registry import PLAIN_TYPES, exporting_to_onnx, is_unobserved
 
 
 def input_product(x: Tensor, weight: Tensor) -> Tensor:
@@ -23,7 +23,7 @@ def input_product(x: Tensor, weight: Tensor) -> Tensor:
         and type(x) in PLAIN_TYPES
         and type(weight) in PLAIN_TYPES
         and has_kernels(x)
-        and not torch.compiler.is_exporting()
+        and not exporting_to_onnx()
         and not torch.is_autocast_enabled(x.device.type)
     ):
         return _product(x.flatten(0, -2), weight.t()).view(*x.shape[:-1], weight.shape[0])
