@@ -54,13 +54,18 @@ def outcomes(record):
 
 
 def test_a_hang_or_a_crash_stops_neither_its_stage_nor_the_next(checked):
-    failed, (first, second) = checked(A_GPU, 1, first="hangs or crashes or passes", second="skips")
-    assert (failed, first["outcome"], second["outcome"]) == (True, "failed", "skipped")
+    failed, (first, second) = checked(A_GPU, 1, first="hangs or crashes or passes", second="passes")
+    assert (failed, first["outcome"], second["outcome"]) == (True, "failed", "passed")
     assert outcomes(first) == [
         ("test_crashes", "failed"),
         ("test_hangs", "failed"),
         ("test_passes", "passed"),
     ]
+
+
+def test_a_stage_whose_tests_all_skip_says_so_and_does_not_fail(checked):
+    failed, [record] = checked(A_GPU, 10, only="skips")
+    assert (failed, record["outcome"]) == (False, "skipped")
 
 
 def test_a_kernels_fault_does_not_spoil_the_next_test(checked):

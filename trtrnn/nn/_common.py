@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trtrnn.ops._arguments import cast
 from trtrnn.ops._registry import exporting_to_onnx
@@ -26,7 +26,10 @@ def check_rates(layer: str, **rates: float) -> None:
 def checked_lengths(
     layer: str, lengths: Lengths, steps: int, batch: int, device: torch.device | None = None
 ) -> Tensor:
-    """As int64, on `device` if given. A graph cannot refuse a value, so in one they are clamped."""
+    """Return the lengths as int64, on `device` if it is given.
+
+    A traced or captured graph cannot raise on a value, so there they are clamped instead.
+    """
     tensor = lengths if isinstance(lengths, Tensor) else torch.tensor(lengths)
     if tensor.shape != (batch,):
         raise ValueError(
@@ -55,6 +58,16 @@ def padding_mask(lengths: Tensor, steps: int, device: torch.device) -> Tensor:
 def zero_padding(x: Tensor, pad: Tensor) -> Tensor:
     """A weight's gradient sums over all steps, so even a NaN that is multiplied by 0 must go."""
     return x.masked_fill(pad.bool()[..., None], 0)
+
+
+def state_depth(module: nn.RNNBase) -> int:
+    """Return the size of a state's first axis, which is layers * directions."""
+    return module.num_layers * (2 if module.bidirectional else 1)
+
+
+def reorder_states(states: Sequence[Tensor], order: Tensor | None) -> Sequence[Tensor]:
+    """Permute the batch of each state by a PackedSequence's indices, if it has any."""
+    return states if order is None else [state.index_select(1, order) for state in states]
 
 
 def drop_in_state(state: Tensor, dtype: torch.dtype) -> Tensor:

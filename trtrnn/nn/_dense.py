@@ -8,7 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from trtrnn.nn._common import Lengths, checked_lengths, drop_in_state, padding_mask, zero_padding
+from trtrnn.nn._common import (
+    Lengths,
+    checked_lengths,
+    drop_in_state,
+    padding_mask,
+    reorder_states,
+    state_depth,
+    zero_padding,
+)
 from trtrnn.nn._handover import (
     hands_over,
     run_cell_in_torch,
@@ -39,7 +47,7 @@ def run_layers(
     if not isinstance(input, PackedSequence):
         given = Arguments(name, "input", input, None)
         if (rank := input.dim()) == 2:
-            states = _states(given, module, hx, (_depth(module),), "layers * directions")
+            states = _states(given, module, hx, (state_depth(module),), "layers * directions")
             y, finals = _run_padded(
                 given, module, op, input[:, None], [s[:, None] for s in states], lengths
             )
@@ -49,7 +57,7 @@ def run_layers(
             given.check_rank("input", input, (*axes, "input_size"))
         x = input.transpose(0, 1) if module.batch_first else input
         states = _states(
-            given, module, hx, (_depth(module), x.shape[1]), "layers * directions, batch"
+            given, module, hx, (state_depth(module), x.shape[1]), "layers * directions, batch"
         )
         y, finals = _run_padded(given, module, op, x, states, lengths)
         return y.transpose(0, 1) if module.batch_first else y, _returned(finals, x)
@@ -83,10 +91,6 @@ def run_cell(cell: nn.RNNCellBase, op: Layer, input: Tensor, hx: Any) -> Any:
     return _returned([final[(0,) * len(lift)].clone() for final in finals], input)
 
 
-def _depth(module: nn.RNNBase) -> int:
-    return module.num_layers * (2 if module.bidirectional else 1)
-
-
 def _states(
     given: Arguments,
     module: nn.RNNBase | nn.RNNCellBase,
@@ -104,10 +108,6 @@ def _states(
         raise TypeError(f"{given.caller}: hx must be a pair (h, c), got {type(hx).__name__}")
     sizes = (getattr(module, "proj_size", 0) or module.hidden_size, module.hidden_size)
     return [given.state(f"hx[{i}]", hx[i], axes, (*leading, sizes[i])) for i in range(2)]
-
-
-def _reordered(states: list[Tensor], order: Tensor | None) -> list[Tensor]:
-    return states if order is None else [state.index_select(1, order) for state in states]
 
 
 def _returned(finals: Sequence[Tensor], input: Tensor) -> Tensor | tuple[Tensor, ...]:
@@ -130,8 +130,8 @@ def _run_padded(
     x: Tensor,
     states: Sequence[Tensor],
     lengths: Lengths | None,
-) -> tuple[Tensor, list[Tensor]]:
-    """The input is time-major and batched."""
+) -> tuple[Tensor, Sequence[Tensor]]:
+    """Run the layers on an input of shape (time, batch, size), on our kernels or PyTorch's."""
     _check_input(given, module, x)
     steps, batch, _ = x.shape
     if lengths is not None:
@@ -151,8 +151,10 @@ def _run_packed(
     given = Arguments(type(module).__name__, "input", data, (*rows, "input_size"))
     _check_input(given, module, data)
     steps, batch = (len(sizes), int(sizes[0])) if traced is None else data.shape[:2]
-    states = _states(given, module, hx, (_depth(module), batch), "layers * directions, batch")
-    states = _reordered(states, input.sorted_indices)
+    unsorted = _states(
+        given, module, hx, (state_depth(module), batch), "layers * directions, batch"
+    )
+    states = reorder_states(unsorted, input.sorted_indices)
     if traced is not None:
         lengths = checked_lengths(given.caller, traced, steps, batch)
         y, finals = _run_on_kernels(given, module, op, data, states, lengths)
@@ -164,7 +166,7 @@ def _run_packed(
         y, finals = _run_on_kernels(given, module, op, x, states, lengths)
         y = pack_padded_sequence(y, lengths).data
     packed = PackedSequence(y, sizes, input.sorted_indices, input.unsorted_indices)
-    return packed, _returned(_reordered(finals, input.unsorted_indices), data)
+    return packed, _returned(reorder_states(finals, input.unsorted_indices), data)
 
 
 def _run_on_kernels(

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
+from trtrnn.nn._common import reorder_states, state_depth
 from trtrnn.ops._columns import DIRECTIONS
 from trtrnn.ops._launch import gpu_schedule, runs_on_gpu
 from trtrnn.ops._operator import has_kernels
@@ -22,7 +23,7 @@ Module = nn.RNNBase | nn.RNNCellBase
 def hands_over(
     module: Module, x: Tensor, steps: int, batch: int, lengths: Tensor | None = None
 ) -> bool:
-    """Decide for an input, padded or packed, and warn if either way is not the usual."""
+    """Return whether PyTorch should run this call, and warn if our schedule would be stepwise."""
     # A traced graph has symbolic sizes, and serves whichever schedule they later give.
     if not runs_on_gpu(x) or torch.compiler.is_compiling() or not has_kernels(x) or not x.numel():
         return False
@@ -48,25 +49,24 @@ def hands_over(
 
 def run_padded_in_torch(
     module: nn.RNNBase, x: Tensor, states: Sequence[Tensor], lengths: Tensor | None
-) -> tuple[Tensor, list[Tensor]]:
-    """The input is time-major and batched."""
+) -> tuple[Tensor, Sequence[Tensor]]:
+    """Run an input of shape (time, batch, size), packing it first if it has lengths."""
     if lengths is None:
         return run_layers_in_torch(module, x, None, states)
     packed: Any = pack_padded_sequence(x, lengths.cpu(), enforce_sorted=False)
     data, sizes, order, inverse = packed
-    y, finals = run_layers_in_torch(module, data, sizes, [s.index_select(1, order) for s in states])
+    y, finals = run_layers_in_torch(module, data, sizes, reorder_states(states, order))
     y = pad_packed_sequence(PackedSequence(y, sizes, order, inverse), total_length=len(x))[0]
-    return y, [final.index_select(1, inverse) for final in finals]
+    return y, reorder_states(finals, inverse)
 
 
 def run_layers_in_torch(
     module: nn.RNNBase, x: Tensor, batch_sizes: Tensor | None, states: Sequence[Tensor]
 ) -> tuple[Tensor, list[Tensor]]:
     """Make the call that torch.nn's forward makes. With `batch_sizes`, x is packed data."""
-    depth = module.num_layers * (2 if module.bidirectional else 1)
     batch = x.shape[1] if batch_sizes is None else int(batch_sizes[0])
     arguments = (
-        _hx(_initial(module, x, states, (depth, batch))),
+        _hx(_initial(module, x, states, (state_depth(module), batch))),
         [getattr(module, name) for name in module._flat_weights_names],
         module.bias,
         module.num_layers,

@@ -108,7 +108,7 @@ class Arguments:
 
     def under_autocast(self) -> bool:
         kind = self._device.type
-        # The compiler of torch 2.11 cannot trace the second test.
+        # The compiler of torch 2.11 cannot trace is_autocast_available.
         available = kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)
         return available and torch.is_autocast_enabled(kind)
 
