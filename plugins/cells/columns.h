@@ -39,7 +39,7 @@ struct SequenceAxes {
     bool batch_first;
     Axis time, batch;
 
-    SequenceAxes(const Rules& rules, const char* lead, bool is_batch_first)
+    SequenceAxes(const Rules& rules, Name lead, bool is_batch_first)
         : batch_first(is_batch_first),
           time(rules.axis("time", lead, batch_first)),
           batch(rules.axis("batch", lead, !batch_first)) {}
@@ -50,7 +50,7 @@ struct SequenceAxes {
 };
 
 // The workspace of a cell with sums: (batch, sums, width), where `state` is (batch, width).
-inline size_t row_sums_bytes(const Plan& plan, const char* state, int sums) {
+inline size_t row_sums_bytes(const Plan& plan, Name state, int sums) {
     const trtrnn_tensor& tensor = plan.shape_of(state);
     return tensor.shape[0] * sums * tensor.shape[1] * size_of(tensor.dtype);
 }
@@ -77,7 +77,7 @@ struct Sequence {
     int64_t time_stride, row_stride;
     int planes;
 
-    Sequence(const Call& call, const char* name, int plane_count = 1)
+    Sequence(const Call& call, Name name, int plane_count = 1)
         : data(call.data<T>(name)),
           time_stride(call.stride(name, "time")),
           row_stride(call.stride(name, "batch")),
@@ -106,7 +106,7 @@ struct Rows {
     T* data;
     int64_t stride;
 
-    Rows(const Call& call, const char* name)
+    Rows(const Call& call, Name name)
         : data(call.data<T>(name)), stride(call.stride(name, "batch")) {}
 
     TRTRNN_INLINE T* at(auto site) const { return data + site.row * stride + site.column; }
@@ -129,10 +129,10 @@ struct Columns {
     Sequence<const int32_t> pad;
 
     // `whole` is a sequence of one plane that does not broadcast. A gradient runs `against_time`.
-    Columns(const Call& call, const char* whole, bool against_time)
+    Columns(const Call& call, Name whole, bool against_time)
         : Columns(call, whole, call.shape_of(whole).shape[2], against_time) {}
 
-    Columns(const Call& call, const char* whole, int64_t columns, bool against_time)
+    Columns(const Call& call, Name whole, int64_t columns, bool against_time)
         : directions(direction_count(call)),
           steps(call.size(whole, "time")),
           batch(call.size(whole, "batch")),

@@ -44,7 +44,7 @@ template <class T, int kCount>
 struct Gates {
     T* data;
 
-    Gates(const Call& call, const char* name) : data(call.data<T>(name)) {}
+    Gates(const Call& call, Name name) : data(call.data<T>(name)) {}
 
     template <class I>
     TRTRNN_INLINE T* at(Position<I> position, int gate = 0) const {
@@ -92,7 +92,7 @@ struct InitialState {
     int64_t row_stride = 0, direction_shift = 0;
 
     InitialState() = default;
-    InitialState(const Call& call, const char* name)
+    InitialState(const Call& call, Name name)
         : data(call.data<S>(name)),
           row_stride(call.stride(name, "batch")),
           direction_shift(call.stride(name, "directions") - call.shape_of(name).shape[2]) {}
@@ -142,7 +142,7 @@ struct Matrix {
     int64_t planes, senders;
 
     // Of a weight (directions * blocks * rows, columns), from block `first` on.
-    static Matrix of(const Call& call, const char* name, int blocks, int first = 0) {
+    static Matrix of(const Call& call, Name name, int blocks, int first = 0) {
         const auto& shape = call.shape_of(name).shape;
         const int64_t block = shape[0] / direction_count(call) / blocks * shape[1];
         return {
@@ -163,7 +163,7 @@ struct Matrix {
 };
 
 // For each carried number, the tensors that give its initial value and return its final one.
-using CarriedNames = std::initializer_list<std::array<const char*, 2>>;
+using CarriedNames = std::initializer_list<std::array<Name, 2>>;
 
 template <class T, bool kIsBackward, int kSumCount, int kSentCount, int kCarriedCount,
           bool kHasH = true>
@@ -179,7 +179,7 @@ struct Phase : Columns {
     Scalar* current[kCarried];
 
     Phase(const Call& call, Matrix<T> weights, CarriedNames carried)
-        : Columns(call, call.op().inputs[0].name,
+        : Columns(call, call.first_input(),
                   call.shape_of(carried.begin()[0][1]).shape[2] * direction_count(call), kBackward),
           matrix(weights) {
         for (int i = 0; i < kCarried; ++i) {

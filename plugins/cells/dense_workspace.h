@@ -26,7 +26,7 @@ struct DenseWorkspace {
     bool packs;
 
     explicit DenseWorkspace(const Plan& plan) {
-        const char* lead = plan.op().inputs[0].name;
+        Name lead = plan.first_input();
         const bool gpu = plan.device() == TRTRNN_CUDA, backward = find_port(plan.op(), "d_y") >= 0;
         const int64_t element = size_of(plan.dtype());
         const int64_t scalar = size_of(role_dtype(TRTRNN_ROLE_STATE, plan.dtype()));

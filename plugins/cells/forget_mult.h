@@ -35,7 +35,7 @@ struct LeakyColumns : Columns {
     Rows<Scalar> last;
     Sequence<Scalar> entering;  // the state before each step; absent in inference
 
-    LeakyColumns(const Call& call, const char* from, const char* to, bool against_time)
+    LeakyColumns(const Call& call, Name from, Name to, bool against_time)
         : Columns(call, against_time ? "entering" : "h", against_time),
           first(call, from),
           last(call, to),

@@ -24,7 +24,7 @@ struct QrnnInputs : LeakyColumns<T> {
     const Scalar* bias;
     Sequence<const Scalar> forget_scale;
 
-    QrnnInputs(const Call& call, const char* from, const char* to, bool against_time)
+    QrnnInputs(const Call& call, Name from, Name to, bool against_time)
         : LeakyColumns<T>(call, from, to, against_time),
           output_gate(call.attribute("output_gate")),
           gates(call, "gates"),

@@ -12,6 +12,10 @@ namespace trtrnn {
 
 constexpr int kMaxPorts = 24;
 
+// The name of a port, of an attribute or of an axis.
+using Name = const char*;
+using Names = std::initializer_list<Name>;
+
 // Ports are numbered through the inputs and on through the outputs.
 inline int port_count(const trtrnn_op& op) { return op.input_count + op.output_count; }
 
@@ -37,6 +41,7 @@ public:
     explicit Rules(const trtrnn_node& node);
 
     const trtrnn_op& op() const { return *node_.op; }
+    Name first_input() const { return op().inputs[0].name; }
     std::span<const int64_t> list(const char* name) const;
     int64_t attribute(const char* name) const { return list(name)[0]; }
     const trtrnn_rule& operator[](int port) const { return rules_[port]; }

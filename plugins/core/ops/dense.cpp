@@ -14,16 +14,16 @@ constexpr trtrnn_attribute_spec kDirection{"direction", false, 0, int(Direction:
 // The rules that the three share. Returns the axes of a sequence of hidden units.
 std::array<Axis, 3> dense_shapes(Rules& rules, int gates, int64_t output_size) {
     const int64_t directions = direction_count(rules), hidden_size = rules.attribute("hidden_size");
-    const SequenceAxes axes(rules, rules.op().inputs[0].name, false);
+    const SequenceAxes axes(rules, rules.first_input(), false);
     const Axis ways = Axis::fixed("directions", directions),
                output = Axis::fixed("output size", output_size);
     const Axis all_gates =
         Axis::fixed("directions * gates * hidden_size", directions * gates * hidden_size);
     const Axis outputs = Axis::fixed("directions * output size", directions * output_size);
 
-    for (const char* name : {"gates", "activated"}) rules.tensor(name, axes.with(all_gates));
-    for (const char* name : {"y", "entering_h"}) rules.tensor(name, axes.with(outputs));
-    for (const char* name : {"bias_ih", "bias_hh"}) rules.optional(name, {all_gates});
+    for (Name name : Names{"gates", "activated"}) rules.tensor(name, axes.with(all_gates));
+    for (Name name : Names{"y", "entering_h"}) rules.tensor(name, axes.with(outputs));
+    for (Name name : Names{"bias_ih", "bias_hh"}) rules.optional(name, {all_gates});
     rules.tensor("weight_hh", {all_gates, output});
     rules.optional("h0", {ways, axes.batch.or_one(), output});
     rules.optional("pad", {axes.time.or_one(), axes.batch.or_one()});
@@ -104,7 +104,7 @@ constexpr trtrnn_port kBackwardOutputs[] = {
 
 void shapes(Rules& rules) {
     const auto sequence = dense_shapes(rules, kGruGates, rules.attribute("hidden_size"));
-    for (const char* name : {"recurrent_n", "d_product_n"}) rules.tensor(name, sequence);
+    for (Name name : Names{"recurrent_n", "d_product_n"}) rules.tensor(name, sequence);
 }
 
 }  // namespace gru

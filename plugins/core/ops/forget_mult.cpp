@@ -26,7 +26,7 @@ void shapes(Rules& rules) {
     const SequenceAxes axes(rules, "x", rules.attribute("batch_first"));
     const Axis width = rules.axis("width", "x", 2);
 
-    for (const char* name : {"x", "f", "h", "entering"}) rules.tensor(name, axes.with(width));
+    for (Name name : Names{"x", "f", "h", "entering"}) rules.tensor(name, axes.with(width));
     rules.optional("h0", {axes.batch.or_one(), width});
     rules.optional("pad", {axes.time.or_one(), axes.batch.or_one()});
     rules.tensor("state", {axes.batch, width});
