@@ -1,16 +1,15 @@
 """Deployment: ONNX files, ONNX Runtime and TensorRT. Only `to_onnx` needs PyTorch."""
 
-from trtrnn.export._comparison import MismatchError
-from trtrnn.export._cuda import NoGpuError
-from trtrnn.export._load import load
-from trtrnn.export._onnxruntime import register_ops
-from trtrnn.export._runner import Runner
-from trtrnn.export.onnx._exporter import to_onnx
-from trtrnn.export.onnx._finalize import finalize
-from trtrnn.export.onnx._registered import register_module
-from trtrnn.export.onnx._rewriter import RewriteReport, rewrite
-from trtrnn.export.tensorrt._builder import EngineSummary, build_engine
-from trtrnn.export.tensorrt._registry import register_plugins
+from trtrnn.export.base.errors import MismatchError, NoGpuError
+from trtrnn.export.graph.finalize import finalize
+from trtrnn.export.graph.rewriter import RewriteReport, rewrite
+from trtrnn.export.pytorch.exporter import to_onnx
+from trtrnn.export.pytorch.registration import register_module
+from trtrnn.export.runtime.loading import load
+from trtrnn.export.runtime.onnxruntime import register_ops
+from trtrnn.export.runtime.runner import Runner
+from trtrnn.export.runtime.tensorrt.builder import EngineSummary, build_engine
+from trtrnn.export.runtime.tensorrt.registry import register_plugins
 
 __all__ = [
     "EngineSummary",

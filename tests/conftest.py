@@ -31,7 +31,7 @@ def pytest_runtest_setup(item):
         pytest.skip("no CUDA device: make gpu-check runs it on the emulator")
     if (
         item.get_closest_marker("gpu")
-        and item.path.parent.name == "gpu"
+        and item.nodeid.startswith("tests/gpu/")
         and item.config.option.markexpr != "gpu"
     ):
         pytest.skip("takes minutes on a GPU: make gpu-check")

@@ -1,3 +1,3 @@
-from trtrnn.export.cli import app
+from trtrnn.export.tools.cli import app
 
 app(prog_name="trtrnn")

@@ -1,4 +1,4 @@
-// One IPluginV3 and one creator for every node of the op table, as export/tensorrt/_plugin.py has.
+// One IPluginV3 and one creator for every node of the op table, as the Python plugin has.
 #pragma once
 
 #include <NvInferRuntime.h>

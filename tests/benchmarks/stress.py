@@ -8,7 +8,7 @@ import torch
 import trtrnn
 from tests.benchmarks.timing import THREADS, Contest, Limit
 from tests.support.backends import core_capped_at, runs_here
-from trtrnn.ops import _launch
+from trtrnn.ops import launcher
 
 SHAPE = (512, 4, 128)
 LAYERS = {
@@ -58,7 +58,7 @@ def avx2(name, shape):
     run = step(LAYERS[name](8, shape[2]), torch.randn(*shape[:2], 8), torch.ones(shape))
 
     def on(level):
-        with mock.patch.object(_launch, "core", partial(core_capped_at, level)):
+        with mock.patch.object(launcher, "core", partial(core_capped_at, level)):
             return run()
 
     limit = Limit("AVX-512", partial(on, "avx512"))

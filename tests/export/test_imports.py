@@ -25,7 +25,7 @@ trtrnn.export.build_engine(sys.argv[1], sys.argv[2], shapes={exported.shapes})
 
 def test_the_deployment_commands_need_neither_torch_nor_onnxruntime(exported, tmp_path):
     code = """
-from trtrnn.export.cli import app
+from trtrnn.export.tools.cli import app
 model, engine, repository = sys.argv[1:]
 for command in (
     ["build", model, "-o", engine, "--shape", "time=1:8:64", "--shape", "batch=1"],

@@ -114,9 +114,9 @@ def test_the_ends_of_the_ranges_in_the_metadata(fresh, wheel, versions):
     (fresh.folder / "tests").symlink_to(ROOT / "tests")
     tests = [
         "nn/test_recurrent",
-        "export/test_models",
-        "export/test_options",
-        "export/test_rewrite",
+        "export/pytorch/test_models",
+        "export/pytorch/test_options",
+        "export/graph/test_rewrite",
     ]
     # The newest torch has no TorchScript, which the `sru` package needs too.
     skipped = ["sru_packages", "torchscript"]

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from trtrnn.native import Device, DType, Executor, Plan, TensorSpec, abi, core, library_path
+from trtrnn.native import Device, DType, Executor, Plan, TensorType, abi, core, library_path
 
 F32, ATTRIBUTES = DType.FLOAT32, (4, 0, 0, 1, 0)
 
@@ -22,7 +22,7 @@ def plan(attributes=ATTRIBUTES, op="SruRecurrence", device=Device.CPU, steps=5, 
         "bias": (F32, (8,)),
     } | changes
     entry = core().ops[op]
-    inputs = [specs.get(port.name) and TensorSpec(*specs[port.name]) for port in entry.inputs]
+    inputs = [specs.get(port.name) and TensorType(*specs[port.name]) for port in entry.inputs]
     return Plan(entry, attributes, inputs, device)
 
 

@@ -15,7 +15,7 @@ from tests.simt import cublas
 from tests.simt.emulator import Emulator
 from tests.support.compare import assert_close
 from trtrnn.ops import _cublas, record_schedules
-from trtrnn.ops._input_product import input_product
+from trtrnn.ops.input_product import input_product
 
 STEPS, BATCH, INPUT, HIDDEN = 5, 3, 4, 6
 F64 = torch.float64  # for which every GPU has only the stepwise schedule

@@ -5,7 +5,7 @@ import torch
 
 import trtrnn
 from tests.support.compare import DTYPES, assert_matches_float64, misaligned, transposed
-from trtrnn.native import Device, DType, Plan, TensorSpec, core
+from trtrnn.native import Device, DType, Plan, TensorType, core
 from trtrnn.ops import tile
 
 SHAPES = [
@@ -58,7 +58,7 @@ def test_any_thread_count_matches_float64(shape, reps, any_thread_count, poisone
 @pytest.mark.parametrize("device_kind", Device)
 def test_a_workspace_is_needed_only_when_sums_are_few(device_kind):
     def workspace(size, times):
-        inputs = [TensorSpec(DType.FLOAT32, (n,)) for n in (size, size * times)]
+        inputs = [TensorType(DType.FLOAT32, (n,)) for n in (size, size * times)]
         return Plan(core().ops["TileBackward"], ((times,),), inputs, device_kind).workspace_bytes
 
     assert workspace(2**17, 128) == 0

@@ -12,7 +12,7 @@ import torch
 from tests.simt import cublas
 from tests.simt.build import built
 from trtrnn.native import Core
-from trtrnn.ops import _cublas, _launch
+from trtrnn.ops import _cublas, launcher
 
 
 @functools.cache
@@ -67,10 +67,10 @@ class Emulator:
             def __getattr__(self, name):
                 return getattr(torch, name)
 
-        monkeypatch.setattr(_launch, "torch", TorchWithCuda())
+        monkeypatch.setattr(launcher, "torch", TorchWithCuda())
         monkeypatch.setattr(_cublas, "torch", TorchWithCuda())
         monkeypatch.setattr(_cublas, "_library", cublas.Library)
-        _launch.gpu_schedule.cache_clear()
-        monkeypatch.setattr(_launch, "core", lambda: self.core)
-        monkeypatch.setitem(_launch.LAUNCHERS, "cpu", _launch.LAUNCHERS["cuda"])
+        launcher.gpu_schedule.cache_clear()
+        monkeypatch.setattr(launcher, "core", lambda: self.core)
+        monkeypatch.setitem(launcher.LAUNCHERS, "cpu", launcher.LAUNCHERS["cuda"])
         return self

@@ -13,7 +13,7 @@ from tests.support.compare import (
     results_and_gradients,
     tolerance_for,
 )
-from trtrnn.ops import _launch, lstm, record_schedules
+from trtrnn.ops import launcher, lstm, record_schedules
 
 ONE_PHASE = {name: DENSE[name] for name in ("lstm-padded", "gru-padded", "elman-padded")}
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -141,7 +141,7 @@ def test_a_frame_reads_the_weights_in_place_unless_16_bit_rows_are_odd(
 def test_offsets_beyond_32_bits_take_the_stepwise_schedule(monkeypatch, steps, schedule):
     emulator = Emulator().install(monkeypatch)
     shapes = (("gates", (steps, 64, 1024)), ("weight_hh", (1024, 256)))
-    assert _launch.gpu_schedule("LstmRecurrence", (256, 0, 0), shapes, F16, None) == schedule
+    assert launcher.gpu_schedule("LstmRecurrence", (256, 0, 0), shapes, F16, None) == schedule
     assert emulator.launches() == []
 
 

@@ -12,7 +12,7 @@ import torch
 from tests.simt import torch_cuda
 from tests.simt.emulator import Emulator, emulated_core
 from trtrnn.native import Core, library_path
-from trtrnn.ops import _launch
+from trtrnn.ops import launcher
 
 CPU_LEVELS = ["avx512", "avx2", "baseline"]
 KERNEL_BUILDS = [*CPU_LEVELS, "sixteen-lanes", "emulated"]
@@ -53,9 +53,9 @@ def running_on(name, seed=0):
         if name == "emulated":
             Emulator(seed=seed).install(patch)
         elif name == "sixteen-lanes":
-            patch.setattr(_launch, "core", lambda: emulated_core("plain"))
+            patch.setattr(launcher, "core", lambda: emulated_core("plain"))
         elif name in CPU_LEVELS:
-            patch.setattr(_launch, "core", lambda: core_capped_at(name))
+            patch.setattr(launcher, "core", lambda: core_capped_at(name))
         yield
 
 

@@ -8,7 +8,7 @@ import onnx
 import onnxruntime
 import pytest
 
-from trtrnn.export.tensorrt import _builder
+from trtrnn.export.runtime.tensorrt import builder
 
 X, Y = "float[time, batch, 4]", "float[time, 1, batch, 4]"
 SHAPES = {"time": (1, 5, 9), "batch": (1, 2, 4)}
@@ -62,7 +62,7 @@ def write(path, nodes, inputs="int64 rate", functions=""):
 @pytest.fixture
 def parsed(monkeypatch, tmp_path):
     """The last file that TensorRT was given is copied here, with any weights beside it."""
-    network, copy = _builder.Network, tmp_path / "parsed" / "model.onnx"
+    network, copy = builder.Network, tmp_path / "parsed" / "model.onnx"
     copy.parent.mkdir()
 
     def spy(trt, builder, model, path, **options):
@@ -71,7 +71,7 @@ def parsed(monkeypatch, tmp_path):
             shutil.copy(weights, copy.parent)
         return network(trt, builder, model, path, **options)
 
-    monkeypatch.setattr(_builder, "Network", spy)
+    monkeypatch.setattr(builder, "Network", spy)
     return copy
 
 

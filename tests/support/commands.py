@@ -6,7 +6,7 @@ import sys
 
 from typer.testing import CliRunner
 
-from trtrnn.export.cli import app
+from trtrnn.export.tools.cli import app
 
 
 def trtrnn(*arguments, code=0):

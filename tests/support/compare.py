@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from trtrnn.ops import _launch, elman
+from trtrnn.ops import elman, launcher
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 # Of the largest expected value. A 16-bit result is one rounding away from a float32 one.
@@ -19,7 +19,7 @@ CONSTANT = ("dropout_mask", "scale", "forget_scale")
 def reference_only():
     """Treat the CPU as a device that has no kernels."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.delitem(_launch.LAUNCHERS, "cpu")
+        patch.delitem(launcher.LAUNCHERS, "cpu")
         yield
 
 

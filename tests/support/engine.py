@@ -10,7 +10,7 @@ import onnx.parser
 
 from tests.support.gpu import view
 from trtrnn.export import load
-from trtrnn.export.tensorrt._backend import tensorrt
+from trtrnn.export.runtime.tensorrt.backend import tensorrt
 
 trt = tensorrt("rtx")
 _TYPES = {"float32": "FLOAT", "float16": "HALF", "bool": "BOOL", "int32": "INT32", "int64": "INT64"}

@@ -18,7 +18,8 @@ from cuda.bindings import driver
 from cuda.bindings import runtime as cudart
 from torch.utils.dlpack import DLDeviceType, from_dlpack
 
-from trtrnn.export import _cuda, _driver
+from trtrnn.export.runtime.gpu import cuda
+from trtrnn.export.runtime.gpu import driver as driver_module
 
 STATUS = cudart.cudaError_t
 PRIMARY = 1000  # the primary context of device 0, after which come the other devices'
@@ -70,7 +71,7 @@ class Gpu:
         self.contexts = {}  # the device of each one that has been made
         self.owners = {}  # the context of each block and stream
         self._thread, self.driver_cuda = threading.local(), "13.0"
-        for module in (_cuda, _driver):
+        for module in (cuda, driver_module):
             monkeypatch.setattr(module, "driver_cuda", lambda: self.driver_cuda)
         for name in dir(self):
             if name.startswith("cu"):

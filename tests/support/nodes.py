@@ -8,10 +8,10 @@ import torch
 from onnx import helper, numpy_helper
 
 import trtrnn
-from trtrnn.export.onnx._fallbacks import attach_functions
+from trtrnn.export.graph.fallbacks.attach import attach_functions
 from trtrnn.native import DOMAIN, DOMAIN_VERSION
-from trtrnn.ops import _launch
-from trtrnn.ops._registry import node_inputs
+from trtrnn.ops import launcher
+from trtrnn.ops.registry import node_inputs
 
 
 @contextlib.contextmanager
@@ -24,20 +24,20 @@ def running_as_nodes(*, native):
         return [torch.from_numpy(array) for array in session.run(None, feed)]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(_launch.LAUNCHERS, "cpu", launch)
+        patch.setitem(launcher.LAUNCHERS, "cpu", launch)
         yield
 
 
 def node_of(function, arguments):
     """The op, attributes and arrays by name that a call of a function of trtrnn.ops comes to."""
-    launch, calls = _launch.LAUNCHERS["cpu"], []
+    launch, calls = launcher.LAUNCHERS["cpu"], []
 
     def record(op, inputs, attributes, device):
         calls.append((op, attributes, _arrays(op, inputs, attributes)))
         return launch(op, inputs, attributes, device)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(_launch.LAUNCHERS, "cpu", record)
+        patch.setitem(launcher.LAUNCHERS, "cpu", record)
         function(**arguments)
     [call] = calls
     return call

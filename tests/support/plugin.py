@@ -11,11 +11,11 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 from tests.support import plugin_bindings
-from trtrnn.export.tensorrt._backend import tensorrt
-from trtrnn.export.tensorrt._plugin import make_creator
+from trtrnn.export.runtime.tensorrt.backend import tensorrt
+from trtrnn.export.runtime.tensorrt.plugin import make_creator
 from trtrnn.native import DOMAIN
-from trtrnn.ops import _launch
-from trtrnn.ops._registry import node_inputs
+from trtrnn.ops import launcher
+from trtrnn.ops.registry import node_inputs
 
 STREAM = 0x5EED
 
@@ -99,7 +99,7 @@ def through_the_plugin(emulator, function, arguments):
         return enqueue(emulator.core.ops[op.name], attributes, inputs, STREAM)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(_launch.LAUNCHERS, "cpu", launch)
+        patch.setitem(launcher.LAUNCHERS, "cpu", launch)
         return function(**arguments)
 
 
@@ -108,7 +108,7 @@ def run_with_plugins(path, inputs, device, trt):
     enqueued = []
 
     def run(node, *arrays, **attributes):
-        op = _launch.core().ops[node.onnx_node.op_type]
+        op = launcher.core().ops[node.onnx_node.op_type]
         given = tuple(int(attributes[spec.name]) for spec in op.attributes)
         tensors = [torch.tensor(array, device=device).contiguous() for array in arrays]
         enqueued.append(op.name)

@@ -10,7 +10,7 @@ from trtrnn.native.table import (
     Op,
     Plan,
     Rule,
-    TensorSpec,
+    TensorType,
     core,
 )
 
@@ -25,7 +25,7 @@ __all__ = [
     "Op",
     "Plan",
     "Rule",
-    "TensorSpec",
+    "TensorType",
     "core",
     "library_path",
 ]

@@ -18,7 +18,7 @@ DOMAIN_VERSION = 1
 Attributes = tuple[int | tuple[int, ...], ...]
 
 
-class TensorSpec(NamedTuple):
+class TensorType(NamedTuple):
     dtype: int
     shape: tuple[int, ...]
 
@@ -102,7 +102,7 @@ class Plan:
         self,
         op: Op,
         attributes: Attributes,
-        inputs: Sequence[TensorSpec | None],
+        inputs: Sequence[TensorType | None],
         device: abi.Device,
     ) -> None:
         tensors = (abi.Tensor * len(inputs))(*map(_tensor, inputs))
@@ -110,7 +110,7 @@ class Plan:
         workspace = ctypes.c_size_t()
         self._problem = abi.Problem(op.node(attributes), tensors, len(inputs), len(outputs), device)
         _call(op.library.trtrnn_plan, self._problem, outputs, workspace)
-        self.outputs = [TensorSpec(t.dtype, tuple(t.shape[: t.rank])) for t in outputs]
+        self.outputs = [TensorType(t.dtype, tuple(t.shape[: t.rank])) for t in outputs]
         self.workspace_bytes = workspace.value
         self._run, self._schedule = op.library.trtrnn_run, op.library.trtrnn_schedule
         self._pack = struct.Struct(f"{len(inputs) + len(outputs)}P").pack
@@ -164,7 +164,7 @@ def _axis(axis: abi.Axis) -> Axis:
     return Axis(axis.name.decode(), axis.factor, axis.input, axis.axis, bool(axis.broadcasts))
 
 
-def _tensor(spec: TensorSpec | None) -> abi.Tensor:
+def _tensor(spec: TensorType | None) -> abi.Tensor:
     if spec is None:
         return abi.Tensor()
     return abi.Tensor(spec.dtype, len(spec.shape), tuple(spec.shape[: abi.MAX_RANK]))

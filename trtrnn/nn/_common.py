@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from trtrnn.ops._arguments import cast
-from trtrnn.ops._registry import exporting_to_onnx
+from trtrnn.ops.arguments import cast
+from trtrnn.ops.registry import exporting_to_onnx
 
 Lengths = Tensor | Sequence[int]
 

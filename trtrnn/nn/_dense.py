@@ -24,7 +24,7 @@ from trtrnn.nn._handover import (
     run_padded_in_torch,
 )
 from trtrnn.nn._packed import traced_lengths
-from trtrnn.ops._arguments import Arguments
+from trtrnn.ops.arguments import Arguments
 
 # One layer: (x, weight_ih, weight_hh, bias_ih, bias_hh, *states, ...) -> (y, *states).
 Layer = Callable[..., Sequence[Tensor]]

@@ -13,9 +13,9 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 from trtrnn.nn._common import reorder_states, state_depth
 from trtrnn.ops._columns import DIRECTIONS
-from trtrnn.ops._launch import gpu_schedule, runs_on_gpu
 from trtrnn.ops._operator import has_kernels
-from trtrnn.ops._schedules import record
+from trtrnn.ops.launcher import gpu_schedule, runs_on_gpu
+from trtrnn.ops.schedules import record
 
 Module = nn.RNNBase | nn.RNNCellBase
 

@@ -16,7 +16,7 @@ from trtrnn.nn._common import (
 )
 from trtrnn.nn._qrnn_checkpoints import read_layout
 from trtrnn.ops import qrnn
-from trtrnn.ops._arguments import Arguments, cast, state_type
+from trtrnn.ops.arguments import Arguments, cast, state_type
 
 State = Tensor | tuple[Tensor, ...]
 

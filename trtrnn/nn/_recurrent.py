@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from trtrnn.nn._common import Lengths
 from trtrnn.nn._dense import allow_compiling, run_cell, run_layers
 from trtrnn.ops import elman, gru, lstm
-from trtrnn.ops._input_product import input_product
+from trtrnn.ops.input_product import input_product
 
 Input = Tensor | PackedSequence
 

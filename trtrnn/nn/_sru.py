@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 from trtrnn.nn._common import check_rates, check_sizes, drop_in_state, padding_mask, zero_padding
 from trtrnn.nn._packed import traced_lengths
 from trtrnn.nn._sru_cell import SRUCell
-from trtrnn.ops._arguments import Arguments
+from trtrnn.ops.arguments import Arguments
 
 Batch = TypeVar("Batch", Tensor, PackedSequence)
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from trtrnn.nn._common import check_rates, check_sizes, drop_in_state, zero_padding
 from trtrnn.ops import sru
-from trtrnn.ops._arguments import Arguments, cast, state_type
+from trtrnn.ops.arguments import Arguments, cast, state_type
 
 
 class SRUCell(nn.Module):

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trtrnn.ops._arguments import Arguments, state_type
 from trtrnn.ops._columns import DIRECTIONS, Direction
-from trtrnn.ops._launch import runs_on_gpu
+from trtrnn.ops.arguments import Arguments, state_type
+from trtrnn.ops.launcher import runs_on_gpu
 
 
 class DenseArguments(Arguments):

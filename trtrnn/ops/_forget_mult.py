@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from trtrnn.ops._arguments import Arguments, state_type
 from trtrnn.ops._columns import sequence_axes, walk
 from trtrnn.ops._operator import Operator
+from trtrnn.ops.arguments import Arguments, state_type
 
 
 def reference(

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trtrnn.ops._arguments import cast
 from trtrnn.ops._columns import Direction
 from trtrnn.ops._dense import DenseArguments, by_direction, common_gradient, walk, weight_gradient
 from trtrnn.ops._operator import Operator
+from trtrnn.ops.arguments import cast
 
 
 def reference(

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from trtrnn.native import core
-from trtrnn.ops._launch import LAUNCHERS, device_type, launch
-from trtrnn.ops._registry import define, emit_node, exporting_to_onnx, is_unobserved
+from trtrnn.ops.launcher import LAUNCHERS, device_type, launch
+from trtrnn.ops.registry import define, emit_node, exporting_to_onnx, is_unobserved
 
 
 class Operator:

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from trtrnn.ops._arguments import Arguments
 from trtrnn.ops._columns import DIRECTIONS, Direction, sequence_axes, walk
 from trtrnn.ops._operator import Operator
+from trtrnn.ops.arguments import Arguments
 
 
 def reference(

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from trtrnn.ops._arguments import Arguments, cast, state_type
 from trtrnn.ops._columns import ACTIVATIONS, DIRECTIONS, Activation, Direction, walk
 from trtrnn.ops._operator import Operator
+from trtrnn.ops.arguments import Arguments, cast, state_type
 
 _NO_SKIP, _INPUT_SKIP, _PROJECTED_SKIP = range(3)
 

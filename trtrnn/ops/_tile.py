@@ -10,9 +10,9 @@ from torch import Tensor
 
 from trtrnn.native import core
 from trtrnn.native.abi import MAX_RANK
-from trtrnn.ops._arguments import FLOAT_TYPES
 from trtrnn.ops._operator import has_kernels
-from trtrnn.ops._registry import define, emit_node, exporting_to_onnx
+from trtrnn.ops.arguments import FLOAT_TYPES
+from trtrnn.ops.registry import define, emit_node, exporting_to_onnx
 
 _NODE = core().ops["TileCopies"]
 

@@ -1,0 +1,1 @@
+"""Reading, checking, changing and writing ONNX graphs, all as `onnx_ir` objects."""

@@ -1,1 +1,0 @@
-"""The custom nodes, their fallback functions and the exporter. Internal to trtrnn."""

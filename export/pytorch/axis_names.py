@@ -1,0 +1,59 @@
+"""Renaming the exporter's symbols (s77) after the axes that they feed (time)."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+import onnx_ir as ir
+
+from trtrnn.export.graph.editing import all_values, is_stock
+from trtrnn.export.graph.nodes import attributes_of
+from trtrnn.export.graph.ports import shape_of
+from trtrnn.export.graph.stock import STOCK
+from trtrnn.native import DOMAIN, core
+
+_SYMBOL = re.compile(r"\b[su]\d+\b")
+
+
+def recurrent_axes(model: ir.Model) -> Iterator[tuple[str, int | str]]:
+    """("time" or "batch", its size) of each recurrence."""
+    for node in model.graph.all_nodes():
+        kinds = ["time", "batch"] if is_stock(node, *STOCK) else []
+        if node.domain == DOMAIN:
+            op = core().nodes[node.op_type]
+            rules, _ = op.rules(attributes_of(ir.to_proto(node), op))
+            kinds = [axis.name for axis in rules[0].axes]
+        sizes = shape_of(node.inputs[0]) if kinds else ()
+        yield from (
+            pair for pair in zip(kinds, sizes, strict=False) if pair[0] in ("time", "batch")
+        )
+
+
+def name_axes(model: ir.Model, given: Mapping[tuple[int, int], str | None]) -> None:
+    """`given` is by input and axis. Those that feed no recurrence are named like x_dim0."""
+    graph = model.graph
+    names = {str(shape_of(graph.inputs[i])[a]): name for (i, a), name in given.items() if name}
+    fed = {size for value in graph.inputs for size in shape_of(value)}
+    for kind, size in recurrent_axes(model):
+        # After a strided convolution the size is an expression of the input's.
+        symbols = set(_SYMBOL.findall(str(size)))
+        if len(symbols) == 1 and (symbol := symbols.pop()) in fed and symbol not in names:
+            # Two sequences of unrelated lengths must not be declared equal.
+            earlier = sum(name.startswith(kind) for name in names.values())
+            names[symbol] = f"{kind}_{earlier + 1}" if earlier else kind
+    for value in (*graph.inputs, *graph.outputs):
+        for axis, size in enumerate(shape_of(value)):
+            for symbol in _SYMBOL.findall(str(size)):
+                names.setdefault(symbol, f"{value.name}_dim{axis}")
+    substitute(model, names)
+
+
+def substitute(model: ir.Model, symbols: Mapping[str, str]) -> None:
+    def changed(dim: int | ir.SymbolicDim) -> int | str | None:
+        if isinstance(dim, int) or dim.value is None:
+            return dim if isinstance(dim, int) else None
+        text = _SYMBOL.sub(lambda symbol: symbols.get(symbol[0], symbol[0]), dim.value)
+        return int(text) if text.isdigit() else text
+
+    for value in all_values(model):
+        if value.shape is not None:
+            value.shape = ir.Shape(map(changed, value.shape))

@@ -1,0 +1,93 @@
+"""Leaving a model with ONNX's own operators only, and no functions."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import onnxscript.optimizer
+import torch
+from torch import Tensor, nn
+
+from trtrnn.export.graph.editing import Editor, is_stock
+from trtrnn.export.graph.stock import STOCK, Stock
+from trtrnn.nn._recurrent import _Elman, _Gru, _Lstm
+
+
+def lower(model: ir.Model) -> None:
+    """The functions must be attached."""
+    if model.functions:
+        # This inlines them, and removes the branches that their attributes rule out.
+        onnxscript.optimizer.optimize(model)
+    editor = Editor(model)
+    for node in list(model.graph):
+        if is_stock(node, *STOCK):  # some runtimes take their weights only as initializers
+            editor.fold_inputs(node)
+    for domain in model.opset_imports.keys() - {n.domain for n in model.graph.all_nodes()} - {""}:
+        del model.opset_imports[domain]
+
+
+@contextlib.contextmanager
+def stock_layers(model: nn.Module) -> Iterator[None]:
+    layers = [(module, form) for module in model.modules() if (form := _stock_of(module))]
+    for module, (stock, attributes) in layers:
+        vars(module)["_layer"] = functools.partial(_layer, stock, attributes, module.hidden_size)
+    try:
+        yield
+    finally:
+        for module, _ in layers:
+            del vars(module)["_layer"]
+
+
+def _stock_of(module: Any) -> tuple[Stock, dict[str, Any]] | None:
+    # In 16 bits they would narrow the state, and ONNX Runtime has no float64 ones.
+    if getattr(module, "proj_size", 0) or any(
+        p.dtype != torch.float32 for p in module.parameters()
+    ):
+        return None
+    if isinstance(module, _Lstm):
+        return STOCK["LSTM"], {}
+    if isinstance(module, _Gru):
+        return STOCK["GRU"], {"linear_before_reset": int(module.linear_before_reset)}
+    if isinstance(module, _Elman) and module.nonlinearity != "identity":
+        directions = 2 if getattr(module, "bidirectional", False) else 1
+        return STOCK["RNN"], {"activations": [module.nonlinearity.title()] * directions}
+    return None
+
+
+def _layer(
+    stock: Stock,
+    attributes: dict[str, Any],
+    hidden: Any,
+    x: Tensor,
+    weight_ih: Tensor,
+    weight_hh: Tensor,
+    bias_ih: Any,
+    bias_hh: Any,
+    *states: Tensor,
+    pad: Tensor | None = None,
+    direction: str = "forward",
+) -> Sequence[Tensor]:
+    (steps, batch, _), directions = x.shape, 2 if direction == "both" else 1
+    order = torch.tensor([stock.gates.index(gate) for gate in range(len(stock.gates))])
+
+    def reordered(parameter: Tensor) -> Tensor:
+        blocks = torch.unflatten(parameter, 0, (directions, len(order), hidden))
+        return blocks.index_select(1, order).flatten(1, 2)
+
+    bias = None if bias_ih is None else torch.cat([reordered(bias_ih), reordered(bias_hh)], 1)
+    # A layer's padding comes from lengths, so it is all at the end.
+    lengths = None if pad is None else (~pad).sum(0).int()
+    y, *finals = torch.onnx.ops.symbolic_multi_out(
+        stock.name,
+        [x, reordered(weight_ih), reordered(weight_hh), bias, lengths, *states],
+        attributes
+        | {"hidden_size": hidden, "direction": "bidirectional" if directions == 2 else "forward"},
+        dtypes=[x.dtype] * (1 + stock.states),
+        shapes=[(steps, directions, batch, hidden), *[(directions, batch, hidden)] * stock.states],
+    )
+    if lengths is not None and states:  # runtimes give zeros for an empty row
+        empty = (lengths == 0)[:, None]
+        finals = [torch.where(empty, *pair) for pair in zip(states, finals, strict=True)]
+    return y.squeeze(1) if directions == 1 else torch.cat(y.unbind(1), 2), *finals

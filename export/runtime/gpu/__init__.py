@@ -1,0 +1,1 @@
+"""What the runners need of CUDA: devices, streams, arrays and the driver."""

@@ -1,0 +1,194 @@
+"""ONNX Runtime: the custom-op library and the runner."""
+
+import contextlib
+import ctypes
+import io
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from trtrnn._extras import install_command, require
+from trtrnn.export.base.errors import NoGpuError
+from trtrnn.export.graph.nodes import all_nodes, check_nodes
+from trtrnn.export.graph.ports import input_specs, output_specs
+from trtrnn.export.graph.stock import STOCK
+from trtrnn.export.graph.storage import read_graph
+from trtrnn.export.runtime.gpu.arrays import GpuArray
+from trtrnn.export.runtime.gpu.cuda import (
+    clear_in_context,
+    find_gpu,
+    primary_context,
+    require_driver_for,
+)
+from trtrnn.export.runtime.gpu.dlpack import GpuOutput
+from trtrnn.export.runtime.gpu.driver import gpu_extra, onnxruntime_part
+from trtrnn.export.runtime.runner import AnyArrays, Runner
+from trtrnn.native import library_path
+
+# ONNX Runtime logs each error that it also raises, unless told to log fatal ones only.
+_FATAL = 4
+
+_CPU_PROVIDER, _CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
+_NOTHING = np.empty(1)
+
+
+def register_ops(session_options: Any) -> None:
+    """Make sessions created with these `onnxruntime.SessionOptions` run trtrnn's kernels."""
+    if not isinstance(session_options, onnxruntime_module().SessionOptions):
+        raise TypeError(
+            "session_options must be an onnxruntime.SessionOptions, "
+            f"got {type(session_options).__name__}"
+        )
+    session_options.register_custom_ops_library(str(library_path("trtrnn_onnxruntime")))
+
+
+class OnnxRunner(Runner):
+    def __init__(self, path: Path, *, native: bool, threads: int | None) -> None:
+        if threads is not None and (not isinstance(threads, int) or threads < 1):
+            raise ValueError(f"threads must be a positive integer or None, got {threads!r}")
+        onnxruntime = onnxruntime_module()
+        model = read_graph(path)
+        check_nodes(model)
+        super().__init__(input_specs(model), output_specs(model))
+        self._has_stock_nodes = any(n.op_type in STOCK and not n.domain for n in all_nodes(model))
+        del model  # its weights, before the session loads its own
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads or 0
+        options.log_severity_level = _FATAL
+        if native:
+            register_ops(options)
+        try:
+            self._session = self._open(str(path), options)
+        except NoGpuError:
+            raise
+        except Exception as error:  # ONNX Runtime's errors share no other base
+            raise ValueError(f"ONNX Runtime cannot load {path}: {_cause(error)}") from error
+
+    def _open(self, path: str, options: Any) -> Any:
+        return onnxruntime_module().InferenceSession(path, options, providers=[_CPU_PROVIDER])
+
+    def _run(self, inputs: AnyArrays, stream: int | None) -> dict[str, Any]:
+        for name, array in inputs.items() if self._has_stock_nodes else ():
+            if 0 in array.shape:
+                raise ValueError(
+                    f"input {name!r} is empty, on which ONNX Runtime's own recurrent nodes abort. "
+                    "Replace them with: trtrnn rewrite"
+                )
+        try:
+            outputs = self._outputs(inputs)
+        except Exception as error:
+            invalid = isinstance(error, ValueError) or type(error).__name__ == "InvalidArgument"
+            raise (ValueError if invalid else RuntimeError)(_cause(error)) from error
+        return dict(zip(self.output_names, outputs, strict=True))
+
+    def _outputs(self, inputs: AnyArrays) -> Sequence[Any]:
+        outputs: Sequence[Any] = self._session.run(self.output_names, inputs)
+        return outputs
+
+
+class OnnxGpuRunner(OnnxRunner):
+    """The provider has its own stream, so a run waits for the device before and after."""
+
+    def __init__(
+        self, path: Path, *, native: bool, threads: int | None, device: int | None, tf32: bool
+    ) -> None:
+        require_cuda_provider()
+        self._index = find_gpu("Running an ONNX file with device='cuda'", device)
+        self.device, self._tf32 = f"cuda:{self._index}", tf32
+        # The provider calls cudaSetDevice, so it works in the primary context and in no other.
+        self._cuda = primary_context(self._index)
+        with self._cuda:
+            clear_in_context(self)
+            super().__init__(path, native=native, threads=threads)
+
+    def _open(self, path: str, options: Any) -> Any:
+        onnxruntime = onnxruntime_module()
+        # The provider does not look in site-packages for CUDA's libraries. This call prints what
+        # it cannot load, which would spoil a command's JSON.
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            onnxruntime.preload_dlls()
+        settings = {"device_id": self._index, "use_tf32": int(self._tf32)}
+        providers = [(_CUDA_PROVIDER, settings), _CPU_PROVIDER]
+        session = onnxruntime.InferenceSession(
+            path, options, providers=providers, enable_fallback=0
+        )
+        session.disable_fallback()  # older releases ignore the argument
+        if _CUDA_PROVIDER not in session.get_providers():
+            cause = "".join(f"{line}. " for line in printed.getvalue().splitlines()[:1])
+            raise NoGpuError(
+                f"ONNX Runtime could not start its CUDA provider, and would run on the CPU. {cause}"
+                "For its CUDA and cuDNN libraries, run in the trtrnn checkout: "
+                f"{install_command(gpu_extra('onnxruntime-gpu'))}"
+            )
+        return session
+
+    def _run(self, inputs: AnyArrays, stream: int | None) -> dict[str, Any]:
+        # The provider synchronizes whichever device is current, and leaves its own current.
+        with self._cuda:
+            return super()._run(inputs, stream)
+
+    def _outputs(self, inputs: AnyArrays) -> Sequence[Any]:
+        binding = self._session.io_binding()  # one for each run, since threads share the session
+        on_gpu = any(isinstance(array, GpuArray) for array in inputs.values())
+        for name, array in inputs.items():
+            if isinstance(array, GpuArray) and array.nbytes:
+                self._cuda.check_input(name, array.address)
+                place, address = ("cuda", self._index), array.address
+            else:
+                # An empty GPU array has a null address, which ONNX Runtime refuses.
+                host = _NOTHING if isinstance(array, GpuArray) else array
+                place, address = ("cpu", 0), host.ctypes.data
+            binding.bind_input(name, *place, _element_type(array.dtype), array.shape, address)
+        for name in self.output_names:
+            binding.bind_output(name, *(("cuda", self._index) if on_gpu else ("cpu", 0)))
+        binding.synchronize_inputs()
+        self._session.run_with_iobinding(binding)
+        binding.synchronize_outputs()
+        arrays = [
+            # The values point into the binding.
+            GpuOutput(v.data_ptr(), tuple(v.shape()), spec.dtype, None, (v, binding), self._cuda)
+            for spec, v in zip(self.outputs, binding.get_outputs(), strict=True)
+        ]
+        return arrays if on_gpu else list(map(_from_host_memory, arrays))
+
+
+def require_cuda_provider() -> None:
+    purpose, extra = "Running an ONNX file on a GPU", gpu_extra("onnxruntime-gpu")
+    onnxruntime = require("onnxruntime", extra=extra, purpose=purpose)
+    if _CUDA_PROVIDER not in onnxruntime.get_available_providers():
+        raise NoGpuError(
+            f"{purpose} needs onnxruntime-gpu, and this onnxruntime has no CUDA provider. In the "
+            f"trtrnn checkout, run: pip uninstall onnxruntime && {install_command(extra)}"
+        )
+    if not hasattr(onnxruntime, "preload_dlls"):
+        raise NoGpuError(
+            f"{purpose} needs onnxruntime-gpu 1.21 or later, got {onnxruntime.__version__}. In the "
+            f"trtrnn checkout, run: {install_command(extra)}"
+        )
+    require_driver_for(onnxruntime_part(onnxruntime))
+
+
+def _element_type(dtype: np.dtype[Any]) -> Any:
+    """Before 1.20, ONNX Runtime takes only NumPy's own types."""
+    return onnx.helper.np_dtype_to_tensor_dtype(dtype) if dtype.kind == "V" else dtype.type
+
+
+def _from_host_memory(view: GpuArray) -> NDArray[Any]:
+    """ONNX Runtime's own conversion lacks bfloat16."""
+    array = np.empty(view.shape, view.dtype)
+    ctypes.memmove(array.ctypes.data, view.address, array.nbytes)
+    return array
+
+
+def onnxruntime_module() -> Any:
+    return require("onnxruntime", extra="onnxruntime", purpose="Running an ONNX file")
+
+
+def _cause(error: Exception) -> str:
+    return re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error)).strip()

@@ -1,0 +1,1 @@
+"""The TensorRT plugins, the engine builder and the engine runner."""

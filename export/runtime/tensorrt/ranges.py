@@ -1,0 +1,153 @@
+"""From ranges, given by axis or by input, to TensorRT's optimization profiles."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from trtrnn.export.base.specs import (
+    UNNAMED,
+    Bounds,
+    Profile,
+    Shape,
+    TensorSpec,
+    fits,
+    is_named,
+    shape_text,
+)
+
+# By axis name, one size or (min, opt, max) sizes. By input name, (min, opt, max) shapes.
+Ranges = Mapping[str, int | Sequence[int] | Sequence[Sequence[int]]]
+
+# Each axis's three sizes, and what gave them.
+_Axes = dict[str, tuple[tuple[int, ...], str]]
+
+
+def make_profiles(
+    inputs: Sequence[TensorSpec],
+    shapes: Ranges | Sequence[Ranges],
+    constants: Mapping[str, tuple[int, ...]],
+) -> list[Profile]:
+    """There are none if no input has a dynamic axis.
+
+    `constants` has the shapes of the inputs that are fixed, which also fix their named axes.
+    """
+    each = [shapes] if isinstance(shapes, Mapping) else shapes
+    if not isinstance(each, list | tuple) or not all(isinstance(one, Mapping) for one in each):
+        raise TypeError(
+            f"shapes must be a dict by axis or input name, or a list of those, got {shapes!r}"
+        )
+    return [profile for ranges in each or [{}] if (profile := _profile(inputs, ranges, constants))]
+
+
+def fixed_shapes(
+    inputs: Sequence[TensorSpec], profiles: Sequence[Profile]
+) -> dict[str, Shape | None]:
+    """Return the inputs' shapes, with a number for each axis that has one size in all profiles."""
+    shapes = {spec.name: spec.shape for spec in inputs}
+    for name in profiles[0] if profiles else ():
+        axes = zip(*(shape for profile in profiles for shape in profile[name]), strict=True)
+        shapes[name] = [sizes[0] if len(set(sizes)) == 1 else UNNAMED for sizes in axes]
+    return shapes
+
+
+def _profile(
+    inputs: Sequence[TensorSpec], ranges: Ranges, constants: Mapping[str, tuple[int, ...]]
+) -> Profile:
+    specs = {spec.name: spec for spec in inputs}
+    names = list(dict.fromkeys(a for spec in inputs for a in spec.shape or () if is_named(a)))
+    axes: _Axes = {}
+    given: dict[str, Bounds] = {}
+    for name, shape in constants.items():
+        for axis, size in zip(specs[name].shape or (), shape, strict=False):
+            if is_named(axis):
+                _share(axes, axis, (size,) * 3, f"the constant {name!r}")
+    for key, value in ranges.items():
+        if key in names and not (key in specs and _holds_shapes(value)):
+            _share(axes, key, _sizes(key, value), repr(key))
+        elif key in constants:
+            raise ValueError(f"input {key!r} has both a constant and a range. Give only one.")
+        elif key in specs:
+            given[key] = bounds = _bounds(specs[key], value)
+            for axis, sizes in zip(specs[key].shape or (), zip(*bounds, strict=True), strict=False):
+                if is_named(axis):
+                    _share(axes, axis, sizes, repr(key))
+        else:
+            raise ValueError(
+                f"a range must be for one of the axes {names} or the inputs {list(specs)}, "
+                f"got {key!r}"
+            )
+    return {
+        spec.name: given.get(spec.name) or _by_axes(spec, axes)
+        for spec in inputs
+        if spec.name not in constants and any(isinstance(axis, str) for axis in spec.shape or ())
+    }
+
+
+def _holds_shapes(value: Any) -> bool:
+    return isinstance(value, Sequence) and any(isinstance(item, Sequence) for item in value)
+
+
+def _share(axes: _Axes, axis: str, sizes: tuple[int, ...], giver: str) -> None:
+    expected, other = axes.setdefault(axis, (sizes, giver))
+    if sizes != expected:
+        raise ValueError(
+            f"{giver} must give axis {axis!r} the range {expected}, as {other} does, got {sizes}"
+        )
+
+
+def _sizes(axis: str, given: Any) -> tuple[int, ...]:
+    try:
+        low, best, high = map(operator.index, given if isinstance(given, Sequence) else [given] * 3)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"the range of axis {axis!r} must be one size or three (min, opt, max), got {given!r}"
+        ) from None
+    _check_order(f"axis {axis!r}", [(low, best, high)], (low, best, high))
+    return low, best, high
+
+
+def _bounds(spec: TensorSpec, given: Any) -> Bounds:
+    what = f"input {spec.name!r}"
+    try:
+        low, best, high = (tuple(map(operator.index, shape)) for shape in given)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"the range of {what} must be three shapes (min, opt, max), got {given!r}"
+        ) from None
+    declared = ["?"] * len(low) if spec.shape is None else spec.shape
+    for shape in (low, best, high):
+        if not fits(shape, declared):
+            raise ValueError(
+                f"the range of {what} must hold shapes {shape_text(declared)}, got {shape}"
+            )
+    _check_order(what, list(zip(low, best, high, strict=True)), (low, best, high))
+    return low, best, high
+
+
+def _check_order(what: str, sizes: Sequence[tuple[int, int, int]], shown: object) -> None:
+    if not all(0 <= low <= best <= high < 2**31 for low, best, high in sizes):
+        raise ValueError(
+            f"the range of {what} must have 0 <= min <= opt <= max < 2**31, got {shown}"
+        )
+
+
+def _by_axes(spec: TensorSpec, axes: _Axes) -> Bounds:
+    columns: list[tuple[int, ...]] = []
+    for index, axis in enumerate(spec.shape or ()):
+        if isinstance(axis, int):
+            columns.append((axis,) * 3)
+        elif axis in axes:
+            columns.append(axes[axis][0])
+        elif is_named(axis):
+            raise ValueError(
+                f"input {spec.name!r} has a dynamic axis {axis!r} with no range. Add "
+                f"--shape {axis}=1:128:1024, or in Python shapes[{axis!r}] = (1, 128, 1024)."
+            )
+        else:
+            raise ValueError(
+                f"input {spec.name!r} has a dynamic axis {index} with no name and no range. Add "
+                f"--minShapes, --optShapes and --maxShapes, or in Python shapes[{spec.name!r}] = "
+                "(min shape, opt shape, max shape)."
+            )
+    low, best, high = zip(*columns, strict=True)
+    return low, best, high

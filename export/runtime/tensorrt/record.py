@@ -1,0 +1,140 @@
+"""What the builder writes about an engine into its name, and reading that without a GPU.
+
+A plan keeps no axis names and does not say where its plugins came from, and TensorRT opens none
+without a GPU. But it stores the network's name as it is. This is a stored format: it only grows.
+"""
+
+import base64
+import json
+import mmap
+import re
+import struct
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NotRequired, TypedDict
+
+from trtrnn.export.base.specs import Profile, TensorSpec
+from trtrnn.native import DOMAIN
+
+_PREFIX = "trtrnn-record:"
+_LONGEST_NAME = 4095
+
+# An engine of TensorRT-RTX 1 starts with these bytes, and then its own size.
+_RTX_HEADER = b"vtrt\0\0\0\0\2\0\0\0\0\0\0\0"
+
+
+class PluginUse(TypedDict):
+    name: str
+    version: str
+    namespace: str
+    source: str | None  # a library or a module; None for one that was registered already
+    embedded: bool
+
+
+class Record(TypedDict):
+    backend: str
+    version: str
+    compute_capabilities: list[str]
+    inputs: list[dict[str, Any]]
+    outputs: list[dict[str, Any]]
+    profiles: list[dict[str, dict[str, list[int]]]]
+    plugins: list[PluginUse]
+    plugin_layers: list[str] | None  # None if unknown
+    function_layers: list[str] | None
+    # The first engines lack the rest.
+    constants: NotRequired[dict[str, Any]]
+    hoisted_layers: NotRequired[list[str] | None]  # plugin layers that were moved out of a branch
+    standard_nodes: NotRequired[dict[str, str] | None]  # why each recurrence is no plugin layer
+
+
+def tensor_entries(specs: Sequence[TensorSpec]) -> list[dict[str, Any]]:
+    return [{"name": s.name, "dtype": s.dtype.name, "shape": list(s.shape or ())} for s in specs]
+
+
+def profile_entries(profiles: Sequence[Profile]) -> list[dict[str, dict[str, list[int]]]]:
+    return [
+        {
+            name: dict(zip(("min", "opt", "max"), map(list, bounds), strict=True))
+            for name, bounds in profile.items()
+        }
+        for profile in profiles
+    ]
+
+
+def as_name(record: Record) -> str | None:
+    """Without the layers' names if they do not fit, and None if the rest does not either."""
+    layers = ("plugin_layers", "function_layers", "hoisted_layers", "standard_nodes")
+    for entries in (record, {**record, **dict.fromkeys(layers)}):
+        packed = zlib.compress(json.dumps(entries, separators=(",", ":")).encode(), 9)
+        name = f"{_PREFIX}{base64.b64encode(packed).decode()};"
+        if len(name) <= _LONGEST_NAME:
+            return name
+    return None
+
+
+def is_plan(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4)[1:] == b"trt"
+
+
+def backend_of(path: Path) -> str | None:
+    """By the header. None if that does not tell."""
+    with path.open("rb") as file:
+        return "tensorrt_rtx" if file.read(len(_RTX_HEADER)) == _RTX_HEADER else None
+
+
+def read_record(path: Path) -> Record | None:
+    """None for an engine that another tool built. Refuses a file that is no whole engine."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        header = file.read(len(_RTX_HEADER) + 8)
+        if not is_plan(path) or size <= len(header):
+            raise ValueError(f"{path} is not a TensorRT engine, or is cut short")
+        if header.startswith(_RTX_HEADER):
+            [expected] = struct.unpack("<Q", header[len(_RTX_HEADER) :])
+            if size < expected:
+                raise ValueError(
+                    f"{path} is cut short: it must have {expected} bytes, got {size}. "
+                    "Copy or build it again."
+                )
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as plan:
+            start = plan.find(_PREFIX.encode())
+            name = plan[start : start + _LONGEST_NAME] if start >= 0 else None
+    if name is None:
+        return None
+    found = re.match(rb"[^:]*:([^;]*);", name)
+    try:
+        record: Record = json.loads(zlib.decompress(base64.b64decode(found[1] if found else b"")))
+    except (ValueError, zlib.error) as error:
+        raise ValueError(f"{path} is damaged. Copy or build it again.") from error
+    return record
+
+
+def needs(record: Record) -> list[str]:
+    """What a process must have in order to load the engine."""
+    lines = [f"{record['backend']} {record['version']}"]
+    if targets := record["compute_capabilities"]:
+        lines.append(f"a GPU of compute capability {' or '.join(targets)}")
+    for plugin in record["plugins"]:
+        if plugin["embedded"]:
+            lines.append(f"engine_host_code_allowed, for the embedded {plugin['source']}")
+        elif plugin["namespace"] == DOMAIN:
+            lines.append(
+                "trtrnn's plugins: trtrnn.export.load or register_plugins in Python, "
+                "libtrtrnn_tensorrt.so elsewhere"
+            )
+        else:
+            lines.append(plugin_text(plugin))
+    return list(dict.fromkeys(lines))
+
+
+def plugin_text(plugin: PluginUse) -> str:
+    name = "::".join(filter(None, (plugin["namespace"], plugin["name"])))
+    return f"the plugin {name}" + (f", from {plugin['source']}" if plugin["source"] else "")
+
+
+def report(path: Path, record: Record) -> dict[str, Any]:
+    later: dict[str, Any] = {"constants": {}, "hoisted_layers": [], "standard_nodes": None}
+    entries = {**record, **{key: value for key, value in later.items() if key not in record}}
+    return {"path": str(path), "size": path.stat().st_size, **entries, "needs": needs(record)}

@@ -1,1 +1,0 @@
-"""The TensorRT plugins, builder and runner. Internal to trtrnn."""

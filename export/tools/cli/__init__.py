@@ -1,0 +1,63 @@
+"""The `trtrnn` command: thin wrappers over `trtrnn.export`. Only `export` needs torch."""
+
+import functools
+import os
+import warnings
+from collections.abc import Callable
+
+import typer
+
+from trtrnn.export.base.errors import MismatchError
+from trtrnn.export.tools.cli.bench import bench
+from trtrnn.export.tools.cli.build import build
+from trtrnn.export.tools.cli.doctor import doctor, paths
+from trtrnn.export.tools.cli.export import export
+from trtrnn.export.tools.cli.inspect import inspect
+from trtrnn.export.tools.cli.output import BAD_INPUT, MISMATCH, say
+from trtrnn.export.tools.cli.rewrite import rewrite
+from trtrnn.export.tools.cli.run import run
+from trtrnn.export.tools.cli.triton import triton
+from trtrnn.export.tools.cli.verify import verify
+
+COMMANDS: list[Callable[..., None]] = [
+    export,
+    rewrite,
+    inspect,
+    verify,
+    run,
+    bench,
+    build,
+    triton,
+    doctor,
+    paths,
+]
+
+
+def _reporting(command: Callable[..., None]) -> Callable[..., None]:
+    """Turn an error into one message and an exit code, and a warning into one line."""
+
+    @functools.wraps(command)
+    def reported(**options: object) -> None:
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda text, *_: say(f"warning: {text}", stderr=True)
+                command(**options)
+        except (typer.Exit, typer.Abort, BrokenPipeError):
+            raise
+        except Exception as error:  # `export` runs the user's code, which may raise anything
+            if os.environ.get("TRTRNN_TRACEBACK"):
+                raise
+            say(f"error: {str(error) or type(error).__name__}", stderr=True)
+            raise typer.Exit(MISMATCH if isinstance(error, MismatchError) else BAD_INPUT) from None
+
+    return reported
+
+
+app = typer.Typer(
+    help="Export, check and deploy recurrent models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for _command in COMMANDS:
+    app.command()(_reporting(_command))

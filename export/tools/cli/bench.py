@@ -1,0 +1,90 @@
+"""trtrnn bench"""
+
+import time
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from trtrnn.export.base.files import existing_file
+from trtrnn.export.base.specs import Arrays
+from trtrnn.export.graph.nodes import custom_nodes
+from trtrnn.export.graph.storage import read_graph
+from trtrnn.export.runtime.comparison import sizes_text
+from trtrnn.export.runtime.loading import is_engine, load
+from trtrnn.export.runtime.runner import Runner
+from trtrnn.export.tools.cli.inputs import Blank, InputOption, completed, read_inputs
+from trtrnn.export.tools.cli.options import DeviceOption, ModelFile, PluginOption, ThreadsOption
+from trtrnn.export.tools.cli.output import JsonFlag, print_json, print_table, say
+
+_FEWEST_RUNS = 5
+
+
+def bench(
+    file: ModelFile,
+    shapes: Annotated[
+        list[str] | None,
+        typer.Option("--shape", help="An axis, as in time=256. By default time=128 and batch=1."),
+    ] = None,
+    inputs: InputOption = None,
+    seconds: Annotated[float, typer.Option(min=0, max=3600, help="To time each route for.")] = 2,
+    threads: ThreadsOption = None,
+    device: DeviceOption = None,
+    plugins: PluginOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time a model: on the native kernels, and on its fallback functions."""
+    given, sizes = read_inputs(inputs), _sizes(shapes or ())
+    if is_engine(existing_file(file)):
+        routes = {"engine": True}
+    elif custom_nodes(read_graph(file)):
+        routes = {"native": True, "fallback": False}
+    else:
+        routes = {"stock": False}
+
+    rows: list[dict[str, Any]] = []
+    for route, native in routes.items():
+        runner = load(file, native=native, threads=threads, device=device, plugins=plugins or ())
+        if runner.profiles and not given and not sizes:
+            given = {name: Blank(best) for name, (_, best, _) in runner.profiles[0].items()}
+        arrays = completed(runner, given, sizes, time=128, batch=1)
+        times = _milliseconds(runner, arrays, seconds)
+        low, median, high = np.percentile(times, [25, 50, 75])
+        rows.append(
+            {"route": route, "median_ms": median, "quartiles_ms": [low, high], "runs": len(times)}
+        )
+        del runner  # its threads spin while they are idle
+
+    if as_json:
+        print_json({"inputs": {name: a.shape for name, a in arrays.items()}, "routes": rows})
+        return
+    say(sizes_text(arrays))
+    print_table(
+        ("route", "median ms", "quartiles", "runs"),
+        [
+            (route, f"{median:.4g}", f"{low:.4g} to {high:.4g}", runs)
+            for route, median, (low, high), runs in map(dict.values, rows)
+        ],
+    )
+
+
+def _sizes(texts: Sequence[str]) -> dict[str, int]:
+    sizes = {}
+    for text in texts:
+        axis, _, size = map(str.strip, text.rpartition("="))
+        if not axis or not size.isdecimal():
+            raise ValueError(f"--shape must be as in time=256, got {text!r}")
+        sizes[axis] = int(size)
+    return sizes
+
+
+def _milliseconds(runner: Runner, inputs: Arrays, seconds: float) -> list[float]:
+    for _ in range(2):  # these allocate, and pack the weights
+        runner.run(inputs)
+    times: list[float] = []
+    end = time.perf_counter() + seconds
+    while (start := time.perf_counter()) < end or len(times) < _FEWEST_RUNS:
+        runner.run(inputs)
+        times.append(1e3 * (time.perf_counter() - start))
+    return times

@@ -1,0 +1,50 @@
+"""trtrnn run"""
+
+import zipfile
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from trtrnn.export.base.files import replacing
+from trtrnn.export.graph.storage import refuse_overwriting_weights
+from trtrnn.export.runtime.loading import load
+from trtrnn.export.tools.cli.inputs import InputOption, checked_names, filled, read_inputs, time_of
+from trtrnn.export.tools.cli.options import DeviceOption, ModelFile, PluginOption, ThreadsOption
+from trtrnn.export.tools.cli.output import JsonFlag, print_json, print_table, say
+
+
+def run(
+    file: ModelFile,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .npz file to write.")],
+    inputs: InputOption = None,
+    native: Annotated[bool, typer.Option(help="Use trtrnn's kernels.")] = True,
+    threads: ThreadsOption = None,
+    device: DeviceOption = None,
+    plugins: PluginOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Run a model once, and save its outputs by name."""
+    given = read_inputs(inputs)
+    runner = load(file, native=native, threads=threads, device=device, plugins=plugins or ())
+    if output.exists() and output.samefile(file):
+        raise ValueError(f"--output would overwrite the model {file}")
+    refuse_overwriting_weights(file, output)
+    types = {spec.name: spec.dtype for spec in runner.inputs}
+    # np.savez would take an output that is named "file" for its own argument.
+    with replacing(output) as target, zipfile.ZipFile(target, "w") as archive:
+        results = runner.run(filled(checked_names(runner, given), types, time_of(runner, given)))
+        for name, array in results.items():
+            if not isinstance(array, np.ndarray):
+                raise TypeError(f"output {name!r} is no tensor, so a .npz file cannot hold it")
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                # The format has no bfloat16.
+                np.save(entry, array.astype(np.float32) if array.dtype.kind == "V" else array)
+    rows = [(name, str(array.dtype), array.shape) for name, array in results.items()]
+    if as_json:
+        outputs = [dict(zip(("name", "type", "shape"), row, strict=True)) for row in rows]
+        print_json({"file": output, "outputs": outputs})
+    else:
+        print_table(("output", "type", "shape"), rows)
+        say(f"Wrote {output}.")

@@ -1,0 +1,75 @@
+"""Holding a route's results to the reference."""
+
+import functools
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx.inliner
+from numpy.typing import NDArray
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
+
+from trtrnn.export.base.specs import Arrays
+from trtrnn.export.runtime.comparison import TOLERANCE, TOLERANCE_IN_16_BITS, error_of
+from trtrnn.export.tools.doctor.cases import Case, as_model, make_cases
+from trtrnn.export.tools.doctor.routes import Route
+from trtrnn.native import DType
+
+
+@functools.cache
+def _problems(dtype: DType) -> tuple[list[Case], Arrays]:
+    cases = make_cases(dtype)
+    return cases, expected_outputs(cases)
+
+
+def check_route(route: Route, dtype: DType) -> dict[str, Any]:
+    """In the result, `errors` has the largest of each op that ran, and `failure` may be None."""
+    cases, expected = _problems(dtype)
+    errors: dict[str, float] = {}
+    result = {"route": route.name, "dtype": dtype.name.lower(), "errors": errors, "failure": None}
+    try:
+        with tempfile.TemporaryDirectory(prefix="trtrnn-") as folder:
+            outputs = route.run(cases, Path(folder))
+    except Exception as error:  # whatever goes wrong is this route's result
+        return result | {"failure": str(error) or type(error).__name__}
+    if outputs is None:
+        return result
+    for case in cases:
+        found = (error_of(outputs[name], expected[name]) for name in case.outputs)
+        errors[case.op.name] = max(errors.get(case.op.name, 0), *found)
+    limit = TOLERANCE if dtype == DType.FLOAT32 else TOLERANCE_IN_16_BITS
+    wrong = [f"{op} is off by {error:.1e}" for op, error in errors.items() if error > limit]
+    return result | {"failure": ", ".join(wrong) or None}
+
+
+class Scan(OpRun):
+    """ONNX's own lacks the reverse direction. Ours scan all their sequences the same way."""
+
+    def need_context(self) -> bool:
+        return True
+
+    def _run(self, *arguments: NDArray[Any], **options: Any) -> tuple[NDArray[Any], ...]:
+        body, kept = options["body"], len(arguments) - options["num_scan_inputs"]
+        order = -1 if options["scan_input_directions"][0] else 1
+        states, steps = arguments[:kept], []
+        for values in zip(*(sequence[::order] for sequence in arguments[kept:]), strict=True):
+            given = dict(zip(body.input_names, (*states, *values), strict=True))
+            results = body.run(None, options["context"] | given)
+            states = results[:kept]
+            steps.append(results[kept:])
+        return *states, *(np.stack(each[::order]) for each in zip(*steps, strict=True))
+
+
+def expected_outputs(cases: Sequence[Case]) -> Arrays:
+    evaluator = ReferenceEvaluator(
+        onnx.inliner.inline_local_functions(as_model(cases)), new_ops=[Scan]
+    )
+    inputs = {
+        name: array if array.dtype.kind == "i" else array.astype(np.float64)
+        for case in cases
+        for name, array in case.inputs.items()
+    }
+    return dict(zip(evaluator.output_names, evaluator.run(None, inputs), strict=True))

@@ -1,0 +1,221 @@
+"""What each of Triton's backends needs in order to serve a file."""
+
+import json
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from trtrnn.export.base.specs import TensorSpec
+from trtrnn.export.graph.nodes import all_nodes, check_nodes, custom_nodes
+from trtrnn.export.graph.ports import input_specs, output_specs
+from trtrnn.export.graph.storage import external_files, read_graph, save
+from trtrnn.export.runtime.tensorrt.engine import describe_engine
+from trtrnn.export.runtime.tensorrt.record import plugin_text
+from trtrnn.export.runtime.tensorrt.registry import cpp_library_for, is_library, plugin_file
+from trtrnn.export.tools.triton.batching import batch_first, leads_with_batch, move_batch_first
+from trtrnn.export.tools.triton.config import Interface, Message, Symbol
+from trtrnn.export.tools.triton.state_aliases import add_aliases, input_aliases, sorts_into_pairs
+from trtrnn.export.tools.triton.states import check_states, find_states, is_timeless
+from trtrnn.native import DOMAIN, library_path
+
+# For an ONNX file, which has no limit of its own.
+_DEFAULT_BATCH = 32
+
+
+@dataclass(frozen=True)
+class Request:
+    file: Path
+    folder: PurePath
+    """The model's, as the server will see it."""
+    states: Mapping[str, str] | None
+    max_batch_size: int | None
+    plugins: Sequence[str]
+
+    def find_states(
+        self,
+        inputs: Sequence[TensorSpec],
+        outputs: Sequence[TensorSpec],
+        *,
+        can_stream: bool = True,
+    ) -> Mapping[str, str]:
+        if self.states is None:
+            return find_states(inputs, outputs) if can_stream else {}
+        check_states(self.states, inputs, outputs)
+        return self.states
+
+
+@dataclass(frozen=True)
+class Deployment:
+    interface: Interface
+    config: Message
+    files: Mapping[str, Callable[[Path], object]]
+    """What writes each file of the version's folder."""
+    libraries: Sequence[Path]
+    needs: Sequence[str]
+    flags: Sequence[str] = field(default=())
+
+
+def for_onnx(request: Request) -> Deployment:
+    model = read_graph(request.file)
+    check_nodes(model)
+    inputs, outputs = input_specs(model), output_specs(model)
+    # A layer that runs backwards through time has no state to hand to the next request.
+    directions = [a for n in all_nodes(model) for a in n.attribute if a.name == "direction"]
+    forward = all(a.i == 0 and a.s in (b"", b"forward") for a in directions)
+    states = request.find_states(inputs, outputs, can_stream=forward)
+
+    specs, size = [*inputs, *outputs], request.max_batch_size
+    as_it_is = all(map(leads_with_batch, specs))
+    if size is None:
+        size = _DEFAULT_BATCH if as_it_is else 0
+    if size:
+        inputs, outputs = list(map(batch_first, inputs)), list(map(batch_first, outputs))
+    moved = specs if size and not as_it_is else []
+    aliases = input_aliases(states)
+    data_name = "model.onnx.data" if external_files(model, request.file) else None
+
+    def write(target: Path) -> None:
+        if moved or aliases or data_name:
+            loaded = ir.load(request.file, format="protobuf")
+            move_batch_first(loaded, moved)
+            add_aliases(loaded, aliases)
+            save(loaded, target, data_name=data_name)
+        else:
+            shutil.copyfile(request.file, target)
+
+    registered = [_onnx_library(plugin) for plugin in request.plugins]
+    linked, needs = [], ["Triton's onnxruntime backend"]
+    if custom_nodes(model):
+        registered.insert(0, library_path("trtrnn_onnxruntime"))
+        linked, needs = [library_path("trtrnn")], [f"{needs[0]}, with ONNX Runtime 1.18 or later"]
+    interface = Interface(inputs, outputs, states, size, aliases)
+    config = {"backend": "onnxruntime", **interface.message()}
+    if registered:
+        paths = [str(request.folder / library.name) for library in registered]
+        config["model_operations"] = {"op_library_filename": paths}
+    return Deployment(interface, config, {"model.onnx": write}, [*registered, *linked], needs)
+
+
+def _onnx_library(plugin: str) -> Path:
+    file = plugin_file(plugin)
+    if file is None or not is_library(plugin):
+        raise ValueError(f"a plugin of an ONNX file must be a custom-op library, got {plugin}")
+    return file
+
+
+def for_engine(request: Request) -> Deployment:
+    """Triton's own backend runs only the plans of the full TensorRT, with C++ plugins."""
+    engine = describe_engine(request.file, request.plugins)
+    inputs, outputs = (
+        [TensorSpec(t["name"], np.dtype(t["dtype"]), tuple(t["shape"])) for t in engine[side]]
+        for side in ("inputs", "outputs")
+    )
+    for spec in (*inputs, *outputs):
+        if not spec.shape:
+            raise ValueError(f"{spec.name!r} is a scalar, and Triton needs an axis. Give it one.")
+    states = request.find_states(inputs, outputs)
+    outside = [plugin for plugin in engine["plugins"] if not plugin["embedded"]]
+    for plugin in outside:
+        given = plugin["source"] in (Path(name).name for name in request.plugins)
+        if plugin["namespace"] != DOMAIN and not (
+            given or (request.plugins and not plugin["source"])
+        ):
+            raise ValueError(f"{request.file} needs {plugin_text(plugin)}. Give it with --plugin.")
+
+    # Of another tool's engine, the layers are unknown.
+    uses_ours = any(plugin["namespace"] == DOMAIN for plugin in outside)
+    may_use_ours = uses_ours or engine["plugin_layers"] is None
+    ours = cpp_library_for(engine["backend"], engine["version"]) if may_use_ours else None
+    in_cpp = (ours or not uses_ours) and all(map(is_library, request.plugins))
+    # A plan's tensors cannot be renamed. A state with one buffer needs no pairing, and sharing is
+    # safe because the backend copies a state into its own memory before the run.
+    shares = not sorts_into_pairs(states)
+    carried = [spec for spec in inputs if spec.name in states]
+    carried += [spec for spec in outputs if spec.name in states.values()]
+    if engine["backend"] != "tensorrt":
+        why = "tensorrt-rtx built it"
+    elif not in_cpp:
+        why = "its plugins are at hand only in Python"
+    elif shares and not all(map(is_timeless, carried)):
+        why = "its states may change shape, and Triton would mix them up by their names"
+    else:
+        size = _engine_batch(request, engine, [*inputs, *outputs])
+        interface = Interface(inputs, outputs, states, size, shares_buffers=shares)
+        return _for_tensorrt(request, engine, interface, ours)
+    return _for_python(request, engine, Interface(inputs, outputs, states, 0), why)
+
+
+def _engine_batch(request: Request, engine: Mapping[str, Any], specs: Sequence[TensorSpec]) -> int:
+    ranges = [bounds for profile in engine["profiles"] for bounds in profile.values()]
+    can_batch = all(map(leads_with_batch, specs)) and all(r["min"][0] <= 1 for r in ranges)
+    limit: int = min((bounds["max"][0] for bounds in ranges), default=0) if can_batch else 0
+    if request.max_batch_size is None:
+        return limit
+    if request.max_batch_size > limit:
+        raise ValueError(
+            f"--max-batch-size must be at most {limit} for this engine, got "
+            f"{request.max_batch_size}. It needs the batch first in every tensor, and in range "
+            "from 1: build it from the model.onnx that this option writes for the ONNX file."
+        )
+    return request.max_batch_size
+
+
+def _for_tensorrt(
+    request: Request, engine: Mapping[str, Any], interface: Interface, ours: Path | None
+) -> Deployment:
+    opened = [file for plugin in request.plugins if (file := plugin_file(plugin))]
+    if ours:
+        opened.insert(0, library_path("trtrnn_tensorrt_register"))
+    paths = ";".join(str(request.folder / library.name) for library in opened)
+    flags = [f"--backend-config=tensorrt,plugins={paths}"] if opened else []
+    if any(plugin["embedded"] for plugin in engine["plugins"]):
+        # Triton's only way to allow an engine's host code.
+        flags.append("--backend-config=tensorrt,version-compatible=true")
+    profiles = [str(index) for index in range(len(engine["profiles"]))]
+    instances = {"kind": Symbol("KIND_GPU"), "profile": profiles}
+    return Deployment(
+        interface,
+        {"backend": "tensorrt", **interface.message(), "instance_group": instances},
+        {"model.plan": partial(shutil.copyfile, request.file)},
+        [*opened, ours] if ours else opened,
+        [f"Triton's tensorrt backend, with TensorRT {engine['version']}"],
+        flags,
+    )
+
+
+def _for_python(
+    request: Request, engine: Mapping[str, Any], interface: Interface, why: str
+) -> Deployment:
+    cause = f"{request.file} must run in Triton's Python backend, since {why}"
+    if request.max_batch_size:
+        raise ValueError(f"{cause}, and is not batched there. Leave out --max-batch-size.")
+    for spec in (*interface.requested, *interface.returned):
+        if spec.dtype.name == "bfloat16":
+            raise TypeError(f"{cause}, and {spec.name!r} cannot be bfloat16 there. Cast it.")
+    files = {plugin: plugin_file(plugin) for plugin in request.plugins}
+    settings = {
+        "states": dict(interface.states),
+        "files": [file.name for file in files.values() if file],
+        "modules": [plugin for plugin, file in files.items() if not file],
+    }
+    config = {
+        "backend": "python",
+        **interface.message(implicit_state=False),
+        "instance_group": {"kind": Symbol("KIND_GPU")},
+        "parameters": {"key": "trtrnn", "value": {"string_value": json.dumps(settings)}},
+    }
+    writers = {
+        "model.plan": partial(shutil.copyfile, request.file),
+        "model.py": partial(shutil.copyfile, Path(__file__).with_name("python_model.py")),
+    }
+    needs = [
+        f"Triton's python backend, since {why}",
+        f"trtrnn and {engine['backend']} {engine['version']} in that backend's Python",
+    ]
+    return Deployment(interface, config, writers, list(filter(None, files.values())), needs)

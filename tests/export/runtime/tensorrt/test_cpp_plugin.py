@@ -1,0 +1,107 @@
+"""The C++ TensorRT plugin. What needs NVIDIA's headers is skipped without them."""
+
+import ctypes
+import importlib.metadata
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.export.runtime.harness import compile_harness
+from tests.simt.emulator import Emulator
+from tests.support.cases import ALL_CASES, each
+from tests.support.commands import in_new_process
+from tests.support.compare import as_list, assert_close, converted, reference_only, tolerance_for
+from tests.support.plugin import STREAM, recreated
+from trtrnn.export.runtime.tensorrt.backend import tensorrt
+from trtrnn.export.runtime.tensorrt.registry import cpp_library_for
+from trtrnn.native import Device, Plan, TensorType, abi, core, library_path
+from trtrnn.ops import launcher
+from trtrnn.ops.registry import node_inputs
+
+RANGES = ["--shape", "time=1:8:64", "--shape", "batch=1:2:4"]
+
+needs_the_library = pytest.mark.skipif(
+    not cpp_library_for(tensorrt().__name__, tensorrt().__version__),
+    reason="installed without TensorRT's headers",
+)
+
+
+@pytest.fixture(scope="module", params=["core", "IPluginV3"])
+def plugin_life(request, tmp_path_factory):
+    sources, flags = ["core/plugin.cpp"], []
+    if request.param == "IPluginV3":
+        if not (sdk := os.environ.get("TENSORRT_ROOT")):
+            pytest.skip("TENSORRT_ROOT is not set")
+        cuda = importlib.metadata.distribution("nvidia-cuda-runtime").locate_file("nvidia/cu13")
+        sources.append("tensorrt/plugin.cpp")
+        flags = ["-DWITH_TENSORRT", f"-isystem{sdk}/include", f"-isystem{cuda}/include"]
+    library = compile_harness("plugin_life", tmp_path_factory.mktemp("harness"), sources, *flags)
+    function = ctypes.CDLL(library).plugin_life
+    function.restype = ctypes.c_char_p
+    return function
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@each(ALL_CASES)
+def test_it_stores_the_python_plugins_fields_and_matches_float64(
+    plugin_life, case, dtype, monkeypatch
+):
+    emulator, arguments = Emulator(), case.arguments(9, 3, 5, dtype)
+    with reference_only():
+        expected = case.op(**converted(arguments, torch.float64))
+
+    def launch(op, inputs, attributes, device):
+        inputs = [tensor.contiguous() for tensor in node_inputs(op, inputs, attributes)]
+        specs = [TensorType(launcher.core_type(op, 0, t.dtype), tuple(t.shape)) for t in inputs]
+        outputs = [
+            torch.full(shape, torch.nan, dtype=launcher.TORCH_TYPES[kind])
+            for kind, shape in Plan(op, attributes, specs, Device.CPU).outputs
+        ]
+        addresses = [tensor.data_ptr() for tensor in (*inputs, *outputs)]
+        stored = plugin_life(
+            ctypes.byref(emulator.core.ops[op.name].node(attributes)),
+            (abi.Tensor * len(specs))(*((kind, len(shape), shape) for kind, shape in specs)),
+            (ctypes.c_void_p * len(addresses))(*addresses),
+        )
+        fields = recreated(op, attributes).get_fields_to_serialize()
+        lines = [" ".join(map(str, [f.name, int(f.type), *f.data])) for f in fields]
+        assert stored.decode().splitlines() == lines
+        return outputs
+
+    monkeypatch.setitem(launcher.LAUNCHERS, "cpu", launch)
+    for pair in zip(as_list(case.op(**arguments)), as_list(expected), strict=True):
+        assert_close(*pair, tolerance_for(arguments))
+    assert {launch.stream for launch in emulator.launches()} == {STREAM}
+
+
+@needs_the_library
+def test_the_builder_prefers_the_library_and_can_embed_it(exported, tmp_path):
+    def build(*options):
+        command = "build", exported.path, "-o", tmp_path / "sru.engine", *RANGES, "--json"
+        return json.loads(in_new_process(*command, *options, check=True).stdout)
+
+    plain, embedding = build(), build("--embed-plugins")
+    assert [plugin["source"] for plugin in plain["plugins"]] == ["libtrtrnn_tensorrt.so"]
+    assert embedding["size"] - plain["size"] >= library_path("trtrnn_tensorrt").stat().st_size
+
+
+@needs_the_library
+def test_the_library_builds_every_op_in_every_type():
+    checks = json.loads(in_new_process("doctor", "--check", "--json", check=True).stdout)["checks"]
+    assert len({check["dtype"] for check in checks if "TensorRT" in check["route"]}) == 3
+
+
+@needs_the_library
+def test_merely_opening_the_second_library_registers_every_node():
+    code = f"""
+import ctypes, {tensorrt().__name__} as trt
+ctypes.CDLL({str(library_path("trtrnn_tensorrt_register"))!r})
+creators = trt.get_plugin_registry().all_creators
+print(*(c.name for c in creators if c.plugin_namespace == "ai.trtrnn"))
+"""
+    names = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert sorted(names) == sorted(core().nodes)
