@@ -2,27 +2,36 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
+# `native` compiles for this machine's GPU, or for one architecture if it has none. Wheels and CI
+# take `all`.
+CUDA_ARCH ?= native
+
 NATIVE := $(shell find plugins -type f)
 C_FAMILY := $(shell find plugins tests samples -type f \
 	\( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \))
 
-.PHONY: demo test test-slow check-wheel check-install fuzz lint format bench
+.PHONY: demo test test-quick test-slow check-wheel check-install fuzz lint format docs bench
 .PHONY: install gpu-build gpu-check gpu-publish gpu-sanitize clean
 
-demo: install
+demo: $(if $(wildcard .venv/.installed-*),install,.venv/.demo)
 	$(BIN)/python samples/char_lm.py $(ARGS)
 
 test: install
 	$(BIN)/pytest -n 2 $(ARGS)
 
-# One at a time, since each takes most of the memory.
+test-quick: install
+	$(BIN)/pytest -n 2 --quick $(ARGS)
+
+# These run one at a time, since each takes most of the memory.
 test-slow: install
 	$(BIN)/pytest -m slow $(ARGS)
 
-check-wheel: install
+check-wheel:
+	$(MAKE) install CUDA_ARCH=all
 	$(BIN)/pytest -m install tests/install -k the_wheel
 
-check-install: install
+check-install:
+	$(MAKE) install CUDA_ARCH=all
 	$(BIN)/pytest -m install tests/install $(ARGS)
 
 # Each run starts from another seed. A failure prints the command that repeats it.
@@ -40,26 +49,48 @@ lint: install
 	$(BIN)/ruff format --check
 	@$(BIN)/clang-format --dry-run --Werror $(C_FAMILY)
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 format: .venv/.requirements
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(C_FAMILY)
 
+docs: install
+	$(BIN)/python -m tests.docs.node_tables
+
 bench: install
 	$(BIN)/python -m tests.benchmarks $(ARGS)
 	$(BIN)/python -m tests.benchmarks.memory
 
-install: .venv/.installed
+install: .venv/.installed-$(CUDA_ARCH)
 
-.venv/.requirements: requirements-dev.txt
+PIP := $(BIN)/pip install --quiet --no-compile
+BUILD := $(PIP) --no-build-isolation --editable '.[torch,onnxruntime,tensorrt-rtx]' \
+	--config-settings build-dir=build/native \
+	--config-settings cmake.define.TRTRNN_CUDA_ARCH=$(CUDA_ARCH)
+
+.venv/.build-requirements: requirements-build.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r $<
+	$(PIP) -r $<
 	touch $@
 
-.venv/.installed: .venv/.requirements pyproject.toml $(NATIVE)
-	$(BIN)/pip install --quiet --no-build-isolation --config-settings build-dir=build/native \
-		--editable '.[torch,onnxruntime,tensorrt-rtx]'
+.venv/.requirements: requirements-dev.txt .venv/.build-requirements
+	$(PIP) -r $<
+	touch $@
+
+# The demo needs no test tools, and the CPU kernels for this CPU alone. A later `make install`
+# keeps what this has compiled.
+.venv/.demo: .venv/.build-requirements pyproject.toml $(NATIVE)
+	$(BUILD) --config-settings cmake.define.TRTRNN_CPU_LEVELS=native
+	touch $@
+
+# compileall takes pip's place because it uses every core. Some of torch's files are written for a
+# newer Python, and it reports those as failures.
+.venv/.installed-$(CUDA_ARCH): .venv/.requirements pyproject.toml $(NATIVE)
+	rm -f .venv/.installed-* .venv/.demo
+	$(BUILD) --config-settings cmake.define.TRTRNN_CPU_LEVELS=all
+	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
 	touch $@
 
 # With a GPU these download nothing. They use the torch, pytest, scikit-build-core and nvcc that

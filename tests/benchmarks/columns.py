@@ -1,4 +1,4 @@
-"""The contests of SRU, QRNN, ForgetMult and Tile. Shapes are (time, batch, hidden)."""
+"""The benchmarks of SRU, QRNN, ForgetMult and Tile. Shapes are (time, batch, hidden)."""
 
 import functools
 import tempfile
@@ -9,8 +9,8 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 import trtrnn
-from tests.benchmarks.layers import checked, product_rate, session, training
-from tests.benchmarks.timing import Contest, Limit
+from tests.benchmarks.implementations import checked, product_rate, session, training
+from tests.benchmarks.timing import Benchmark, Limit
 from tests.support.cases import sru_arguments
 from tests.support.compare import assert_close, converted
 from tests.support.sru_package import sru_package
@@ -48,11 +48,11 @@ def inference(name, shape, *, with_package=True):
     with tempfile.TemporaryDirectory() as folder:
         trtrnn.export.to_onnx(layer, x[:2], path := Path(folder, "layer.onnx"))
         ours, peers["the fallback"] = session(path, x, native=True), session(path, x)
-    return checked(Contest(f"{name}, inference", shape, ours, peers, input_product(x)))
+    return checked(Benchmark(f"{name}, inference", shape, ours, peers, input_product(x)))
 
 
 def loops(step):
-    """By name, plain PyTorch's ways to run `state, output = step(state, *sequences at t)`."""
+    """Return plain PyTorch's ways to loop `state, output = step(state, *frames)`, by name."""
 
     def loop(step, *sequences):
         state, outputs = torch.zeros_like(sequences[0][0]), []
@@ -66,8 +66,8 @@ def loops(step):
 
 @functools.cache
 def compiled(step):
-    """One step, since compiling the unrolled loop takes minutes for each length."""
-    torch._functorch.config.donated_buffer = False  # backward passes are timed on one graph
+    """Compile the step alone, since the unrolled loop would take minutes for each length."""
+    torch._functorch.config.donated_buffer = False  # Backward passes reuse one graph.
     return torch.compile(step, dynamic=True)
 
 
@@ -98,7 +98,7 @@ def in_training(name, shape):
 
 
 def passes(forward, leaves, gradient):
-    """A call of the forward pass, or with a gradient, one of the backward pass alone."""
+    """Return a function that runs the forward pass, or only the backward pass of `gradient`."""
     if gradient is None:
         return lambda: [forward(*leaves)]
     leaves = [leaf.detach().requires_grad_() for leaf in leaves]
@@ -112,10 +112,10 @@ def forget_mult(shape, mode, device="cpu", *, with_loops=True):
     ours = passes(trtrnn.ops.forget_mult, [x, f], gradient)
     plain = loops(forget_mult_step) if with_loops else {}
     peers = {name: passes(loop, [x, f], gradient) for name, loop in plain.items()}
-    if not with_loops:  # on a GPU they take minutes
+    if not with_loops:  # On a GPU the loops would take minutes.
         assert_close(trtrnn.ops.forget_mult(x, f), trtrnn.ops.forget_mult(x.cpu(), f.cpu()), 1e-3)
     limit = Limit("bandwidth", partial(torch.mul, f, x), 2 if mode == "backward" else 1)
-    return checked(Contest(f"ForgetMult, {mode}", shape, ours, peers, limit))
+    return checked(Benchmark(f"ForgetMult, {mode}", shape, ours, peers, limit))
 
 
 def tile(shape, reps, mode, device="cpu"):
@@ -127,12 +127,12 @@ def tile(shape, reps, mode, device="cpu"):
     )
     limit = Limit("bandwidth", y.sum if mode == "backward" else partial(torch.ones_like, y))
     return checked(
-        Contest(f"Tile, {mode}", f"{shape} x {reps}", ours, {"torch.tile": theirs}, limit)
+        Benchmark(f"Tile, {mode}", f"{shape} x {reps}", ours, {"torch.tile": theirs}, limit)
     )
 
 
 def sru_kernel(shape, mode, device="cpu", package_kernel=None):
-    """Beside a copy of as many bytes as the kernel moves, or beside the `sru` package's kernel."""
+    """Compare the kernel with a copy of as many bytes, or with the `sru` package's kernel."""
     arguments = sru_arguments(*shape)
     expected, _ = trtrnn.ops.sru(**arguments)
     arguments, names = converted(arguments, device), ("u", "x", "v", "bias")
@@ -150,10 +150,10 @@ def sru_kernel(shape, mode, device="cpu", package_kernel=None):
             return package_kernel(*leaves, arguments["c0"], 0, shape[2], False, True)[0]
 
         peers = {"sru": passes(theirs, leaves, gradient)}
-        return checked(Contest(f"SRU kernel, {mode}, beside the package", shape, ours, peers))
+        return checked(Benchmark(f"SRU kernel, {mode}, beside the package", shape, ours, peers))
     source, copy = h.new_zeros(2, h.numel() * (10 if mode == "backward" else 5) // 2)
     limit = Limit("bandwidth", partial(copy.copy_, source))
-    return Contest(f"SRU kernel, {mode}", shape, ours, limit=limit)
+    return Benchmark(f"SRU kernel, {mode}", shape, ours, limit=limit)
 
 
 def kernels(mode):
@@ -162,10 +162,10 @@ def kernels(mode):
     yield from (partial(tile, *tiling, mode) for tiling in TILINGS)
 
 
-CONTESTS = [
+BENCHMARKS = [
     *(
-        partial(contest, name, shape)
-        for contest in (inference, in_training)
+        partial(benchmark, name, shape)
+        for benchmark in (inference, in_training)
         for name in ("SRU", "QRNN")
         for shape in SHAPES
     ),

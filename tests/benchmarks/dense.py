@@ -1,4 +1,4 @@
-"""The contests of LSTM, GRU and Elman. Shapes are (time, batch, hidden)."""
+"""The benchmarks of LSTM, GRU and Elman. Shapes are (time, batch, hidden)."""
 
 import tempfile
 import warnings
@@ -10,17 +10,23 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import trtrnn
-from tests.benchmarks.layers import checked, product_rate, session, training
-from tests.benchmarks.timing import Contest
+from tests.benchmarks.implementations import checked, product_rate, session, training
+from tests.benchmarks.timing import Benchmark
 from trtrnn.nn import _dense
 
 CELLS = ("LSTM", "GRU", "RNN")
-BATCH_OF_ONE = [(256, 1, 128), (256, 1, 256), (256, 1, 512)]
-# Two bidirectional layers on 293 inputs. All others are one layer on `hidden` inputs.
+# This shape has two bidirectional layers on 293 inputs. The others have one on `hidden` inputs.
 STACKED = (60, 32, 128)
-SMALL_BATCHES = [(2048, 4, 256), STACKED]
-AT_THE_LIMIT = [(128, 32, 512), (1, 1, 128), (1, 1, 512)]
-SHAPES = [*BATCH_OF_ONE, *SMALL_BATCHES, *AT_THE_LIMIT]
+SHAPES = [
+    (256, 1, 128),
+    (256, 1, 256),
+    (256, 1, 512),
+    (2048, 4, 256),
+    STACKED,
+    (128, 32, 512),
+    (1, 1, 128),
+    (1, 1, 512),
+]
 GPU_SHAPES = [
     (60, 32, 128),
     (512, 1, 256),
@@ -29,7 +35,8 @@ GPU_SHAPES = [
     (128, 256, 256),
     (256, 64, 1024),
 ]
-# Cell, form and shape. "stepwise" is kept from PyTorch's kernels, to show when it need not be.
+# Each entry is a cell, a form and a shape. The "stepwise" form runs on our kernels although a layer
+# would hand it to cuDNN, which shows whether that is still the faster choice.
 GPU_LAYERS = [
     *((name, "one layer", shape) for name in ("LSTM", "GRU") for shape in GPU_SHAPES),
     ("LSTM", "stacked", STACKED),
@@ -39,7 +46,7 @@ GPU_LAYERS = [
 
 
 def layers(name, shape, stacked=None):
-    """Ours, torch.nn's, and an input."""
+    """Return our layer, torch.nn's, and an input."""
     options = {"input_size": shape[2], "hidden_size": shape[2]}
     if shape == STACKED if stacked is None else stacked:
         options |= {"input_size": 293, "num_layers": 2, "bidirectional": True}
@@ -48,7 +55,7 @@ def layers(name, shape, stacked=None):
 
 
 def state_of(layer, x):
-    """All take a state, as a streaming model does: ONNX Runtime skips work without one."""
+    """Return a state to start from, as a stream has. Without one, ONNX Runtime skips some work."""
     with torch.no_grad():
         return layer(x[:1])[1]
 
@@ -58,7 +65,7 @@ def multiplications(layer, x):
 
 
 def inference(name, shape):
-    """Ours is the file that `rewrite` makes of the stock one."""
+    """Compare the stock file and torch.nn with the file that `rewrite` makes of the stock one."""
     _, theirs, x = layers(name, shape)
     state = state_of(theirs, x)
     inputs = tree_leaves((x, state))
@@ -69,7 +76,7 @@ def inference(name, shape):
         ours, built_in = session(rewritten, *inputs, native=True), session(stock, *inputs)
     peers = {"the built-in op": built_in, "torch.nn": torch.no_grad()(lambda: theirs(x, state)[:1])}
     limit = product_rate(multiplications(theirs, x))
-    return checked(Contest(f"{name}, inference", shape, ours, peers, limit))
+    return checked(Benchmark(f"{name}, inference", shape, ours, peers, limit))
 
 
 def in_training(name, shape):
@@ -81,7 +88,7 @@ def in_training(name, shape):
 def eager_call(name, shape):
     ours, theirs, x = layers(name, shape)
     ours, theirs = (torch.no_grad()(lambda layer=layer: layer(x)[:1]) for layer in (ours, theirs))
-    return checked(Contest(f"{name}, PyTorch without grad", shape, ours, {"torch.nn": theirs}))
+    return checked(Benchmark(f"{name}, PyTorch without grad", shape, ours, {"torch.nn": theirs}))
 
 
 class Replayed:
@@ -122,13 +129,15 @@ def against_cudnn(name, form, shape, dtype, mode, device):
         run_ours()
     mine, cudnn = map(Replayed if mode == "graph" else partial, (run_ours, partial(run, theirs)))
     work = f"{name}, {form}, {str(dtype).removeprefix('torch.')}, {mode}, on {calls[0].schedule}"
-    return checked(Contest(work, shape, mine, {"cuDNN": cudnn}, counts_host=mode != "graph"), 0.05)
+    return checked(
+        Benchmark(work, shape, mine, {"cuDNN": cudnn}, counts_host=mode != "graph"), 0.05
+    )
 
 
-CONTESTS = [
+BENCHMARKS = [
     *(
-        partial(contest, name, shape)
-        for contest in (inference, in_training)
+        partial(benchmark, name, shape)
+        for benchmark in (inference, in_training)
         for name in CELLS
         for shape in SHAPES
     ),

@@ -1,4 +1,4 @@
-"""Timing several contenders in turn, so that the machine's drift falls on all alike."""
+"""Timing several implementations alternately, so that the machine's drift affects all alike."""
 
 import statistics
 import time
@@ -13,11 +13,12 @@ THREADS = 2
 
 # Thread pools spin for a while after their work, and would slow whoever comes next.
 SETTLE_SECONDS = 0.06
-TURN_SECONDS = 0.05
+# Each sample is the median of the calls that fit in this time.
+SAMPLE_SECONDS = 0.05
 
 
 class Limit(NamedTuple):
-    """The least that the work could take: `scale` times as long as `function`."""
+    """A lower bound on the time of some work: `scale` times the time of `function`."""
 
     name: str
     function: Callable[[], object]
@@ -25,7 +26,7 @@ class Limit(NamedTuple):
 
 
 @dataclass
-class Contest:
+class Benchmark:
     work: str
     shape: object
     ours: Callable[[], object]
@@ -37,7 +38,7 @@ class Contest:
 
 @dataclass
 class Result:
-    """Seconds, for each round."""
+    """The times of one benchmark. Each list holds the seconds of each round."""
 
     work: str
     shape: object
@@ -56,18 +57,21 @@ class Result:
         return [ours / least for ours, least in zip(self.ours, self.limit, strict=True)]
 
 
-def turn_on_cpu(function):
+def time_on_cpu(function):
     time.sleep(SETTLE_SECONDS)
     function()
-    times, end = [], time.perf_counter() + TURN_SECONDS
+    times, end = [], time.perf_counter() + SAMPLE_SECONDS
     while (start := time.perf_counter()) < end:
         function()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
 
 
-def turn_on_gpu(function, device, counts_host):
-    """Time with L2 flushed. Unless the host counts, it launches while the flushes still run."""
+def time_on_gpu(function, device, counts_host):
+    """Return the median device time of five calls, each with the L2 cache flushed.
+
+    Unless `counts_host` is set, the host launches during the flushes, which hides its time.
+    """
     size = 20 * torch.cuda.get_device_properties().L2_cache_size
     flush = torch.empty(size, dtype=torch.uint8, device=device)
     function()
@@ -86,12 +90,12 @@ def turn_on_gpu(function, device, counts_host):
     return statistics.median(times)
 
 
-def run(contest, rounds, gpu=None):
-    on_gpu = partial(turn_on_gpu, device=gpu, counts_host=contest.counts_host)
-    turn, limit = on_gpu if gpu else turn_on_cpu, contest.limit
-    functions = [contest.ours, *contest.peers.values(), *([limit.function] if limit else [])]
-    times = [list(map(turn, functions)) for _ in range(rounds)]
+def run(benchmark, rounds, gpu=None):
+    on_gpu = partial(time_on_gpu, device=gpu, counts_host=benchmark.counts_host)
+    sample, limit = on_gpu if gpu else time_on_cpu, benchmark.limit
+    functions = [benchmark.ours, *benchmark.peers.values(), *([limit.function] if limit else [])]
+    times = [list(map(sample, functions)) for _ in range(rounds)]
     ours, *others = map(list, zip(*times, strict=True))
     least = limit and [limit.scale * seconds for seconds in others.pop()]
-    peers = dict(zip(contest.peers, others, strict=True))
-    return Result(contest.work, contest.shape, ours, peers, limit and limit.name, least)
+    peers = dict(zip(benchmark.peers, others, strict=True))
+    return Result(benchmark.work, benchmark.shape, ours, peers, limit and limit.name, least)

@@ -9,15 +9,19 @@ import pytest
 import torch
 
 import trtrnn
+from tests.docs import node_tables
 from tests.support import branching, commands
 from trtrnn.native import core
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples(page):
-    """Python blocks and `trtrnn` commands, in order. A block marked `py` or `shell` needs a GPU."""
+    """Yield a page's Python blocks and `trtrnn` commands, in order.
+
+    A block that is marked `py` or `shell` needs a GPU, and is left out.
+    """
     for kind, block in re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.S | re.M):
         if kind == "python":
             yield block
@@ -55,8 +59,8 @@ def write_branched():
     branching.write("branched.onnx", branching.BRANCHED)
 
 
-# What each page takes the reader to have, and the files that its examples must leave.
-STORIES = {
+# For each page, the functions that write the files its examples read, and the files they must leave.
+FILES = {
     "README.md": ([write_stock_lstm], ["model.engine", "fast.engine"]),
     "building.md": ([write_branched], ["one.engine", "two.engine", "wide.engine", "any.engine"]),
     "export.md": (
@@ -72,7 +76,7 @@ STORIES = {
 @pytest.mark.parametrize("page", [p for p in PAGES if any(examples(p))], ids=lambda p: p.name)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    preparations, results = STORIES.get(page.name, ([], []))
+    preparations, results = FILES.get(page.name, ([], []))
     for prepare in preparations:
         prepare()
     variables = {"__name__": __name__}
@@ -93,15 +97,6 @@ def test_the_links_lead_somewhere(page):
 
 def test_the_documented_nodes_are_those_of_the_table():
     """Signatures are stored formats, so this also catches one that changes by accident."""
-    _, _, nodes = (ROOT / "docs/export.md").read_text().partition("\n## The nodes")
-    row = re.compile(r"^\| (input|output|attribute) \| `(\w+)` \| (\w+) \|", re.M)
-    documented = {part.split()[0]: row.findall(part) for part in nodes.split("\n### ")[1:]}
-    roles = ["data", "state", "int32"]
-    assert documented == {
-        name: [
-            *(("input", port.name, roles[port.role]) for port in op.inputs),
-            *(("output", port.name, roles[port.role]) for port in op.outputs),
-            *(("attribute", a.name, "ints" if a.is_list else "int") for a in op.attributes),
-        ]
-        for name, op in core().nodes.items()
-    }
+    text = node_tables.PAGE.read_text()
+    assert text == node_tables.updated(text), "run `make docs`"
+    assert set(re.findall(r"^## (.*)", text, re.M)) == core().nodes.keys()

@@ -1,4 +1,4 @@
-"""The contests still run, and the report says what was measured. No time is asserted."""
+"""The benchmarks still run, and the report says what was measured. No time is asserted."""
 
 from functools import partial
 
@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from tests.benchmarks import columns, dense, report, stress, timing
-from tests.benchmarks.layers import checked
+from tests.benchmarks.implementations import checked
+from tests.benchmarks.publishing import publish
 from tests.support.sru_package import IGNORE_ITS_WARNINGS
 
 SHAPE = (6, 2, 8)
@@ -30,23 +31,23 @@ SHAPE = (6, 2, 8)
     ],
     ids=lambda make: make.func.__name__,
 )
-def test_a_contests_contenders_agree_and_each_is_timed(make, monkeypatch):
+def test_the_implementations_agree_and_each_is_timed(make, monkeypatch):
     monkeypatch.setattr(columns, "compiled", lambda step: step)
-    monkeypatch.setattr(timing, "turn_on_cpu", lambda function: len([function()]))
-    contest = make()
-    result = timing.run(contest, rounds=2)
-    assert [result.ours, *result.peers.values()] == [[1, 1]] * (1 + len(contest.peers))
+    monkeypatch.setattr(timing, "time_on_cpu", lambda function: len([function()]))
+    benchmark = make()
+    result = timing.run(benchmark, rounds=2)
+    assert [result.ours, *result.peers.values()] == [[1, 1]] * (1 + len(benchmark.peers))
 
 
 def test_a_peer_with_other_results_is_refused():
-    contest = timing.Contest(
+    benchmark = timing.Benchmark(
         "work", SHAPE, lambda: [torch.ones(3)], {"peer": lambda: [torch.zeros(3)]}
     )
     with pytest.raises(AssertionError, match="work against peer"):
-        checked(contest)
+        checked(benchmark)
 
 
-def test_the_report_shows_the_fastest_peer_and_a_missed_target(tmp_path):
+def test_the_report_shows_the_fastest_peer():
     peers = {"the built-in op": [3.0, 3.0, 3.0], "torch.nn": [1.0, 2.0, 3.0]}
     results = [timing.Result("GRU, inference", (256, 1, 128), [2.0] * 3, peers, "rate", [0.5] * 3)]
     assert report.row(results[0])[3:] == [
@@ -55,6 +56,21 @@ def test_the_report_shows_the_fastest_peer_and_a_missed_target(tmp_path):
         "rate",
         "4.00 (4.00 to 4.00)",
     ]
-    assert "| at least 2 | 1.50, **missed** |" in report.targets_table(results)
-    report.plot(results, tmp_path / "plot.svg")
-    assert "GRU, inference (256, 1, 128)" in (tmp_path / "plot.svg").read_text()
+
+
+def test_publishing_replaces_one_cpus_results_and_keeps_the_others(tmp_path):
+    def results(peer_seconds):
+        return [
+            timing.Result(f"GRU, {mode}", (256, 1, size), [2.0] * 3, {"peer": [s] * 3}, None, None)
+            for mode in ("inference", "training")
+            for size, s in zip((128, 256), peer_seconds, strict=True)
+        ]
+
+    (tmp_path / "performance.json").write_text("{}")
+    (tmp_path / "performance.md").write_text("before\n<!-- summary -->\n\nafter\n")
+    for cpu, seconds in [("A", (9.0, 9.0)), ("B", (1.0, 2.0)), ("A", (5.0, 3.0))]:
+        publish(cpu, results(seconds), tmp_path)
+    page = (tmp_path / "performance.md").read_text()
+    assert page.count("| LSTM and GRU inference, batch 1 | 1.50 to 2.50 | 0.50 to 1.00 |") == 1
+    assert page.endswith("|\n\nafter\n")
+    assert "GRU, inference (256, 1, 128)" in (tmp_path / "performance.svg").read_text()

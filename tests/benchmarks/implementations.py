@@ -1,4 +1,4 @@
-"""What the contests share. Each checks its contenders' results before they are timed."""
+"""Helpers that set up the implementations that a benchmark compares, and check their results."""
 
 from functools import partial
 
@@ -6,21 +6,21 @@ import onnxruntime
 import torch
 
 import trtrnn
-from tests.benchmarks.timing import THREADS, Contest, Limit
+from tests.benchmarks.timing import THREADS, Benchmark, Limit
 from tests.support.compare import assert_close
 
 
-def checked(contest, tolerance=1e-3):
-    """The contenders return lists of tensors, and a peer's may be shorter."""
-    ours = contest.ours()
-    for name, peer in contest.peers.items():
+def checked(benchmark, tolerance=1e-3):
+    """Return the benchmark if each peer's tensors match ours. A peer may return fewer."""
+    ours = benchmark.ours()
+    for name, peer in benchmark.peers.items():
         for mine, theirs in zip(ours, peer(), strict=False):
-            assert_close(mine, theirs, tolerance, f"{contest.work} against {name}")
-    return contest
+            assert_close(mine, theirs, tolerance, f"{benchmark.work} against {name}")
+    return benchmark
 
 
 def session(model, *inputs, native=False):
-    """A call that runs the file, without the runner's checks."""
+    """Return a function that runs the file in a bare session, without the runner's checks."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = THREADS
     if native:
@@ -31,7 +31,10 @@ def session(model, *inputs, native=False):
 
 
 def training(name, shape, layer, peers, x, *others, limit):
-    """A peer is a module with the layer's parameters, or a function that uses the layer's own."""
+    """Return a benchmark of one forward and one backward pass.
+
+    A peer is a module with copies of the layer's parameters, or a function of the layer's own.
+    """
     x.requires_grad_()
     d_y = torch.randn_like(layer(x, *others)[0])
 
@@ -45,10 +48,10 @@ def training(name, shape, layer, peers, x, *others, limit):
         return run
 
     steps = {key: step(peer) for key, peer in peers.items()}
-    return checked(Contest(f"{name}, training", shape, step(layer), steps, limit))
+    return checked(Benchmark(f"{name}, training", shape, step(layer), steps, limit))
 
 
 def product_rate(multiplications):
-    """That many, at the rate of one large matrix product."""
+    """Return the time of that many multiplications at the rate of one large matrix product."""
     a, b, out = torch.randn(3, 1024, 1024)
     return Limit("product rate", partial(torch.mm, a, b, out=out), multiplications / 1024**3)
