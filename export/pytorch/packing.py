@@ -61,11 +61,13 @@ def for_this_thread() -> tuple[Callable[..., Any], Callable[..., Any]]:
 
 # These two run with the globals of torch's module, hence the imports.
 def _redirected_pack(*args: Any, **kwargs: Any) -> Any:
+    from trtrnn.export.pytorch.packing import for_this_thread
 
     return for_this_thread()[0](*args, **kwargs)
 
 
 def _redirected_pad(*args: Any, **kwargs: Any) -> Any:
+    from trtrnn.export.pytorch.packing import for_this_thread
 
     return for_this_thread()[1](*args, **kwargs)
 
