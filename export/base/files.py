@@ -1,4 +1,4 @@
-"""Paths, and writing a file whole or not at all."""
+"""Checking paths, and writing files atomically, so that a failure leaves the old file intact."""
 
 import contextlib
 import os
@@ -22,9 +22,10 @@ def existing_file(path: PathLike) -> Path:
 
 @contextlib.contextmanager
 def staging(path: PathLike) -> Iterator[Path]:
-    """A place to write `path` and any files beside it. They move there if the block succeeds.
+    """Yield a temporary path to write, and move the file to `path` if the block succeeds.
 
-    Enter it before long work, so that a place that cannot be written is reported first.
+    Files that are written beside the temporary path, such as external weights, move too. Enter the
+    block before any long work, so that a path that cannot be written is reported at once.
     """
     target = Path(path)
     if target.is_dir():
@@ -39,23 +40,25 @@ def staging(path: PathLike) -> Iterator[Path]:
         raise type(error)(f"cannot write {target}: {cause}") from None
     with folder:
         yield (staged := Path(folder.name, target.name))
+        # The main file moves last, so that it never refers to a file that has yet to arrive.
         for file in sorted(staged.parent.iterdir(), key=lambda file: file == staged):
             _move(file, target.with_name(file.name))
 
 
 def _move(file: Path, target: Path) -> None:
-    """Keeps the mode of the file that it replaces, and a link to that file."""
+    """Replace `target` with `file`, keeping its permissions and following a symbolic link."""
     if target.is_file():
         shutil.copymode(target, file)
     if not (target.is_symlink() and target.is_file()):
         file.replace(target)
         return
-    with staging(os.path.realpath(target)) as beside:  # the link may lead to another disk
+    # The link may lead to another file system, and a rename cannot cross to it.
+    with staging(os.path.realpath(target)) as beside:
         shutil.move(file, beside)
 
 
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
-    """An open file that takes the place of `path` if the block succeeds."""
+    """Yield an open binary file that replaces `path` if the block succeeds."""
     with staging(path) as staged, staged.open("xb") as file:
         yield file

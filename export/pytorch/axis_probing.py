@@ -1,158 +1,134 @@
-"""Learning about a model by calling it: which axes can change, and whether it keeps state."""
+"""Finding out which axes of a model's inputs may change size, by calling the model.
 
-import contextlib
+The exporter gets one example call, and must write a file that takes any sequence length and any
+batch size. PyTorch's tracer can keep an axis dynamic only if its size in the example is above 1.
+But a streaming model is often exported from one frame of one sequence, as this GRU is:
+
+    x: (1, 1, 40)    time, batch, features
+    h: (1, 1, 128)   layers, batch, hidden size
+
+Time and batch must grow before tracing, and the number of layers must not. The shapes do not say
+which axis is which, so we probe: we lengthen some axes, call the model, and see whether it raises.
+
+1. Each axis of size 1 is tried alone. Only x[0] passes, since time is tied to no other axis.
+2. The rest are tried in sets, largest first, because a batch must grow in all inputs at once.
+   {x[1], h[0], h[1]} fails, {x[1], h[0]} fails, and {x[1], h[1]} passes.
+
+So x[0], x[1] and h[1] can grow, and the exporter traces with x: (3, 3, 40) and h: (1, 3, 128).
+
+`growable_axes` is that search. Before it, `shortened` cuts a long example so that the many calls
+are quick. After tracing, `resizable_axes` probes the axes that came out fixed, to tell a true
+constant, such as the 40 features, from a length that the user should be warned about.
+"""
+
 import itertools
-import warnings
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
-from numpy.typing import NDArray
-from torch import Tensor, nn
-from torch.utils import _pytree as pytree
+from torch import Tensor
 
-from trtrnn.export.pytorch.example import Example, Path
+from trtrnn.export.pytorch.example import to_numpy, to_tensors
 from trtrnn.export.runtime.sample_inputs import LONG_ENOUGH, axis_sizes, resized
 
-Axis = tuple[int, int]  # the index of a tensor among the inputs, and an axis of it
+# Calls the model on these input tensors, and returns False if it raises.
+Accepts = Callable[[Sequence[Tensor]], bool]
 
-# The most sets of axes to try. Each is a call that mostly fails early.
-_MAX_TRIALS = 512
-
-
-class Probe:
-    def __init__(self, model: nn.Module, example: Example) -> None:
-        self.model, self.example = model, example
-
-    def call(self, tensors: Sequence[Tensor]) -> dict[Path, Tensor]:
-        """Leaves the tensors, and what the model caches, as they were."""
-        with self._restoring():
-            return self._call(tensors)
-
-    def try_call(self, tensors: Sequence[Tensor]) -> dict[Path, Tensor] | None:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                return self.call(tensors)
-        except Exception:  # whatever the model raises, it has refused
-            return None
-
-    def refuse_hidden_state(self, tensors: Sequence[Tensor]) -> None:
-        """A graph forgets everything between runs, and the exporter would not say so."""
-        buffers = {name for name, _ in self.model.named_buffers()}
-        with self._restoring():
-            before = self._held()
-            versions = {name: [t._version for t in held] for name, held in before.items()}
-            first = [t.clone() for t in self._call(tensors).values()]
-            written = [
-                name
-                for name, held in self._held().items()
-                if list(map(id, held)) != list(map(id, before.get(name, ())))
-                or [t._version for t in held] != versions[name]
-            ]
-            state = [f"the buffer {name!r}" for name in written if name in buffers]
-            # An attribute may be a cache or a record, which the next call does not show.
-            if written and not state and not all(map(_same, first, self._call(tensors).values())):
-                state = [f"the attribute {name!r}" for name in written]
-        if state:
-            raise ValueError(
-                f"the model keeps state between calls in {' and '.join(state)}, and the file would "
-                "drop each update. Pass the state in as an argument, and out as a result."
-            )
-
-    def shortened(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """With each long axis cut, if the model accepts that, so that probing is quick."""
-        result = list(tensors)
-        for size in sorted({n for t in tensors for n in t.shape if n > LONG_ENOUGH}, reverse=True):
-            arrays = {str(i): as_array(tensor) for i, tensor in enumerate(result)}
-            shapes = {i: [str(n) if n > 1 else n for n in a.shape] for i, a in arrays.items()}
-            sizes = axis_sizes(arrays, shapes) | {str(size): LONG_ENOUGH}
-            cut = as_tensors(resized(arrays, shapes, sizes).values(), like=tensors)
-            result = cut if self.try_call(cut) is not None else result
-        return result
-
-    def growing(self, tensors: Sequence[Tensor], fixed: Collection[Axis]) -> list[Axis]:
-        """As many of the axes of size 1 as the model lets grow.
-
-        The tracer takes a size of 1 to be constant. Which such axes are time or batch, and which a
-        layer count or a width, only the model knows; and a batch must grow in all inputs at once.
-        """
-        units = [a for a in axes_of(tensors) if tensors[a[0]].shape[a[1]] == 1 and a not in fixed]
-        if not units:
-            return []
-        # Axes that grow alone, such as time; then the most of the others that grow together.
-        alone = [axis for axis in units if self._accepts_longer(tensors, [axis])]
-        for together in _subsets([axis for axis in units if axis not in alone]):
-            if self._accepts_longer(tensors, [*alone, *together]):
-                return [*alone, *together]
-        raise ValueError(
-            f"cannot tell which of the example's {len(units)} axes of size 1 are time and batch. "
-            "Give an example with a length and a batch above 1."
-        )
-
-    def resizable(self, tensors: Sequence[Tensor], axes: Sequence[Axis]) -> Iterator[Axis]:
-        """One of each set among `axes` that the model also takes at another size."""
-        for size in dict.fromkeys(tensors[i].shape[a] for i, a in axes):
-            equal = [(i, a) for i, a in axes if tensors[i].shape[a] == size]
-            sets = itertools.chain(([axis] for axis in equal), _subsets(equal, least=2))
-            if found := next((s for s in sets if self._accepts_longer(tensors, s)), None):
-                yield found[0]
-
-    def _accepts_longer(self, tensors: Sequence[Tensor], axes: Sequence[Axis]) -> bool:
-        # Two sizes, since one might happen to be a width that the axis broadcasts against.
-        return all(self.try_call(longer(tensors, axes, extra)) is not None for extra in (1, 2))
-
-    def _call(self, tensors: Sequence[Tensor]) -> dict[Path, Tensor]:
-        with torch.random.fork_rng(devices=[]):
-            return self.example.call(self.model, [tensor.clone() for tensor in tensors])
-
-    def _held(self) -> dict[str, list[Tensor]]:
-        return {
-            f"{prefix}.{name}".lstrip("."): tensors
-            for prefix, module in self.model.named_modules()
-            for name, value in (vars(module) | module._buffers).items()
-            if name not in ("_parameters", "_buffers", "_flat_weights")
-            and (tensors := [t for t in pytree.tree_leaves(value) if isinstance(t, Tensor)])
-        }
-
-    @contextlib.contextmanager
-    def _restoring(self) -> Iterator[None]:
-        tables: list[dict[str, Any]] = [
-            table for module in self.model.modules() for table in (vars(module), module._buffers)
-        ]
-        saved = [dict(table) for table in tables]
-        try:
-            yield
-        finally:
-            for table, entries in zip(tables, saved, strict=True):
-                table.clear()
-                table.update(entries)
+# The most sets of axes that one search tries: all the sets of nine axes. A higher limit would
+# serve models with more inputs, and make a hopeless search last longer.
+_MAX_SETS = 512
 
 
-def axes_of(tensors: Sequence[Tensor]) -> list[Axis]:
-    return [(i, axis) for i, tensor in enumerate(tensors) for axis in range(tensor.dim())]
+class Axis(NamedTuple):
+    """One axis of one input tensor: Axis(1, 0) is the first axis of the second tensor."""
+
+    input: int
+    dim: int
+
+    def size_in(self, tensors: Sequence[Tensor]) -> int:
+        return tensors[self.input].shape[self.dim]
 
 
-def as_array(tensor: Tensor) -> NDArray[Any]:
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().numpy()
+def all_axes(tensors: Sequence[Tensor]) -> list[Axis]:
+    return [Axis(i, dim) for i, tensor in enumerate(tensors) for dim in range(tensor.dim())]
 
 
-def as_tensors(arrays: Iterable[NDArray[Any]], like: Sequence[Tensor]) -> list[Tensor]:
-    return [torch.tensor(array, dtype=t.dtype) for array, t in zip(arrays, like, strict=True)]
+def growable_axes(
+    accepts: Accepts, tensors: Sequence[Tensor], fixed: Collection[Axis]
+) -> list[Axis]:
+    """Return as many axes of size 1 as the model lets grow, leaving out those in `fixed`."""
+    candidates = [a for a in all_axes(tensors) if a.size_in(tensors) == 1 and a not in fixed]
+    if not candidates:
+        return []
+    independent = [axis for axis in candidates if _can_grow(accepts, tensors, [axis])]
+    others = [axis for axis in candidates if axis not in independent]
+    for tied in _subsets_largest_first(others):
+        if _can_grow(accepts, tensors, [*independent, *tied]):
+            return [*independent, *tied]
+    raise ValueError(
+        f"cannot tell which of the example's {len(candidates)} axes of size 1 are time and batch. "
+        "Give an example with a length and a batch above 1."
+    )
 
 
-def _subsets(axes: Sequence[Axis], least: int = 0) -> Iterator[Sequence[Axis]]:
-    sets = (s for n in range(len(axes), least - 1, -1) for s in itertools.combinations(axes, n))
-    return itertools.islice(sets, _MAX_TRIALS)
+def resizable_axes(
+    accepts: Accepts, tensors: Sequence[Tensor], candidates: Sequence[Axis]
+) -> Iterator[Axis]:
+    """Yield the candidates that the model also accepts at a larger size.
+
+    Axes of equal size may be one quantity, such as the length of both x and its mask. So they are
+    tried alone and then together, and at most one axis is yielded for each size.
+    """
+    for size in dict.fromkeys(axis.size_in(tensors) for axis in candidates):
+        equal = [axis for axis in candidates if axis.size_in(tensors) == size]
+        alone = [[axis] for axis in equal]
+        for axes in itertools.chain(alone, _subsets_largest_first(equal, smallest=2)):
+            if _can_grow(accepts, tensors, axes):
+                yield axes[0]
+                break
 
 
-def longer(tensors: Sequence[Tensor], axes: Sequence[Axis], extra: int) -> list[Tensor]:
-    """With the last slice repeated, so that ids and sorted lengths stay valid."""
+def lengthened(tensors: Sequence[Tensor], axes: Sequence[Axis], by: int) -> list[Tensor]:
+    """Return the tensors with the last slice of each of `axes` repeated `by` more times.
+
+    Repeating a slice, unlike inventing values, keeps token ids valid and lengths sorted.
+    """
     result = list(tensors)
-    for i, axis in axes:
-        size = result[i].shape[axis]
-        result[i] = result[i].index_select(axis, torch.arange(size + extra).clamp(max=size - 1))
+    for axis in axes:
+        size = axis.size_in(result)
+        index = torch.arange(size + by).clamp(max=size - 1)
+        result[axis.input] = result[axis.input].index_select(axis.dim, index)
     return result
 
 
-def _same(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and torch.allclose(first, second, 0, 0, equal_nan=True)
+def shortened(accepts: Accepts, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Return the tensors with each long axis cut to LONG_ENOUGH, where the model accepts that.
+
+    Axes of equal size are cut together, so that a sequence and its mask still match.
+    """
+    result = list(tensors)
+    long_sizes = {size for tensor in tensors for size in tensor.shape if size > LONG_ENOUGH}
+    for size in sorted(long_sizes, reverse=True):
+        if accepts(candidate := _resample(result, size, LONG_ENOUGH)):
+            result = candidate
+    return result
+
+
+def _can_grow(accepts: Accepts, tensors: Sequence[Tensor], axes: Sequence[Axis]) -> bool:
+    # One size could pass by luck, if it equals a width that the axis is broadcast against.
+    return all(accepts(lengthened(tensors, axes, by)) for by in (1, 2))
+
+
+def _subsets_largest_first(axes: Sequence[Axis], smallest: int = 0) -> Iterator[Sequence[Axis]]:
+    counts = reversed(range(smallest, len(axes) + 1))
+    subsets = (subset for count in counts for subset in itertools.combinations(axes, count))
+    return itertools.islice(subsets, _MAX_SETS)
+
+
+def _resample(tensors: Sequence[Tensor], old_size: int, new_size: int) -> list[Tensor]:
+    """Bring every axis of `old_size` to `new_size`, and scale any tensor of lengths to match."""
+    arrays = {str(i): to_numpy(tensor) for i, tensor in enumerate(tensors)}
+    # `resized` identifies axes by name, so each axis is named after its size.
+    shapes = {key: [str(n) if n > 1 else n for n in array.shape] for key, array in arrays.items()}
+    sizes = axis_sizes(arrays, shapes) | {str(old_size): new_size}
+    return to_tensors(resized(arrays, shapes, sizes).values(), like=tensors)

@@ -1,90 +1,114 @@
-"""Reading `dynamic_shapes`, and reporting the axes that tracing fixed."""
+"""Reading the user's `dynamic_shapes`, and reporting the axes that tracing could not keep dynamic.
+
+By default the exporter tries to keep every input axis dynamic. `dynamic_shapes={"x": {0: "time"}}`
+overrides that for x: its axis 0 must be dynamic and is named "time", and its other axes are fixed.
+"""
 
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.export import Dim
 
 from trtrnn.export.pytorch.axis_names import recurrent_axes
-from trtrnn.export.pytorch.axis_probing import Axis, Probe, axes_of
+from trtrnn.export.pytorch.axis_probing import Accepts, Axis, all_axes, resizable_axes
 from trtrnn.export.pytorch.example import Example
 from trtrnn.export.pytorch.tracing import Traced
 
 
 class Overrides(NamedTuple):
-    dynamic: dict[Axis, str | None]  # with its name, if it has one
+    """What the user asked for. An axis that is in neither field is left to the exporter."""
+
+    dynamic: dict[Axis, str | None]
+    """The axes that must be dynamic, each with its name if the user gave one."""
     fixed: set[Axis]
 
 
 def read_overrides(dynamic_shapes: Any, example: Example, names: Sequence[str]) -> Overrides:
+    """Read `dynamic_shapes`, which has an entry for each input that it overrides.
+
+    An entry is found by the name that the input has in the file, from `names`. As in
+    `torch.export`, it may also be under an argument's name or position, nested like that argument.
+    """
     if isinstance(dynamic_shapes, tuple | list):
-        dynamic_shapes = dict(zip(example.positional, dynamic_shapes, strict=False))
+        dynamic_shapes = dict(zip(example.positional_names, dynamic_shapes, strict=False))
     if not isinstance(dynamic_shapes, Mapping | None):
         raise TypeError(f"dynamic_shapes must be a dict or a tuple, got {dynamic_shapes!r}")
     given = dynamic_shapes or {}
-    for key in given.keys() - {*names, *example.positional, *(p[0] for p in example.paths)}:
+    arguments = {*example.positional_names, *(path[0] for path in example.paths)}
+    for key in given.keys() - {*names, *arguments}:
         raise ValueError(f"the keys of dynamic_shapes must be among {list(names)}, got {key!r}")
 
     overrides = Overrides({}, set())
-    for i, (name, path, tensor) in enumerate(
-        zip(names, example.paths, example.tensors, strict=True)
-    ):
-        if name not in given and path[0] not in given:
+    inputs = zip(names, example.paths, example.tensors, strict=True)
+    for i, (name, path, tensor) in enumerate(inputs):
+        keys = (name,) if name in given else path
+        if keys[0] not in given:
             continue
         try:
-            axes = _axes(given, (name,) if name in given else path, tensor.dim())
+            requests = _requests_by_axis(given, keys, tensor.dim())
         except (LookupError, TypeError):
             raise ValueError(
                 f"dynamic_shapes must give the {tensor.dim()} axes of {name!r} as in "
-                f"{{0: 'time', 1: 'batch'}}, got {given.get(name, given.get(path[0]))!r}"
+                f"{{0: 'time', 1: 'batch'}}, got {given[keys[0]]!r}"
             ) from None
-        for axis, dim in enumerate(axes):
-            if dim is None or isinstance(dim, int) or "STATIC" in repr(getattr(dim, "type", "")):
-                overrides.fixed.add((i, axis))
-            elif "AUTO" not in repr(getattr(dim, "type", "")):
-                name_of = dim if isinstance(dim, str) else getattr(dim, "__name__", None)
-                overrides.dynamic[i, axis] = name_of
+        for dim, request in enumerate(requests):
+            hint = getattr(request, "type", None)  # Only Dim.STATIC, AUTO and DYNAMIC have one.
+            if request is None or isinstance(request, int) or hint == Dim.STATIC.type:
+                overrides.fixed.add(Axis(i, dim))
+            elif isinstance(request, str):
+                overrides.dynamic[Axis(i, dim)] = request
+            elif hint != Dim.AUTO.type:
+                overrides.dynamic[Axis(i, dim)] = getattr(request, "__name__", None)
     return overrides
 
 
-def _axes(entry: Any, path: Sequence[Any], rank: int) -> list[Any]:
-    for key in path:
+def _requests_by_axis(entry: Any, keys: Sequence[Any], rank: int) -> list[Any]:
+    """Follow `keys` to one tensor's entry, and return it as a list with None for omitted axes."""
+    for key in keys:
         entry = None if entry is None else entry[key]
     if not isinstance(entry, Mapping | tuple | list | None):
         raise TypeError
-    axes = [None] * rank
-    for axis, dim in entry.items() if isinstance(entry, Mapping) else enumerate(entry or ()):
-        axes[axis] = dim
-    return axes
+    requests = [None] * rank
+    for dim, request in entry.items() if isinstance(entry, Mapping) else enumerate(entry or ()):
+        requests[dim] = request
+    return requests
 
 
-def report_frozen(
-    traced: Traced, probe: Probe, tensors: Sequence[Tensor], overrides: Overrides
+def report_fixed_axes(
+    traced: Traced, accepts: Accepts, tensors: Sequence[Tensor], overrides: Overrides
 ) -> None:
-    inputs = traced.model.graph.inputs
-    shapes = [value.shape or () for value in inputs]
-    frozen = [
-        (i, a)
-        for i, a in axes_of(tensors)
-        if isinstance(shapes[i][a], int) and (i, a) not in overrides.fixed
-    ]
+    """Report each axis that tracing on `tensors` fixed, though it should have been dynamic.
 
-    def explain(axis: Axis) -> str:
-        i, a = axis
-        kinds = [k for k, size in recurrent_axes(traced.model) if size == shapes[i][a]]
-        kind = overrides.dynamic.get(axis) or ("batch" if kinds[:1] == ["batch"] else "time")
-        where = traced.culprits.get(axis)
-        return (
-            f"{kind} became fixed at {shapes[i][a]} (axis {a} of {inputs[i].name!r}), because the "
-            f"model uses that size as a Python number{f' at {where}' if where else ''}. len(x), "
-            "tolist() and a Python loop over a cell all do that. Use x.size(0), tensors and layers "
-            "that take the whole sequence, or export one step and pass the state along."
-        )
-
-    for axis in frozen:
+    That is an error if the user asked for the axis, and a warning if the model itself accepts
+    another size there. Any other fixed axis is a true constant, such as the number of features.
+    """
+    shapes = [value.shape or () for value in traced.model.graph.inputs]
+    fixed = {
+        axis: size
+        for axis in all_axes(tensors)
+        if isinstance(size := shapes[axis.input][axis.dim], int) and axis not in overrides.fixed
+    }
+    for axis, size in fixed.items():
         if axis in overrides.dynamic:
-            raise ValueError(f"dynamic_shapes cannot be met: {explain(axis)}")
-    asked = {tensors[i].shape[a] for i, a in overrides.fixed}
-    for axis in probe.resizable(tensors, [(i, a) for i, a in frozen if shapes[i][a] not in asked]):
-        warnings.warn(explain(axis), stacklevel=5)
+            explanation = _explain(traced, axis, size, overrides.dynamic[axis])
+            raise ValueError(f"dynamic_shapes cannot be met: {explanation}")
+    # An axis that the user fixed also fixes the axes that are tied to it, which have its size.
+    intended = {axis.size_in(tensors) for axis in overrides.fixed}
+    unintended = [axis for axis, size in fixed.items() if size not in intended]
+    for axis in resizable_axes(accepts, tensors, unintended):
+        warnings.warn(_explain(traced, axis, fixed[axis]), stacklevel=5)
+
+
+def _explain(traced: Traced, axis: Axis, size: int, name: str | None = None) -> str:
+    if not name:
+        kinds = (kind for kind, n in recurrent_axes(traced.model) if n == size)
+        name = next(kinds, "time")
+    input_name, line = traced.model.graph.inputs[axis.input].name, traced.fixed_at.get(axis)
+    return (
+        f"{name} became fixed at {size} (axis {axis.dim} of {input_name!r}), because the "
+        f"model uses that size as a Python number{f' at {line}' if line else ''}. len(x), "
+        "tolist() and a Python loop over a cell all do that. Use x.size(0), tensors and layers "
+        "that take the whole sequence, or export one step and pass the state along."
+    )

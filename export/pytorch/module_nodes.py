@@ -1,4 +1,8 @@
-"""Tracing each call of a registered module as one node, with its `forward` as the function."""
+"""Exporting each call of a registered module as one node, whose function is its `forward`.
+
+This takes two passes. While the model is traced, `registered_nodes` emits a node for each call and
+records its arguments. Afterwards `attach_bodies` traces `forward` on those arguments.
+"""
 
 import contextlib
 import functools
@@ -9,12 +13,12 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from trtrnn.export.pytorch.example import Example, named_tensors, with_tensors
+from trtrnn.export.pytorch.example import Example, tensors_by_path, with_tensors
 from trtrnn.export.pytorch.module_functions import attach_variants
 from trtrnn.export.pytorch.registration import VARIANT, VERSION, Registration, registration_of
 from trtrnn.export.pytorch.tracing import trace
 
-# For an axis whose size depends on data: any size will do that the tracer does not take as special.
+# The size at which to trace an axis that depends on data. The tracer treats 0 and 1 as constants.
 _ANY_SIZE = 3
 
 
@@ -26,11 +30,14 @@ class Call(NamedTuple):
 
 @contextlib.contextmanager
 def registered_nodes(model: nn.Module) -> Iterator[list[Call]]:
-    """Until `attach_bodies`, a node's VARIANT is its place in the list."""
+    """Make the model's registered modules emit nodes, and yield the list of their calls.
+
+    Until `attach_bodies` runs, a node's VARIANT attribute is the index of its call in that list.
+    """
     calls: list[Call] = []
     modules = {module: found for module in model.modules() if (found := registration_of(module))}
     for module, registration in modules.items():
-        emit = functools.partial(_emit, calls, registration, module, module.forward)
+        emit = functools.partial(_emit_node, calls, registration, module, module.forward)
         vars(module)["forward"] = emit
     try:
         yield calls
@@ -43,7 +50,7 @@ def _weights(module: nn.Module) -> dict[str, Tensor]:
     return dict(module.named_parameters()) | dict(module.named_buffers())
 
 
-def _emit(
+def _emit_node(
     calls: list[Call],
     registration: Registration,
     module: nn.Module,
@@ -53,13 +60,15 @@ def _emit(
     **kwargs: Any,
 ) -> Any:
     example = Example(module, args, kwargs)
-    # Only for the shapes and types: nothing uses these values, so the graph drops their nodes.
+    # This gives the outputs' shapes and types. Nothing uses its values, so its nodes are dropped.
     results = forward(*args, **kwargs)
-    outputs = named_tensors(results).values()
+    outputs = tensors_by_path(results).values()
     inputs = [*example.tensors, *_weights(module).values()]
     attributes = registration.attributes_of(module) | {VARIANT: len(calls)}
-    calls.append(Call(module, example, [(list(map(_hint, t.shape)), t.dtype) for t in inputs]))
-    made = torch.onnx.ops.symbolic_multi_out(
+    calls.append(
+        Call(module, example, [(list(map(_example_size, t.shape)), t.dtype) for t in inputs])
+    )
+    node_outputs = torch.onnx.ops.symbolic_multi_out(
         f"{registration.domain}::{registration.op_type}",
         inputs,
         attributes,
@@ -67,15 +76,17 @@ def _emit(
         shapes=[output.shape for output in outputs],
         version=VERSION,
     )
-    return with_tensors(results, made)
+    return with_tensors(results, node_outputs)
 
 
-def _hint(size: Any) -> int:
+def _example_size(size: Any) -> int:
+    """Return the size that a possibly symbolic axis has in the example."""
     hint = size if isinstance(size, int) else size.node.hint
     return _ANY_SIZE if hint is None else int(hint)
 
 
 def attach_bodies(model: ir.Model, calls: Sequence[Call]) -> None:
+    """Trace each distinct call once, and add the graphs to the model as its nodes' functions."""
     traced: dict[tuple[nn.Module, str], ir.Model] = {}
     bodies = {}
     for node in model.graph.all_nodes():
@@ -84,13 +95,13 @@ def attach_bodies(model: ir.Model, calls: Sequence[Call]) -> None:
             constants = call.example.arguments([torch.empty(0)] * len(call.example.tensors))
             key = call.module, repr((call.inputs, constants))
             if key not in traced:
-                traced[key] = _body(call)
+                traced[key] = _trace_body(call)
             bodies[node] = traced[key]
     attach_variants(model, bodies)
 
 
 class _WithoutHooks(nn.Module):
-    """The module's hooks have run around its node already."""
+    """Calls a module's `forward` directly, because its hooks were traced around its node."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -100,14 +111,14 @@ class _WithoutHooks(nn.Module):
         return self.module.forward(*args, **kwargs)
 
 
-def _body(call: Call) -> ir.Model:
-    count, bare = len(call.example.tensors), _WithoutHooks(call.module)
+def _trace_body(call: Call) -> ir.Model:
+    count, unhooked = len(call.example.tensors), _WithoutHooks(call.module)
 
     def function(tensors: Sequence[Tensor]) -> list[Tensor]:
-        weights = dict(zip(_weights(bare), tensors[count:], strict=True))
+        weights = dict(zip(_weights(unhooked), tensors[count:], strict=True))
         results = torch.func.functional_call(
-            bare, weights, *call.example.arguments(tensors[:count])
+            unhooked, weights, *call.example.arguments(tensors[:count])
         )
-        return list(named_tensors(results).values())
+        return list(tensors_by_path(results).values())
 
     return trace(function, None, [torch.zeros(shape, dtype=t) for shape, t in call.inputs]).model

@@ -1,4 +1,8 @@
-"""Tracing through pack_padded_sequence and pad_packed_sequence, by leaving the batch padded."""
+"""Making `pack_padded_sequence` and `pad_packed_sequence` traceable.
+
+A packed batch has a layout that depends on the lengths' values, which the tracer cannot follow. So
+during an export, packing leaves the batch padded and carries the lengths beside it.
+"""
 
 import contextlib
 import threading
@@ -22,8 +26,8 @@ def _pack(
 ) -> rnn.PackedSequence:
     x = input.transpose(0, 1) if batch_first else input
     lengths = checked_lengths("pack_padded_sequence", lengths, x.shape[0], x.shape[1], x.device)
-    stand_in: Any = TracedLengths(lengths)
-    return rnn.PackedSequence(x, stand_in)
+    batch_sizes: Any = TracedLengths(lengths)
+    return rnn.PackedSequence(x, batch_sizes)
 
 
 def _pad(
@@ -41,40 +45,46 @@ def _pad(
         torch._check(steps >= 0)
         torch._check(steps <= x.shape[0])
         x = x.narrow(0, 0, steps)
-    elif str(steps) != str(x.shape[0]):  # == would fix a symbol
+    # Comparing the sizes with == would make the tracer fix a dynamic length.
+    elif str(steps) != str(x.shape[0]):
         x = x.index_select(0, torch.arange(steps).clamp(max=x.shape[0] - 1))
     pad = padding_mask(lengths, steps, x.device)
     x = x.masked_fill(pad[(..., *[None] * (x.dim() - 2))], padding_value)
     return x.transpose(0, 1) if batch_first else x, lengths
 
 
-def _twin(function: Any) -> Callable[..., Any]:
+def _copy_of(function: Any) -> Callable[..., Any]:
     return types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
 
 
-_PACK, _PAD = _twin(rnn.pack_padded_sequence), _twin(rnn.pad_packed_sequence)
+_TORCH_PACK, _TORCH_PAD = _copy_of(rnn.pack_padded_sequence), _copy_of(rnn.pad_packed_sequence)
 
 
-def for_this_thread() -> tuple[Callable[..., Any], Callable[..., Any]]:
-    return (_pack, _pad) if getattr(_TRACING, "active", False) else (_PACK, _PAD)
+def functions_for_this_thread() -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Return the traceable pack and pad on the exporting thread, and PyTorch's on any other."""
+    return (_pack, _pad) if getattr(_TRACING, "active", False) else (_TORCH_PACK, _TORCH_PAD)
 
 
-# These two run with the globals of torch's module, hence the imports.
+# The code of these two functions runs with the globals of torch's module, so each needs its import.
 def _redirected_pack(*args: Any, **kwargs: Any) -> Any:
-    from trtrnn.export.pytorch.packing import for_this_thread
+    from trtrnn.export.pytorch.packing import functions_for_this_thread
 
-    return for_this_thread()[0](*args, **kwargs)
+    return functions_for_this_thread()[0](*args, **kwargs)
 
 
 def _redirected_pad(*args: Any, **kwargs: Any) -> Any:
-    from trtrnn.export.pytorch.packing import for_this_thread
+    from trtrnn.export.pytorch.packing import functions_for_this_thread
 
-    return for_this_thread()[1](*args, **kwargs)
+    return functions_for_this_thread()[1](*args, **kwargs)
 
 
 @contextlib.contextmanager
 def padded_packing() -> Iterator[None]:
-    """Swaps the functions' code, since replacing them would miss `from ... import`."""
+    """Make packing traceable on this thread until the block ends.
+
+    This swaps the code of PyTorch's two functions. Replacing the module's attributes would miss a
+    user's `from torch.nn.utils.rnn import pack_padded_sequence`.
+    """
     pack, pad = rnn.pack_padded_sequence, rnn.pad_packed_sequence
     with _LOCK:
         original = pack.__code__, pad.__code__

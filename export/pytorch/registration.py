@@ -1,4 +1,4 @@
-"""The user's modules that export as one node."""
+"""The registry of the user's module classes that export as one node each."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     import torch
 
 VERSION = 1
-VARIANT = "trtrnn_variant"  # the attribute that picks a branch of the function
+# When instances of a module compute differently, this attribute picks a branch of their function.
+VARIANT = "trtrnn_variant"
 
 Attributes = Sequence[str] | Mapping[str, Any] | Callable[[Any], Mapping[str, Any]]
 
@@ -24,6 +25,7 @@ class Registration(NamedTuple):
     attributes: Attributes
 
     def attributes_of(self, module: Any) -> dict[str, Any]:
+        """Return the attributes of the node for this instance of the registered class."""
         given = self.attributes(module) if callable(self.attributes) else self.attributes
         found = (
             dict(given) if isinstance(given, Mapping) else {n: getattr(module, n) for n in given}
@@ -48,11 +50,11 @@ def register_module(
     """Make `to_onnx` write each call of a `cls` as one node, with `forward` as its function.
 
     The node's inputs are the call's tensors, then the module's parameters, then its buffers.
-    TensorRT uses the plugin with the name `op_type`, version "1" and namespace `domain`, if given.
+    TensorRT uses a plugin for it if one has the name `op_type`, version "1" and namespace `domain`.
 
     Args:
-        attributes: those of the node: names of the module's own, a dict of constants, or a
-            function from the module to such a dict.
+        attributes: the node's attributes. Give a list of names to read from the module, a dict of
+            constants, or a function that takes the module and returns such a dict.
     """
     torch = require("torch", extra="torch", purpose="trtrnn.export.register_module")
     if not (inspect.isclass(cls) and issubclass(cls, torch.nn.Module)):
@@ -67,7 +69,7 @@ def register_module(
 
 
 def registration_of(module: object) -> Registration | None:
-    """A subclass shares it, unless it computes something else."""
+    """Return the registration of the module's class, or of a base class with the same `forward`."""
     own: Any = type(module)
     bases = (base for base in own.__mro__ if base in _REGISTRY and base.forward is own.forward)
     return next(map(_REGISTRY.get, bases), None)

@@ -1,4 +1,4 @@
-"""From a model and its example to a graph, and to the results that the graph must give."""
+"""Tracing the user's model into a graph, and computing the results that the graph must give."""
 
 import contextlib
 import warnings
@@ -14,18 +14,19 @@ from trtrnn.export.base.specs import Arrays
 from trtrnn.export.graph.editing import name_ports
 from trtrnn.export.graph.ports import shape_of
 from trtrnn.export.pytorch.axis_names import name_axes
-from trtrnn.export.pytorch.axis_probing import Axis, Probe, as_array, as_tensors, longer
-from trtrnn.export.pytorch.dynamic_shapes import read_overrides, report_frozen
-from trtrnn.export.pytorch.example import Example, port_names
+from trtrnn.export.pytorch.axis_probing import Axis, growable_axes, lengthened, shortened
+from trtrnn.export.pytorch.dynamic_shapes import read_overrides, report_fixed_axes
+from trtrnn.export.pytorch.eager import EagerModel
+from trtrnn.export.pytorch.example import Example, port_names, to_numpy, to_tensors
 from trtrnn.export.pytorch.module_nodes import attach_bodies, registered_nodes
 from trtrnn.export.pytorch.standard import stock_layers
 from trtrnn.export.pytorch.tracing import trace
-from trtrnn.export.runtime.sample_inputs import axis_sizes, other_sizes, resized, varied
+from trtrnn.export.runtime.sample_inputs import axis_sizes, other_sizes, perturbed, resized
 from trtrnn.nn._convert import conversions, copy_of
 
 
 class Source:
-    """A copy of the caller's model, on the CPU and in eval mode."""
+    """The model to export, as a private copy on the CPU and in eval mode, with its example call."""
 
     def __init__(self, model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None) -> None:
         if isinstance(model, torch.jit.ScriptModule):
@@ -34,56 +35,66 @@ class Source:
             )
         if not isinstance(kwargs, Mapping | None):
             raise TypeError(f"kwargs must be a dict, got {type(kwargs).__name__}")
-        # torch.compile wraps the module that it was given.
+        # `torch.compile` keeps the module that it wraps in `_orig_mod`.
         self._model = copy_of(getattr(model, "_orig_mod", model)).cpu().eval()
         positional = args if type(args) in (tuple, list) else (args,)
         self._example = Example(self._model, positional, kwargs or {})
         self._tensors = [tensor.detach().cpu() for tensor in self._example.tensors]
-        self._probe = Probe(self._model, self._example)
-        self._edges: list[tuple[Axis, int]] = []
+        self._eager = EagerModel(self._model, self._example)
+        self._excluded_sizes: list[tuple[Axis, int]] = []
 
     @torch.no_grad()
     def graph(
         self, input_names: Any, output_names: Any, dynamic_shapes: Any, *, standard: bool
     ) -> ir.Model:
-        model, example, probe = self._model, self._example, self._probe
+        """Trace the model with trtrnn's layers in place of PyTorch's, and name its ports and axes.
+
+        The arguments are those of `to_onnx`.
+        """
+        model, example, eager = self._model, self._example, self._eager
         with _converted(model):
-            short = probe.shortened(as_tensors(self._varied(), like=self._tensors))
+            short = shortened(eager.accepts, to_tensors(self._perturbed_example(), self._tensors))
             try:
-                results = probe.call(short)
+                results = eager.call(short)
             except (RuntimeError, IndexError) as error:
                 raise ValueError(f"the model refuses the example: {error}") from error
-            probe.refuse_hidden_state(short)
+            eager.check_stateless(short)
             if not results:
                 raise ValueError("the model must return a tensor, and it returned none")
-            names = port_names(example.paths, input_names, list(results), output_names)
-            overrides = read_overrides(dynamic_shapes, example, names[0])
-            tensors = longer(self._tensors, probe.growing(short, overrides.fixed), 2)
+            inputs, outputs = port_names(example.paths, input_names, list(results), output_names)
+            overrides = read_overrides(dynamic_shapes, example, inputs)
+            # The tracer takes a size of 1 for a constant, so such a time or batch grows to 3 first.
+            growable = growable_axes(eager.accepts, short, overrides.fixed)
+            tensors = lengthened(self._tensors, growable, by=2)
 
-            def function(inputs: Sequence[Tensor]) -> list[Tensor]:
-                return list(example.call(model, inputs).values())
+            def function(arguments: Sequence[Tensor]) -> list[Tensor]:
+                return list(example.call(model, arguments).values())
 
             with (stock_layers if standard else registered_nodes)(model) as calls:
                 traced = trace(function, model, tensors, overrides.fixed)
             attach_bodies(traced.model, calls or ())
-            name_ports(traced.model, *names)
-            report_frozen(traced, probe, tensors, overrides)
-        name_axes(traced.model, overrides.dynamic)
-        self._edges = traced.edges
+            name_ports(traced.model, inputs, outputs)
+            report_fixed_axes(traced, eager.accepts, tensors, overrides)
+        name_axes(traced.model, dict(overrides.dynamic.items()))
+        self._excluded_sizes = traced.excluded_sizes
         return traced.model
 
     @torch.no_grad()
     def checks(self, graph: ir.Graph) -> list[tuple[Arrays, Arrays]]:
-        """Inputs of other sizes than the example's, with the unconverted model's results."""
+        """Return pairs of inputs and expected outputs, with which to verify the traced graph.
+
+        The inputs have other sizes than the example's, and the outputs come from the user's own
+        layers.
+        """
         shapes = {str(value.name): shape_of(value) for value in graph.inputs}
-        example = dict(zip(shapes, self._varied(), strict=True))
+        example = dict(zip(shapes, self._perturbed_example(), strict=True))
 
         def first_accepted(candidates: Iterable[Arrays]) -> Iterator[tuple[Arrays, Arrays]]:
             for inputs in candidates:
-                results = self._reference(as_tensors(inputs.values(), like=self._tensors))
+                results = self._reference(to_tensors(inputs.values(), like=self._tensors))
                 if results is not None:
                     outputs = zip(graph.outputs, results, strict=True)
-                    yield inputs, {str(v.name): as_array(t) for v, t in outputs}
+                    yield inputs, {str(v.name): to_numpy(t) for v, t in outputs}
                     return
 
         found = [
@@ -95,29 +106,34 @@ class Source:
                 "was verified at the example's size only",
                 stacklevel=3,
             )
-        unchanged = dict(zip(shapes, map(as_array, self._tensors), strict=True))
+        unchanged = dict(zip(shapes, map(to_numpy, self._tensors), strict=True))
         sizes = axis_sizes(example, shapes)
-        if not found or 1 in sizes.values():  # which was traced as 2
+        # An axis of size 1 was traced at size 3, which may take another branch of the model.
+        if not found or 1 in sizes.values():
             found += first_accepted([unchanged])
-        # A model that takes a size outside the traced range has a branch that the graph lacks.
-        for axis, size in {(list(shapes.values())[i][a], n) for (i, a), n in self._edges}:
-            if isinstance(axis, str):
-                found += first_accepted([resized(example, shapes, sizes | {axis: size})])
+        # If the model accepts a size that the tracer excluded, the graph may lack a branch for it.
+        declared = list(shapes.values())
+        for name, size in {(declared[a.input][a.dim], n) for a, n in self._excluded_sizes}:
+            if isinstance(name, str):
+                found += first_accepted([resized(example, shapes, sizes | {name: size})])
         return found
 
     def _reference(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
-        results = self._probe.try_call(tensors)
-        if results is None:  # ours take more, such as a float32 state beside 16-bit weights
+        """Return the outputs that the graph must give, or None if the model refuses the inputs."""
+        results = self._eager.try_call(tensors)
+        # trtrnn's layers accept more than PyTorch's, such as a float32 state with 16-bit weights.
+        if results is None:
             with warnings.catch_warnings(action="ignore"), _converted(self._model):
-                results = self._probe.try_call(tensors)
+                results = self._eager.try_call(tensors)
         return None if results is None else list(results.values())
 
-    def _varied(self) -> list[NDArray[Any]]:
-        return [varied(as_array(tensor)) for tensor in self._tensors]
+    def _perturbed_example(self) -> list[NDArray[Any]]:
+        return [perturbed(to_numpy(tensor)) for tensor in self._tensors]
 
 
 @contextlib.contextmanager
 def _converted(model: nn.Module) -> Iterator[None]:
+    """Give the model's recurrent layers trtrnn's classes until the block ends."""
     changes = [(module, type(module), ours) for module, ours in conversions(model).items()]
     for module, _, ours in changes:
         module.__class__ = ours

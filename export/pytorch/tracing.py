@@ -1,4 +1,9 @@
-"""Running torch.onnx.export so that every free axis stays dynamic, and no other claims to be."""
+"""Tracing a function with `torch.onnx.export`, so that exactly the right axes are dynamic.
+
+Every input axis starts as a symbol, such as s77, which the tracer narrows to a range or to one size
+as the model's code demands. The exporter then declares the axis dynamic all the same. So this
+module writes the sizes that became fixed as numbers, and tells the caller what the tracer assumed.
+"""
 
 import contextlib
 import inspect
@@ -21,15 +26,20 @@ from trtrnn.export.pytorch.packing import padded_packing
 
 Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
-_LONGEST_CHECK = 10_000
+# A branch on a larger size than this goes unnoticed. A higher limit makes verification slower.
+_LARGEST_CHECKED_SIZE = 10_000
 
 
 class Traced(NamedTuple):
     model: ir.Model
-    culprits: dict[Axis, str]
-    """For a free axis that became fixed, the line of code that did it."""
-    edges: list[tuple[Axis, int]]
-    """Sizes just outside the range that tracing assumed of an axis."""
+    fixed_at: dict[Axis, str]
+    """The user's "file:line" at which an axis became fixed, or "" if there is none."""
+    excluded_sizes: list[tuple[Axis, int]]
+    """The sizes just outside the range that the tracer assumed for each axis.
+
+    After `if x.size(0) > 100` on an example of 7 steps, the graph holds only up to 100 steps, so
+    this has 101.
+    """
 
 
 def trace(
@@ -38,7 +48,10 @@ def trace(
     tensors: Sequence[Tensor],
     fixed: Collection[Axis] = (),
 ) -> Traced:
-    """`owner` holds the parameters that `function` uses. Axes of size 1 stay fixed too."""
+    """Trace `function` on `tensors`, with all axes dynamic but those in `fixed` or of size 1.
+
+    `owner` is the module that holds the parameters that `function` uses.
+    """
     lines: dict[str, str] = {}
 
     class Flat(nn.Module):
@@ -47,57 +60,61 @@ def trace(
             self.model = owner
 
         def forward(self, inputs: list[Tensor]) -> list[Tensor]:
-            _watch(inputs, lines)
+            _record_fixing_lines(inputs, lines)
             return list(function(inputs))
 
-    free = [
+    dynamic = [
         {a: torch.export.Dim.AUTO for a, n in enumerate(t.shape) if n != 1 and (i, a) not in fixed}
         for i, t in enumerate(tensors)
     ]
-    # Copies, or a tensor that is passed twice would become one input.
+    # Without the copies, a tensor that is passed twice would become a single input.
     copies = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
     try:
         with _quiet(), padded_packing():
             program = torch.onnx.export(
-                Flat().eval(), (copies,), dynamic_shapes=(free,), verbose=False
+                Flat().eval(), (copies,), dynamic_shapes=(dynamic,), verbose=False
             )
     except torch.onnx.OnnxExporterError as error:
-        raise ValueError(f"PyTorch cannot export the model: {_cause(error)}") from error
+        raise ValueError(f"PyTorch cannot export the model: {_root_cause(error)}") from error
     assert program is not None
     assert program.exported_program is not None
 
-    culprits = {
-        (i, a): lines.get(str(size), "")
+    symbols = {
+        Axis(i, dim): str(size)
         for i, value in enumerate(program.model.graph.inputs)
-        for a, size in enumerate(shape_of(value))
+        for dim, size in enumerate(shape_of(value))
     }
-    # The exporter leaves an axis symbolic even when tracing has fixed its size.
-    limits = program.exported_program.range_constraints.items()
-    outside = {str(s): _just_outside(r.lower, r.upper) for s, r in limits if r.lower != r.upper}
-    edges = [
-        ((i, a), edge)
-        for i, value in enumerate(program.model.graph.inputs)
-        for a, size in enumerate(shape_of(value))
-        for edge in outside.get(str(size), ())
-    ]
-    substitute(program.model, {str(s): str(r.lower) for s, r in limits if r.lower == r.upper})
-    _forget_the_example(program.model)
-    return Traced(program.model, culprits, edges)
+    constants, excluded = {}, {}
+    for symbol, bounds in program.exported_program.range_constraints.items():
+        if bounds.lower == bounds.upper:
+            constants[str(symbol)] = str(bounds.lower)
+        else:
+            excluded[str(symbol)] = _sizes_just_outside(bounds.lower, bounds.upper)
+    substitute(program.model, constants)
+    _clear_metadata(program.model)
+    return Traced(
+        program.model,
+        fixed_at={axis: lines.get(symbol, "") for axis, symbol in symbols.items()},
+        excluded_sizes=[(axis, n) for axis, s in symbols.items() for n in excluded.get(s, ())],
+    )
 
 
-def _just_outside(lower: Any, upper: Any) -> list[int]:
-    """Every axis starts from 2 without a reason, and most have no end."""
-    return [int(n) for n in (lower - 1, upper + 1) if 2 <= n <= _LONGEST_CHECK]
+def _sizes_just_outside(lower: Any, upper: Any) -> list[int]:
+    # The tracer starts every range at 2 whatever the model does, and most ranges end at infinity.
+    return [int(n) for n in (lower - 1, upper + 1) if 2 <= n <= _LARGEST_CHECKED_SIZE]
 
 
-def _watch(tensors: Sequence[Tensor], lines: dict[str, str]) -> None:
-    """Note, by symbol, the line of the user's that fixes it. The tracer notes one of torch's."""
+def _record_fixing_lines(tensors: Sequence[Tensor], lines: dict[str, str]) -> None:
+    """Make the tracer note in `lines`, for each symbol, the user's line of code that fixes it.
+
+    The tracer keeps such a record itself, but of a line inside torch.
+    """
     sizes: list[Any] = [n for t in tensors for n in t.shape if isinstance(n, torch.SymInt)]
-    symbols = sizes[0].node.shape_env if sizes else None
-    if symbols is None or (replace := getattr(symbols, "_set_replacement", None)) is None:
+    shape_env = sizes[0].node.shape_env if sizes else None
+    if shape_env is None or (replace := getattr(shape_env, "_set_replacement", None)) is None:
         return
 
-    def noting(symbol: Any, *others: Any) -> None:
+    def record_and_replace(symbol: Any, *others: Any) -> None:
         for frame, line in traceback.walk_stack(inspect.currentframe()):
             package = frame.f_globals.get("__name__", "").partition(".")[0]
             if package not in ("torch", "trtrnn", *sys.stdlib_module_names):
@@ -105,18 +122,18 @@ def _watch(tensors: Sequence[Tensor], lines: dict[str, str]) -> None:
                 break
         replace(symbol, *others)
 
-    symbols._set_replacement = noting
+    shape_env._set_replacement = record_and_replace
 
 
-def _cause(error: BaseException) -> str:
+def _root_cause(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
     hint = " Keep it a tensor." if ".numpy()" in str(error) else ""
     return str(error).strip().partition("\n")[0] + hint
 
 
-def _forget_the_example(model: ir.Model) -> None:
-    """The exporter's notes hold its sizes, and paths on the user's machine."""
+def _clear_metadata(model: ir.Model) -> None:
+    """Remove the exporter's notes, which hold the example's sizes and paths on the user's disk."""
     owners: list[Any] = [*model.graphs(), *model.graph.all_nodes(), *all_values(model)]
     for owner in owners:
         owner.metadata_props.clear()

@@ -1,4 +1,7 @@
-"""Making valid inputs of other sizes, from an example or from nothing."""
+"""Making inputs that a model will accept, by resizing an example or from random values.
+
+An axis is identified by its name, such as "time", so that it changes in all inputs at once.
+"""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -9,14 +12,19 @@ from numpy.typing import NDArray
 
 from trtrnn.export.base.specs import Arrays, Shape, TensorSpec, is_batch
 
-Sizes = Mapping[str, int]  # by the name of the axis
+# The size of each dynamic axis, by its name.
+Sizes = Mapping[str, int]
 
-# A longer axis makes checking slower, and seldom stricter.
+# The size to which long axes are cut. A larger one makes checks slower, and seldom finds more.
 LONG_ENOUGH = 64
 
 
-def varied(array: NDArray[Any]) -> NDArray[Any]:
-    """Without what would hide a fault: all zeros, or equal rows. Masks and counts stay."""
+def perturbed(array: NDArray[Any]) -> NDArray[Any]:
+    """Return a copy with noise added, since all zeros or equal rows could hide a wrong graph.
+
+    Integers and nonzero arrays of whole numbers stay as they are, as they may be ids, counts or
+    masks.
+    """
     if array.dtype.kind != "f" or (array.any() and (array == np.round(array)).all()):
         return array.copy()
     noise = np.random.default_rng(0).random(array.shape)
@@ -24,19 +32,22 @@ def varied(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def other_sizes(example: Arrays, shapes: Mapping[str, Shape]) -> Iterator[Iterator[Arrays]]:
-    """Candidates for a small check, then for a large one. A model may refuse some of them."""
+    """Yield two series of resized examples: one for a small check, and one for a large check.
+
+    A model may refuse some sizes, so the caller takes from each series the first that it accepts.
+    """
     old = axis_sizes(example, shapes)
     if not old:
         return
-    # Distinct sizes, so that two axes cannot be mixed up unseen.
-    spare = (n for n in itertools.count(3) if n not in old.values())
-    small = {axis: next(spare) for axis in sorted(old, key=lambda axis: not is_batch(axis))}
-    # Axes that are equal in the example may have to stay so.
-    tied = {axis: min(small[a] for a in old if old[a] == old[axis]) for axis in old}
+    # Each axis gets a size of its own, so that a graph that swaps two axes fails the check.
+    unused = (n for n in itertools.count(3) if n not in old.values())
+    small = {axis: next(unused) for axis in sorted(old, key=lambda axis: not is_batch(axis))}
+    # The second choice is for a model that needs axes to stay equal if they are so in the example.
+    equal_kept = {axis: min(small[a] for a in old if old[a] == old[axis]) for axis in old}
     half = {axis: size // 2 + 1 for axis, size in old.items()}
     large = {axis: size + (1 if is_batch(axis) else 9) for axis, size in old.items()}
     capped = {a: min(n, LONG_ENOUGH + (1 if is_batch(a) else 9)) for a, n in large.items()}
-    for choices in ((small, tied, half), (capped, large, {a: 2 * n for a, n in old.items()})):
+    for choices in ((small, equal_kept, half), (capped, large, {a: 2 * n for a, n in old.items()})):
         yield (
             resized(example, shapes, sizes, scale_lengths=scale)
             for sizes in choices
@@ -46,6 +57,7 @@ def other_sizes(example: Arrays, shapes: Mapping[str, Shape]) -> Iterator[Iterat
 
 
 def axis_sizes(arrays: Mapping[str, Any], shapes: Mapping[str, Shape]) -> dict[str, int]:
+    """Return the size that each named axis of `shapes` has in `arrays`."""
     pairs = (
         pair for name in arrays for pair in zip(shapes[name], arrays[name].shape, strict=False)
     )
@@ -55,7 +67,15 @@ def axis_sizes(arrays: Mapping[str, Any], shapes: Mapping[str, Shape]) -> dict[s
 def resized(
     example: Arrays, shapes: Mapping[str, Shape], sizes: Sizes, *, scale_lengths: bool = True
 ) -> Arrays:
-    """Stretched like an image, which keeps ids valid, lengths sorted and padding at the end."""
+    """Return the example with its named axes resampled to `sizes`.
+
+    Slices are repeated or dropped, as in nearest-neighbour scaling of an image. That keeps ids
+    valid, lengths sorted and padding at the end.
+
+    A vector of integers that another axis could hold is taken for sequence lengths. With
+    `scale_lengths`, lengths that filled that axis are scaled to fill it again. Others are clipped
+    to it.
+    """
     old, result = axis_sizes(example, shapes), {}
     for name, original in example.items():
         array = original
@@ -68,23 +88,32 @@ def resized(
             others = [a for a in old if a not in shapes[name] and old[a] >= longest > 0]
             if time := min(others, key=old.__getitem__, default=None):
                 full = scale_lengths and longest == old[time]
-                array = _lengths(array, sizes[time]) if full else np.minimum(array, sizes[time])
-        result[name] = varied(array)
+                array = _fit_lengths(array, sizes[time]) if full else np.minimum(array, sizes[time])
+        result[name] = perturbed(array)
     return result
 
 
-def _lengths(lengths: NDArray[Any], steps: int) -> NDArray[Any]:
-    """The longest fills the sequence, as it did; and not all do, or padding would go untested."""
+def _fit_lengths(lengths: NDArray[Any], steps: int) -> NDArray[Any]:
+    """Scale the lengths so that the longest is `steps`.
+
+    Lengths that are all equal are made to decrease instead, or no check would meet padding.
+    """
     if (lengths == lengths[0]).all():
         return np.maximum(steps - np.arange(len(lengths)), 1).astype(lengths.dtype)
     return np.asarray(-(-lengths.astype(np.int64) * steps // lengths.max()), lengths.dtype)
 
 
-def invented(spec: TensorSpec, shape: tuple[int, ...], steps: int) -> NDArray[Any]:
-    """Values that any model should take. `steps` bounds an input that is named like lengths."""
+def random_input(spec: TensorSpec, shape: tuple[int, ...], steps: int) -> NDArray[Any]:
+    """Return random values that any model should accept.
+
+    An integer vector with "len" in its name gets sequence lengths of at most `steps`.
+    """
     random = np.random.default_rng(list(spec.name.encode()))
     if spec.dtype.kind in "iu" and "len" in spec.name.lower() and len(shape) == 1:
-        return _lengths(np.ones(shape, spec.dtype), steps) if shape[0] else np.ones(0, spec.dtype)
-    if spec.dtype.kind in "iub":  # the ids that every table has
+        return (
+            _fit_lengths(np.ones(shape, spec.dtype), steps) if shape[0] else np.ones(0, spec.dtype)
+        )
+    # An embedding table of any useful size has the ids 0 and 1.
+    if spec.dtype.kind in "iub":
         return random.integers(0, 2, shape).astype(spec.dtype)
     return np.asarray(random.standard_normal(shape)).astype(spec.dtype)

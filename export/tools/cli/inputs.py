@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from trtrnn.export.base.files import existing_file
 from trtrnn.export.base.specs import UNNAMED, Arrays, TensorSpec, is_batch, is_named
 from trtrnn.export.runtime.runner import Runner
-from trtrnn.export.runtime.sample_inputs import axis_sizes, invented
+from trtrnn.export.runtime.sample_inputs import axis_sizes, random_input
 from trtrnn.export.tools.cli.parsing import parse_shape
 
 InputOption = Annotated[
@@ -102,7 +102,7 @@ def filled(given: Given, types: Mapping[str, np.dtype[Any]], time: int | None = 
         return next((sum(pair) - batch[0] for pair in leading if batch and batch[0] in pair), 1)
 
     return {
-        name: invented(
+        name: random_input(
             TensorSpec(name, value.dtype or types[name], None), value.shape, steps(value.shape)
         )
         if isinstance(value, Blank)
