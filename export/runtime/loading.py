@@ -14,6 +14,7 @@ _ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
 
 
 def is_engine(path: Path) -> bool:
+    """Return whether the file is a TensorRT engine, judging by its suffix or its first bytes."""
     return path.suffix.lower() in _ENGINE_SUFFIXES or (path.is_file() and is_plan(path))
 
 
@@ -56,9 +57,10 @@ def load(
 def load_for_comparing(
     path: Path, *, native: bool = True, device: str | None = None, plugins: Sequence[PathLike] = ()
 ) -> Runner:
-    """Like `load`, but an ONNX file on a GPU multiplies in full float32.
+    """Load a model as `load` does, but with TF32 off if an ONNX file runs on a GPU.
 
-    An engine multiplies as it was built to. Only an engine is given the plugins.
+    An engine's use of TF32 was decided when it was built. `plugins` is ignored for an ONNX file, so
+    that the same arguments serve both sides of a comparison.
     """
     if is_engine(path):
         return load(path, native=native, device=device, plugins=plugins)

@@ -1,4 +1,4 @@
-"""The interface that all runtimes share."""
+"""The interface that the ONNX Runtime and TensorRT runners share, and its checks of the inputs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -7,10 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trtrnn.export.base.specs import (
-    Profile,
-    TensorSpec,
-)
+from trtrnn.export.base.specs import Profile, TensorSpec
 from trtrnn.export.runtime.gpu.arrays import GpuArray, as_gpu_array, stream_handle
 
 AnyArrays = Mapping[str, NDArray[Any] | GpuArray]
@@ -69,4 +66,5 @@ class Runner(ABC):
         return spec.check(on_gpu, sizes)
 
     @abstractmethod
-    def _run(self, inputs: AnyArrays, stream: int | None) -> dict[str, Any]: ...
+    def _run(self, inputs: AnyArrays, stream: int | None) -> dict[str, Any]:
+        """Run the model on inputs that have been checked. `stream` is a raw CUDA handle."""

@@ -1,1 +1,1 @@
-"""What the runners need of CUDA: devices, streams, arrays and the driver."""
+"""The CUDA support that the runners share: devices, streams, arrays and driver versions."""

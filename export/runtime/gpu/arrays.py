@@ -1,4 +1,4 @@
-"""Arrays and streams of PyTorch, CuPy and PyCUDA, met through the CUDA array interface."""
+"""Reading the GPU arrays and streams of PyTorch, CuPy and PyCUDA, without importing any of them."""
 
 import math
 import sys
@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-# The interface forbids 0 for the default stream. This is CUDA's other handle for it.
+# This is cudaStreamLegacy. The CUDA array interface forbids 0, the default stream's usual handle.
 DEFAULT_STREAM = 1
 
 
 @dataclass(frozen=True, eq=False)
 class GpuArray:
-    """Dense, row-major device memory."""
+    """A contiguous, row-major array in device memory, which `owner` keeps alive."""
 
     address: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     stream: int | None
-    """Where the work that writes it is queued. None if that is done, or unknown."""
+    """The stream that writes the array, or None if the data is ready or the stream is unknown."""
     owner: object = field(repr=False)
 
     @property
@@ -39,28 +39,29 @@ class GpuArray:
 
 
 def as_gpu_array(name: str, value: Any, expected: np.dtype[Any]) -> GpuArray | None:
-    """A view of `value`, or None if that is not on a GPU."""
+    """Return a view of the input `name`, or None if `value` lacks the CUDA array interface."""
     torch = sys.modules.get("torch")
     is_tensor = torch is not None and isinstance(value, torch.Tensor)
     interface = getattr(value.detach() if is_tensor else value, "__cuda_array_interface__", None)
     if interface is None:
         return None
-    # The interface calls bfloat16 two raw bytes, as NumPy does.
+    # The interface describes bfloat16 only as two raw bytes, so the expected type decides.
     dtype = expected if interface["typestr"] == expected.str else np.dtype(interface["typestr"])
     shape, strides = tuple(map(int, interface["shape"])), interface.get("strides")
-    if strides is not None and not _is_dense(shape, strides, dtype.itemsize):
+    if strides is not None and not _is_contiguous(shape, strides, dtype.itemsize):
         raise ValueError(
             f"input {name!r} must be contiguous, got the strides {tuple(strides)} for the shape "
             f"{shape}. Make a contiguous copy."
         )
     stream = interface.get("stream")
-    if torch is not None and is_tensor:  # whose interface names no stream
+    # A torch tensor's interface does not name its stream.
+    if torch is not None and is_tensor:
         stream = torch.cuda.current_stream(value.device)
     handle = None if stream is None else stream_handle(stream)
     return GpuArray(int(interface["data"][0] or 0), shape, dtype, handle, value)
 
 
-def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
+def _is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
     return 0 in shape or all(
         size == 1 or stride == itemsize * math.prod(shape[axis + 1 :])
         for axis, (size, stride) in enumerate(zip(shape, strides, strict=True))
@@ -68,6 +69,7 @@ def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -
 
 
 def stream_handle(stream: Any) -> int:
+    """Return the raw handle of a library's stream object, or of a stream given as an integer."""
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1]) or DEFAULT_STREAM
     for attribute in ("cuda_stream", "ptr", "handle"):  # PyTorch, CuPy, PyCUDA

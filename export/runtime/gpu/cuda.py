@@ -1,4 +1,4 @@
-"""CUDA, through cuda-bindings: devices, contexts, streams and copies."""
+"""Thin wrappers over cuda-bindings for devices, contexts, copies, streams, events and graphs."""
 
 import atexit
 import functools
@@ -22,7 +22,7 @@ def _driver() -> Any:
 
 
 def call(function: str, *arguments: Any) -> Any:
-    """Call a function of the runtime's API or of the driver's, and return its result."""
+    """Call a function of CUDA's runtime or driver API by name, and return its result or raise."""
     module = runtime() if function.startswith("cuda") else _driver()
     status, *results = getattr(module, function)(*arguments)
     if status != 0:
@@ -32,21 +32,25 @@ def call(function: str, *arguments: Any) -> Any:
 
 
 def release_with(owner: object, function: str, handle: Any) -> None:
-    """Release `handle` when `owner` goes, but not at exit, when CUDA may be gone already."""
+    """Call the named CUDA function on `handle` when `owner` is garbage collected.
+
+    Nothing is released at exit, when CUDA may have shut down already.
+    """
     _finalizer(owner, functools.partial(getattr(runtime(), function), handle)).atexit = False
 
 
 def clear_in_context(owner: object) -> None:
-    """Drop the attributes of `owner` in the context that is current now, when it goes or at exit.
+    """Drop the attributes of `owner` in the current context, when it is collected or at exit.
 
-    A library's objects call CUDA as they are destroyed. PyCUDA destroys its context in an exit
-    handler, and this one runs before that because it is registered later.
+    The objects of TensorRT and ONNX Runtime call CUDA as they are destroyed, so their context must
+    still exist. PyCUDA destroys its context in an exit handler. Ours is registered later, and so
+    runs earlier.
     """
     atexit.register(_finalizer(owner, vars(owner).clear))
 
 
 def _finalizer(owner: object, release: Callable[[], object]) -> "weakref.finalize[[], object]":
-    """Run `release` in the current context, since any thread may be the one to drop `owner`."""
+    """Arrange to run `release` in the current context, whichever thread collects `owner`."""
     context, push, pop = (
         call("cuCtxGetCurrent"),
         _driver().cuCtxPushCurrent,
@@ -54,7 +58,8 @@ def _finalizer(owner: object, release: Callable[[], object]) -> "weakref.finaliz
     )
 
     def run() -> None:
-        if push(context)[0] == 0:  # a context that was destroyed took all that it held with it
+        # The push fails if the context was destroyed, which released all its resources anyway.
+        if push(context)[0] == 0:
             release()
             pop()
 
@@ -75,7 +80,10 @@ def require_driver_for(part: Part) -> None:
 
 
 def find_gpu(purpose: str, index: int | None = None) -> int:
-    """Check that a device exists, and return its index. By default it is the current one."""
+    """Check that a GPU exists, by default the current one, and return its index.
+
+    `purpose` starts the error message, as in "Running an engine".
+    """
     require_driver_for(bindings_part())
     try:
         count, current = call("cudaGetDeviceCount"), call("cudaGetDevice")
@@ -112,7 +120,7 @@ class Context:
         call("cuCtxPopCurrent")
 
     def check_input(self, name: str, address: int) -> None:
-        """Refuse foreign memory, since a kernel that read it would spoil the whole context."""
+        """Refuse memory of another device or context, since reading it would break this one."""
         found = call("cudaPointerGetAttributes", address)
         if found.type != runtime().cudaMemoryType.cudaMemoryTypeDevice:
             return
@@ -122,7 +130,7 @@ class Context:
             )
         attribute = _driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT
         status, owner = _driver().cuPointerGetAttribute(attribute, address)
-        # Memory from a stream-ordered pool belongs to no context, and all can read it.
+        # Memory from a stream-ordered pool belongs to no context, and any context can read it.
         if status == 0 and int(owner) not in (0, int(self.handle)):
             raise ValueError(
                 f"input {name!r} must be in the model's CUDA context, and is in another. "
@@ -147,6 +155,7 @@ def on_device(device: int) -> Context:
 
 
 def copy(target: int, source: int, size: int, stream: int) -> None:
+    """Enqueue a copy of `size` bytes between any two addresses, on the host or on a device."""
     if size:
         kind = runtime().cudaMemcpyKind.cudaMemcpyDefault
         call("cudaMemcpyAsync", target, source, size, kind, stream)
@@ -166,6 +175,34 @@ class Event:
     def record(self, stream: int) -> None:
         call("cudaEventRecord", self._handle, stream)
 
-    def hold(self, stream: int) -> None:
-        """Make `stream` wait for the work before the last `record`, if there was one."""
+    def wait(self, stream: int) -> None:
+        """Make `stream` wait for the work that preceded the last `record`, if there was one."""
         call("cudaStreamWaitEvent", stream, self._handle, 0)
+
+
+class Graph:
+    """A CUDA graph, which replays captured work with a single launch."""
+
+    def __init__(self, enqueue: Callable[[int], None], stream: int) -> None:
+        """Capture the work that `enqueue` puts on `stream`, without running it.
+
+        `stream` must not be the default stream, which CUDA cannot capture.
+        """
+        mode = runtime().cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
+        call("cudaStreamBeginCapture", stream, mode)
+        try:
+            enqueue(stream)
+        finally:
+            status, graph = runtime().cudaStreamEndCapture(stream)
+            if status == 0:
+                release_with(self, "cudaGraphDestroy", graph)
+        if status != 0:
+            raise RuntimeError(
+                f"the engine cannot be captured as a CUDA graph ({status.name}). "
+                "Load it without cuda_graph."
+            )
+        self._executable = call("cudaGraphInstantiate", graph, 0)
+        release_with(self, "cudaGraphExecDestroy", self._executable)
+
+    def launch(self, stream: int) -> None:
+        call("cudaGraphLaunch", self._executable, stream)

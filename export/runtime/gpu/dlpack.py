@@ -1,4 +1,4 @@
-"""A runner's outputs on the GPU. They offer DLPack, since the array interface lacks bfloat16."""
+"""A runner's GPU outputs. They support DLPack, because the CUDA array interface lacks bfloat16."""
 
 import ctypes
 from dataclasses import dataclass, field
@@ -11,11 +11,12 @@ from trtrnn.export.runtime.gpu.arrays import GpuArray, stream_handle
 from trtrnn.export.runtime.gpu.cuda import Context, Event
 
 _CUDA, _BFLOAT = 2, 4  # kDLCUDA and kDLBfloat in dlpack.h
+# A consumer passes this as its stream to ask for no synchronization.
 _NO_WAIT = -1
 
 
 class _Tensor(ctypes.Structure):
-    """The start of a DLTensor, which is itself the start of what a capsule points to."""
+    """The first fields of a DLTensor, which lies at the address that a DLPack capsule holds."""
 
     _fields_ = (
         ("data", ctypes.c_void_p),
@@ -33,7 +34,7 @@ _tensor_in = ctypes.PYFUNCTYPE(ctypes.POINTER(_Tensor), ctypes.py_object, ctypes
 
 @dataclass(frozen=True, eq=False)
 class GpuOutput(GpuArray):
-    """An output in device memory. `torch.from_dlpack` and `cupy.asarray` take it in place."""
+    """An output in device memory, which `torch.from_dlpack` and `cupy.asarray` need not copy."""
 
     context: Context = field(repr=False)
 
@@ -48,7 +49,7 @@ class GpuOutput(GpuArray):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """Return an unversioned capsule, which all consumers take, and make `stream` wait."""
+        """Make `stream` wait for the data. The capsule is unversioned, so any consumer reads it."""
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError(
                 f"the output can only be shared in place, on cuda:{self.context.device}. "
@@ -60,20 +61,22 @@ class GpuOutput(GpuArray):
                 with self.context:
                     written = Event()
                     written.record(self.stream)
-                    written.hold(consumer)
+                    written.wait(consumer)
         return self._capsule()
 
     def _capsule(self) -> Any:
-        """Have NumPy describe the memory, which it never reads, and correct what it cannot know.
+        """Let NumPy make the capsule as if for host memory, then correct its device and type.
 
-        That gives the capsule NumPy's deleters. Ones written in Python would crash at exit.
+        NumPy never reads the memory. The gain is its deleter, since one written in Python would
+        crash at exit.
         """
         is_bfloat16 = self.dtype.name == "bfloat16"
         interface = {
             "version": 3,
             "shape": self.shape,
             "typestr": "<u2" if is_bfloat16 else self.dtype.str,
-            "data": (self.address or 1, False),  # NumPy gives a null address another meaning
+            # NumPy gives a null address a special meaning, so the real one is set below.
+            "data": (self.address or 1, False),
         }
         capsule = np.asarray(
             SimpleNamespace(__array_interface__=interface, owner=self)

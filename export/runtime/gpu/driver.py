@@ -1,4 +1,4 @@
-"""Whether the NVIDIA driver runs each installed part, and what to install where it does not."""
+"""Checking that the NVIDIA driver is new enough for each installed package that uses CUDA."""
 
 import ctypes
 import functools
@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 from trtrnn._extras import install_command
 from trtrnn.native import core
 
-# The first Linux driver for each major version of CUDA. It also runs the later minor versions.
+# The oldest Linux driver that runs each major version of CUDA, in all its minor versions.
 _FIRST_DRIVERS = {12: 525, 13: 580}
 
-# The oldest major version that has extras. Their names end in -cu12.
-_OLDER = 12
+# The oldest major version of CUDA that trtrnn has extras for. Their names end in -cu12.
+_OLDEST_CUDA = 12
 
 
 def driver_library() -> ctypes.CDLL | None:
-    """Return the driver's own library, which answers with no extra installed."""
+    """Load the driver's own library, which needs no extra. Return None if there is no driver."""
     try:
         return ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -35,7 +35,7 @@ def driver_cuda() -> str | None:
 def gpu_extra(extra: str) -> str:
     """Return the variant of a GPU extra that suits the driver."""
     driver = driver_cuda()
-    return f"{extra}-cu{_OLDER}" if driver and _major(driver) == _OLDER else extra
+    return f"{extra}-cu{_OLDEST_CUDA}" if driver and _major(driver) == _OLDEST_CUDA else extra
 
 
 def package_version(package: str) -> str | None:
@@ -46,16 +46,16 @@ def package_version(package: str) -> str | None:
 
 
 class Part(NamedTuple):
-    """Something installed that is built for one version of CUDA."""
+    """An installed package or library that was built for one version of CUDA."""
 
     name: str
     cuda: str | None
-    """That version. None if the part is missing, is for the CPU alone, or does not say."""
-    way_out: str
-    """How to get a build for CUDA 12, as the end of a sentence."""
+    """Its CUDA version, or None if it is missing, is built for the CPU only, or does not say."""
+    remedy: str
+    """How to get a build for CUDA 12, worded to follow "Update the driver, or"."""
 
     def obstacle(self) -> str | None:
-        """Say why the driver is too old for this part, if it is."""
+        """Return a message if the driver is too old for this part, and otherwise None."""
         driver = driver_cuda()
         if not self.cuda or not driver or _major(self.cuda) <= _major(driver):
             return None
@@ -63,7 +63,7 @@ class Part(NamedTuple):
         update = f"Update the driver to {first} or later" if first else "Update the driver"
         return (
             f"{self.name} is built for CUDA {self.cuda}, and the NVIDIA driver runs CUDA up to "
-            f"{driver}. {update}{f', or {self.way_out}' if _major(driver) >= _OLDER else ''}"
+            f"{driver}. {update}{f', or {self.remedy}' if _major(driver) >= _OLDEST_CUDA else ''}"
         )
 
 
@@ -72,8 +72,8 @@ def _kernels_cuda_version() -> int:
 
 
 def kernels_part() -> Part:
-    way_out = "reinstall trtrnn with CUDACXX naming a CUDA 12 nvcc"
-    return Part("trtrnn", _version_text(_kernels_cuda_version()), way_out)
+    remedy = "reinstall trtrnn with CUDACXX naming a CUDA 12 nvcc"
+    return Part("trtrnn", _version_text(_kernels_cuda_version()), remedy)
 
 
 def torch_part(torch: Any) -> Part:
@@ -81,17 +81,22 @@ def torch_part(torch: Any) -> Part:
 
 
 def onnxruntime_part(onnxruntime: Any) -> Part:
-    cuda = getattr(onnxruntime, "cuda_version", None)  # releases before 1.21 lack it
-    return Part("onnxruntime-gpu", cuda or None, _run(install_command("onnxruntime-gpu-cu12")))
+    # Releases before 1.21 lack this attribute.
+    cuda = getattr(onnxruntime, "cuda_version", None)
+    return Part(
+        "onnxruntime-gpu", cuda or None, _in_checkout(install_command("onnxruntime-gpu-cu12"))
+    )
 
 
 def tensorrt_part(package: str) -> Part:
-    """`package` is "tensorrt" or "tensorrt-rtx". Only its distributions' names tell their CUDA."""
+    """Describe "tensorrt" or "tensorrt-rtx", whose CUDA shows only in a name like tensorrt-cu12."""
     majors = [major for major in _FIRST_DRIVERS if package_version(f"{package}-cu{major}")]
-    # The variants write the same files, so one must go before the other comes.
+    # The CUDA 12 and 13 variants install the same files, so one must be removed first.
     newer = " ".join(f"{package}-cu13{suffix}" for suffix in ("", "-bindings", "-libs"))
-    way_out = _run(f"pip uninstall {package} {newer} && {install_command(f'{package}-cu12')}")
-    return Part(package, str(min(majors)) if majors else None, way_out)
+    remedy = _in_checkout(
+        f"pip uninstall {package} {newer} && {install_command(f'{package}-cu12')}"
+    )
+    return Part(package, str(min(majors)) if majors else None, remedy)
 
 
 def bindings_part() -> Part:
@@ -100,7 +105,7 @@ def bindings_part() -> Part:
     return Part("cuda-bindings", cuda, "run: pip install 'cuda-bindings<13'")
 
 
-def _run(command: str) -> str:
+def _in_checkout(command: str) -> str:
     return f"in the trtrnn checkout, run: {command}"
 
 
@@ -109,4 +114,5 @@ def _major(version: str) -> int:
 
 
 def _version_text(number: int) -> str | None:
+    """Return "12.8" for CUDA's version number 12080, and None for 0."""
     return f"{number // 1000}.{number % 1000 // 10}" if number else None

@@ -1,4 +1,4 @@
-"""Choosing between TensorRT and TensorRT-RTX, and hearing what it says."""
+"""Importing TensorRT or TensorRT-RTX, checking that the GPU suits it, and collecting its errors."""
 
 import ctypes
 import functools
@@ -10,18 +10,18 @@ from trtrnn.export.runtime.gpu.cuda import compute_capability, find_gpu, require
 from trtrnn.export.runtime.gpu.driver import gpu_extra, tensorrt_part
 from trtrnn.native import library_path
 
-# The modules, in order of preference, and the extra that installs each.
+# Each backend's module, in order of preference, with the extra that installs it.
 BACKENDS = {"tensorrt": "tensorrt", "tensorrt_rtx": "tensorrt-rtx"}
 
 _OLDEST_GPU = (7, 5)
 _OLDEST_TENSORRT = (10, 8)
 
-# TensorRT-RTX logs these on a machine with no driver or no GPU, and builds all the same.
+# TensorRT-RTX logs these errors on a machine with no driver or no GPU, but still builds.
 _NO_GPU_NOISE = ("(cudaError 35:", "(cudaError 100:")
 
 
 def tensorrt(backend: str | None = None) -> Any:
-    """A backend's module. By default `tensorrt` if it is installed, or else `tensorrt_rtx`."""
+    """Import a backend: by default `tensorrt` if it is installed, or else `tensorrt_rtx`."""
     if backend is None:
         backend = next(filter(is_installed, BACKENDS), None)
     if backend is None:
@@ -43,7 +43,9 @@ def tensorrt(backend: str | None = None) -> Any:
             name=name,
         )
     if is_rtx(module) and module.__version__.startswith("1."):
-        ctypes.CDLL(str(library_path("trtrnn_rtx_alias")))  # see plugins/tensorrt/rtx_alias.cpp
+        # Its ONNX parser opens a library by a name that the wheel lacks, and would abort the
+        # process. plugins/tensorrt/rtx_alias.cpp supplies that name.
+        ctypes.CDLL(str(library_path("trtrnn_rtx_alias")))
     return module
 
 
@@ -52,13 +54,16 @@ def is_rtx(trt: Any) -> bool:
 
 
 def rtx_capabilities(trt: Any) -> dict[str, Any]:
-    """The GPUs that TensorRT-RTX builds for, as in {"8.9": ComputeCapability.SM89}."""
+    """Return the GPUs that TensorRT-RTX builds for, as in {"8.9": ComputeCapability.SM89}."""
     members = trt.ComputeCapability.__members__.items()
     return {f"{name[2:-1]}.{name[-1]}": value for name, value in members if name.startswith("SM")}
 
 
 def require_gpu(trt: Any, purpose: str, index: int | None = None) -> int:
-    """Return the device's index. TensorRT crashes the process if there is no driver."""
+    """Check that this backend can use the GPU, and return the GPU's index.
+
+    Call this before creating a `Runtime`, which crashes the process if there is no driver.
+    """
     require_driver_for(tensorrt_part(BACKENDS[trt.__name__]))
     device = find_gpu(purpose, index)
     major, minor = compute_capability(device)
@@ -74,7 +79,7 @@ def require_gpu(trt: Any, purpose: str, index: int | None = None) -> int:
 
 
 class Errors:
-    """TensorRT reports a failure by logging it and returning nothing; this keeps the reasons."""
+    """Collects the errors that TensorRT logs, since a failed call only returns None or False."""
 
     def __init__(self, trt: Any) -> None:
         messages: list[str] = []
@@ -87,13 +92,14 @@ class Errors:
         self.messages, self.logger = messages, Logger()
 
     def take(self) -> str:
-        telling = [m for m in self.messages if not any(noise in m for noise in _NO_GPU_NOISE)]
-        text = "; ".join(dict.fromkeys(telling or self.messages)) or "TensorRT gave no reason"
+        """Return the errors logged since the last call as one line, and forget them."""
+        relevant = [m for m in self.messages if not any(noise in m for noise in _NO_GPU_NOISE)]
+        text = "; ".join(dict.fromkeys(relevant or self.messages)) or "TensorRT gave no reason"
         self.messages.clear()
         return text
 
 
 @functools.cache
 def errors(trt: Any) -> Errors:
-    """One for the process: TensorRT keeps the first logger that it is given."""
+    """Return the process's only collector, since TensorRT keeps the first logger it is given."""
     return Errors(trt)

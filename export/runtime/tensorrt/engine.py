@@ -1,4 +1,4 @@
-"""Opening an engine, with a reason for each way in which that fails."""
+"""Loading an engine file and reading its interface, with an error that explains each failure."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,12 +23,17 @@ from trtrnn.export.runtime.tensorrt.registry import registry
 
 
 class Engine:
+    """A deserialized engine on a GPU, with the specs of its inputs and outputs, and its profiles.
+
+    `purpose` starts the error message if there is no suitable GPU, as in "Running an engine".
+    """
+
     def __init__(
         self, path: Path, plugins: Sequence[PathLike], device: int | None, *, purpose: str
     ) -> None:
         self._path, self._record = path, read_record(path)
         self.trt = tensorrt(self._record["backend"] if self._record else backend_of(path))
-        self._register(plugins)
+        self._register_plugins(plugins)
         self.device = require_gpu(self.trt, purpose, device)
         with on_device(self.device):
             self.handle = engine = self._deserialize()
@@ -42,7 +47,7 @@ class Engine:
         self.profiles = [self._profile(index, dynamic) for index in range(count)]
 
     def create_context(self, *, cuda_graph: bool) -> Any:
-        """`cuda_graph` asks TensorRT-RTX to capture graphs itself."""
+        """Create an execution context. With `cuda_graph`, TensorRT-RTX captures its own graphs."""
         if cuda_graph:
             self._config = config = self.handle.create_runtime_config()
             config.cuda_graph_strategy = self.trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
@@ -53,14 +58,15 @@ class Engine:
             raise RuntimeError(f"{self._path} cannot be made ready: {errors(self.trt).take()}")
         return context
 
-    def _register(self, plugins: Sequence[PathLike]) -> None:
+    def _register_plugins(self, plugins: Sequence[PathLike]) -> None:
+        """Register the user's plugins and trtrnn's, and check that the engine needs no others."""
         known = registry(self.trt)
         known.add(plugins)
         used = self._record["plugins"] if self._record else []
-        outside = [plugin for plugin in used if not plugin["embedded"]]
-        if outside or not self._record:
+        external = [plugin for plugin in used if not plugin["embedded"]]
+        if external or not self._record:
             known.add_own()
-        for plugin in outside:
+        for plugin in external:
             if (plugin["name"], plugin["version"], plugin["namespace"]) not in known.creators():
                 raise ValueError(
                     f"{self._path} needs {plugin_text(plugin)}, which is not registered. "
@@ -78,13 +84,13 @@ class Engine:
             if validity == trt.EngineValidity.INVALID:
                 faults = trt.EngineInvalidityDiagnostics.__members__.items()
                 found = [name.replace("_", " ").lower() for name, f in faults if flags & f.value]
-                raise self._refusal(", ".join(found) or log.take())
+                raise self._load_error(", ".join(found) or log.take())
         engine = runtime.deserialize_cuda_engine(plan)
         if engine is None:
-            raise self._refusal(log.take())
+            raise self._load_error(log.take())
         return engine
 
-    def _refusal(self, reason: str) -> ValueError:
+    def _load_error(self, reason: str) -> ValueError:
         wanted = f" It needs {'; '.join(needs(self._record))}." if self._record else ""
         return ValueError(
             f"{self.trt.__name__} {self.trt.__version__} cannot load {self._path}: {reason}."
@@ -108,7 +114,10 @@ class Engine:
 
 
 def describe_engine(path: PathLike, plugins: Sequence[PathLike] = ()) -> dict[str, Any]:
-    """What `trtrnn build --json` printed. Only an engine from another tool needs a GPU for it."""
+    """Return the report that `trtrnn build --json` printed for this engine.
+
+    An engine that another tool built has no record, so it must be loaded, which needs a GPU.
+    """
     file = existing_file(path)
     record = read_record(file)
     if record is None:

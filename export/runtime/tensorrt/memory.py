@@ -1,4 +1,4 @@
-"""The runner's device memory, which comes back for reuse when the last array on it is dropped."""
+"""The engine runner's device memory, which is reused once the last array on it is dropped."""
 
 import collections
 import math
@@ -9,10 +9,12 @@ import numpy as np
 from trtrnn.export.runtime.gpu.cuda import Context, call, release_with
 from trtrnn.export.runtime.gpu.dlpack import GpuOutput
 
-# Of each tensor. A state that is fed back takes turns in two; more only serve further streams.
+# How many unused blocks each tensor keeps. A state that is fed back alternates between two. More
+# save allocations when several streams are in use, and cost memory.
 _SPARE_BLOCKS = 4
 
-# Freeing waits for the whole device, so a block that must grow gets room to grow further.
+# A block that is too small is replaced by one at least this much larger. That wastes some memory to
+# save calls of cudaFree, which waits for the whole device.
 _GROWTH = 1.5
 
 
@@ -23,6 +25,8 @@ class _Block:
 
 
 class Lease:
+    """The use of one block, which returns to its pool when this object is garbage collected."""
+
     def __init__(self, block: _Block, returned: collections.deque[_Block]) -> None:
         self.address, self._block, self._returned = block.address, block, returned
 
@@ -31,15 +35,16 @@ class Lease:
 
 
 class Pool:
-    """The blocks of one tensor. Each serves one stream, whose order makes its reuse safe."""
+    """The blocks of one tensor. Each serves a single stream, whose ordering makes reuse safe."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
         self._spare = collections.deque[_Block](maxlen=_SPARE_BLOCKS)
 
     def lease(self, size: int, stream: int) -> Lease:
-        size = max(size, 1)  # TensorRT refuses a null address even for an empty tensor
-        # Rotating, since another thread may drop a lease meanwhile.
+        # TensorRT refuses a null address, even for an empty tensor.
+        size = max(size, 1)
+        # The deque is rotated and not iterated, because another thread may append to it meanwhile.
         for _ in range(len(self._spare)):
             block = self._spare.popleft()
             if block.stream != stream:
@@ -48,7 +53,8 @@ class Pool:
                 return Lease(block, self._spare)
             else:
                 size = max(size, int(block.size * _GROWTH))
-            del block  # before the larger one is allocated
+            # Free a block that is too small before allocating its replacement.
+            del block
         return Lease(_Block(size, stream), self._spare)
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype[Any], stream: int) -> GpuOutput:
@@ -56,15 +62,19 @@ class Pool:
         return GpuOutput(lease.address, shape, dtype, stream, lease, self.context)
 
 
-class LateOutput:
-    """An output whose shape depends on data. `make_allocator` adds the backend's base."""
+class OutputAllocator:
+    """Allocates an output whose shape depends on data, when TensorRT asks for it during a run.
+
+    Create one with `make_allocator`, since its base class, `IOutputAllocator`, depends on the
+    backend.
+    """
 
     def __init__(self, pool: Pool, dtype: np.dtype[Any]) -> None:
-        type(self).__bases__[1].__init__(self)  # type: ignore[misc]
         self._pool, self._dtype = pool, dtype
         self.begin(0)
 
     def begin(self, stream: int) -> None:
+        """Forget the previous run, and prepare for one on `stream`."""
         self._stream = stream
         self._lease: Lease | None = None
         self._shape: tuple[int, ...] | None = None
@@ -75,7 +85,8 @@ class LateOutput:
     ) -> int:
         try:
             self._lease = self._pool.lease(size + alignment, self._stream)
-        except (MemoryError, RuntimeError) as error:  # the bindings would print it and drop it
+        except (MemoryError, RuntimeError) as error:
+            # TensorRT's bindings would print an exception and discard it.
             self.failure = error
             return 0
         self._address = -(-self._lease.address // alignment) * alignment
@@ -85,12 +96,17 @@ class LateOutput:
         self._shape = tuple(shape)
 
     def take(self, name: str) -> GpuOutput:
+        """Return the output of the run that was just enqueued, and give up its memory."""
         if self._lease is None or self._shape is None:
             raise RuntimeError(f"TensorRT ran, and gave output {name!r} no shape")
         lease, self._lease, context = self._lease, None, self._pool.context
         return GpuOutput(self._address, self._shape, self._dtype, self._stream, lease, context)
 
 
-def make_allocator(trt: Any, pool: Pool, dtype: np.dtype[Any]) -> LateOutput:
-    made: LateOutput = type("Allocator", (LateOutput, trt.IOutputAllocator), {})(pool, dtype)
-    return made
+def make_allocator(trt: Any, pool: Pool, dtype: np.dtype[Any]) -> OutputAllocator:
+    class Allocator(OutputAllocator, trt.IOutputAllocator):  # type: ignore[misc]
+        def __init__(self, pool: Pool, dtype: np.dtype[Any]) -> None:
+            trt.IOutputAllocator.__init__(self)
+            OutputAllocator.__init__(self, pool, dtype)
+
+    return Allocator(pool, dtype)

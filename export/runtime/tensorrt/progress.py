@@ -1,4 +1,4 @@
-"""Watching a build: progress bars, and stopping at Ctrl-C."""
+"""Showing the progress of an engine's build, and stopping it at Ctrl-C."""
 
 import contextlib
 import signal
@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedCo
 
 @contextlib.contextmanager
 def monitoring(trt: Any, *, show: bool) -> Iterator[Any]:
-    """An IProgressMonitor for a build inside the block."""
+    """Yield an `IProgressMonitor` that draws progress bars and cancels the build at Ctrl-C."""
     console, tasks = Console(stderr=True), dict[str, TaskID]()
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
     bars = Progress(
@@ -38,10 +38,10 @@ def monitoring(trt: Any, *, show: bool) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def deferred_interrupt() -> Iterator[threading.Event]:
-    """Ctrl-C sets the event, and raises only when the block ends.
+    """Yield an event that Ctrl-C sets, and raise KeyboardInterrupt only when the block ends.
 
-    Python would otherwise raise inside one of TensorRT's callbacks, which prints the exception and
-    carries on.
+    Python would otherwise raise it inside one of TensorRT's callbacks, which prints the exception
+    and carries on.
     """
     interrupted = threading.Event()
     in_main_thread = threading.current_thread() is threading.main_thread()

@@ -1,4 +1,8 @@
-"""From ranges, given by axis or by input, to TensorRT's optimization profiles."""
+"""Turning the user's ranges of sizes into TensorRT's optimization profiles.
+
+TensorRT wants the min, opt and max shapes of every dynamic input. The user may give less: a range
+for a named axis, such as "time", applies to all inputs that have that axis.
+"""
 
 import operator
 from collections.abc import Mapping, Sequence
@@ -15,10 +19,10 @@ from trtrnn.export.base.specs import (
     shape_text,
 )
 
-# By axis name, one size or (min, opt, max) sizes. By input name, (min, opt, max) shapes.
+# An axis's name maps to one size or to (min, opt, max) sizes, and an input's name to three shapes.
 Ranges = Mapping[str, int | Sequence[int] | Sequence[Sequence[int]]]
 
-# Each axis's three sizes, and what gave them.
+# The (min, opt, max) sizes of each named axis, and where they came from, for error messages.
 _Axes = dict[str, tuple[tuple[int, ...], str]]
 
 
@@ -27,9 +31,10 @@ def make_profiles(
     shapes: Ranges | Sequence[Ranges],
     constants: Mapping[str, tuple[int, ...]],
 ) -> list[Profile]:
-    """There are none if no input has a dynamic axis.
+    """Return a profile for each dict in `shapes`, or none if no input has a dynamic axis.
 
-    `constants` has the shapes of the inputs that are fixed, which also fix their named axes.
+    `constants` holds the shapes of the inputs that are built in as constants. Those fix the sizes
+    of their named axes in the other inputs too.
     """
     each = [shapes] if isinstance(shapes, Mapping) else shapes
     if not isinstance(each, list | tuple) or not all(isinstance(one, Mapping) for one in each):
@@ -60,24 +65,24 @@ def _profile(
     for name, shape in constants.items():
         for axis, size in zip(specs[name].shape or (), shape, strict=False):
             if is_named(axis):
-                _share(axes, axis, (size,) * 3, f"the constant {name!r}")
+                _set_range(axes, axis, (size,) * 3, f"the constant {name!r}")
     for key, value in ranges.items():
         if key in names and not (key in specs and _holds_shapes(value)):
-            _share(axes, key, _sizes(key, value), repr(key))
+            _set_range(axes, key, _sizes(key, value), repr(key))
         elif key in constants:
             raise ValueError(f"input {key!r} has both a constant and a range. Give only one.")
         elif key in specs:
             given[key] = bounds = _bounds(specs[key], value)
             for axis, sizes in zip(specs[key].shape or (), zip(*bounds, strict=True), strict=False):
                 if is_named(axis):
-                    _share(axes, axis, sizes, repr(key))
+                    _set_range(axes, axis, sizes, repr(key))
         else:
             raise ValueError(
                 f"a range must be for one of the axes {names} or the inputs {list(specs)}, "
                 f"got {key!r}"
             )
     return {
-        spec.name: given.get(spec.name) or _by_axes(spec, axes)
+        spec.name: given.get(spec.name) or _bounds_from_axes(spec, axes)
         for spec in inputs
         if spec.name not in constants and any(isinstance(axis, str) for axis in spec.shape or ())
     }
@@ -87,51 +92,52 @@ def _holds_shapes(value: Any) -> bool:
     return isinstance(value, Sequence) and any(isinstance(item, Sequence) for item in value)
 
 
-def _share(axes: _Axes, axis: str, sizes: tuple[int, ...], giver: str) -> None:
-    expected, other = axes.setdefault(axis, (sizes, giver))
+def _set_range(axes: _Axes, axis: str, sizes: tuple[int, ...], origin: str) -> None:
+    """Record the range of a named axis, which must agree with any that it already has."""
+    expected, other = axes.setdefault(axis, (sizes, origin))
     if sizes != expected:
         raise ValueError(
-            f"{giver} must give axis {axis!r} the range {expected}, as {other} does, got {sizes}"
+            f"{origin} must give axis {axis!r} the range {expected}, as {other} does, got {sizes}"
         )
 
 
 def _sizes(axis: str, given: Any) -> tuple[int, ...]:
     try:
-        low, best, high = map(operator.index, given if isinstance(given, Sequence) else [given] * 3)
+        low, opt, high = map(operator.index, given if isinstance(given, Sequence) else [given] * 3)
     except (TypeError, ValueError):
         raise ValueError(
             f"the range of axis {axis!r} must be one size or three (min, opt, max), got {given!r}"
         ) from None
-    _check_order(f"axis {axis!r}", [(low, best, high)], (low, best, high))
-    return low, best, high
+    _check_order(f"axis {axis!r}", [(low, opt, high)], (low, opt, high))
+    return low, opt, high
 
 
 def _bounds(spec: TensorSpec, given: Any) -> Bounds:
     what = f"input {spec.name!r}"
     try:
-        low, best, high = (tuple(map(operator.index, shape)) for shape in given)
+        low, opt, high = (tuple(map(operator.index, shape)) for shape in given)
     except (TypeError, ValueError):
         raise ValueError(
             f"the range of {what} must be three shapes (min, opt, max), got {given!r}"
         ) from None
     declared = ["?"] * len(low) if spec.shape is None else spec.shape
-    for shape in (low, best, high):
+    for shape in (low, opt, high):
         if not fits(shape, declared):
             raise ValueError(
                 f"the range of {what} must hold shapes {shape_text(declared)}, got {shape}"
             )
-    _check_order(what, list(zip(low, best, high, strict=True)), (low, best, high))
-    return low, best, high
+    _check_order(what, list(zip(low, opt, high, strict=True)), (low, opt, high))
+    return low, opt, high
 
 
 def _check_order(what: str, sizes: Sequence[tuple[int, int, int]], shown: object) -> None:
-    if not all(0 <= low <= best <= high < 2**31 for low, best, high in sizes):
+    if not all(0 <= low <= opt <= high < 2**31 for low, opt, high in sizes):
         raise ValueError(
             f"the range of {what} must have 0 <= min <= opt <= max < 2**31, got {shown}"
         )
 
 
-def _by_axes(spec: TensorSpec, axes: _Axes) -> Bounds:
+def _bounds_from_axes(spec: TensorSpec, axes: _Axes) -> Bounds:
     columns: list[tuple[int, ...]] = []
     for index, axis in enumerate(spec.shape or ()):
         if isinstance(axis, int):
@@ -149,5 +155,5 @@ def _by_axes(spec: TensorSpec, axes: _Axes) -> Bounds:
                 f"--minShapes, --optShapes and --maxShapes, or in Python shapes[{spec.name!r}] = "
                 "(min shape, opt shape, max shape)."
             )
-    low, best, high = zip(*columns, strict=True)
-    return low, best, high
+    low, opt, high = zip(*columns, strict=True)
+    return low, opt, high

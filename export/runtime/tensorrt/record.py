@@ -1,7 +1,10 @@
-"""What the builder writes about an engine into its name, and reading that without a GPU.
+"""The record that the builder stores inside an engine, and reading it back without a GPU.
 
-A plan keeps no axis names and does not say where its plugins came from, and TensorRT opens none
-without a GPU. But it stores the network's name as it is. This is a stored format: it only grows.
+A plan, which is TensorRT's word for a serialized engine, keeps no axis names and does not say where
+its plugins came from. Nor can TensorRT open one without a GPU. But a plan holds the network's name
+verbatim, so the builder puts compressed JSON there, and a reader searches the file's bytes for it.
+
+Users keep their engines, so fields may be added to the record, but never changed or removed.
 """
 
 import base64
@@ -18,9 +21,10 @@ from trtrnn.export.base.specs import Profile, TensorSpec
 from trtrnn.native import DOMAIN
 
 _PREFIX = "trtrnn-record:"
+# TensorRT takes no longer name for a network.
 _LONGEST_NAME = 4095
 
-# An engine of TensorRT-RTX 1 starts with these bytes, and then its own size.
+# An engine of TensorRT-RTX 1 starts with these bytes, followed by its size as a 64-bit integer.
 _RTX_HEADER = b"vtrt\0\0\0\0\2\0\0\0\0\0\0\0"
 
 
@@ -28,7 +32,8 @@ class PluginUse(TypedDict):
     name: str
     version: str
     namespace: str
-    source: str | None  # a library or a module; None for one that was registered already
+    source: str | None
+    """The name of its library or module, or None if the caller had registered it already."""
     embedded: bool
 
 
@@ -40,12 +45,16 @@ class Record(TypedDict):
     outputs: list[dict[str, Any]]
     profiles: list[dict[str, dict[str, list[int]]]]
     plugins: list[PluginUse]
-    plugin_layers: list[str] | None  # None if unknown
+    plugin_layers: list[str] | None
+    """The nodes that became plugin layers. Any list of nodes is None if it is unknown."""
     function_layers: list[str] | None
-    # The first engines lack the rest.
+    """The nodes that were built from their fallback functions."""
+    # Engines from the first release lack the fields below.
     constants: NotRequired[dict[str, Any]]
-    hoisted_layers: NotRequired[list[str] | None]  # plugin layers that were moved out of a branch
-    standard_nodes: NotRequired[dict[str, str] | None]  # why each recurrence is no plugin layer
+    hoisted_layers: NotRequired[list[str] | None]
+    """The plugin layers that were moved out of a branch."""
+    standard_nodes: NotRequired[dict[str, str] | None]
+    """The reason why each of these recurrent nodes did not become a plugin layer."""
 
 
 def tensor_entries(specs: Sequence[TensorSpec]) -> list[dict[str, Any]]:
@@ -63,7 +72,10 @@ def profile_entries(profiles: Sequence[Profile]) -> list[dict[str, dict[str, lis
 
 
 def as_name(record: Record) -> str | None:
-    """Without the layers' names if they do not fit, and None if the rest does not either."""
+    """Encode the record as a network's name, or return None if it is too long.
+
+    The lists of nodes are left out if the record fits only without them.
+    """
     layers = ("plugin_layers", "function_layers", "hoisted_layers", "standard_nodes")
     for entries in (record, {**record, **dict.fromkeys(layers)}):
         packed = zlib.compress(json.dumps(entries, separators=(",", ":")).encode(), 9)
@@ -79,13 +91,16 @@ def is_plan(path: Path) -> bool:
 
 
 def backend_of(path: Path) -> str | None:
-    """By the header. None if that does not tell."""
+    """Return the backend's module name if the engine's header reveals it, and otherwise None."""
     with path.open("rb") as file:
         return "tensorrt_rtx" if file.read(len(_RTX_HEADER)) == _RTX_HEADER else None
 
 
 def read_record(path: Path) -> Record | None:
-    """None for an engine that another tool built. Refuses a file that is no whole engine."""
+    """Return the engine's record, or None if another tool built the engine.
+
+    A file that is no engine, or that is found to be truncated or damaged, raises ValueError.
+    """
     size = path.stat().st_size
     with path.open("rb") as file:
         header = file.read(len(_RTX_HEADER) + 8)
@@ -112,7 +127,7 @@ def read_record(path: Path) -> Record | None:
 
 
 def needs(record: Record) -> list[str]:
-    """What a process must have in order to load the engine."""
+    """List what a process must have in order to load the engine."""
     lines = [f"{record['backend']} {record['version']}"]
     if targets := record["compute_capabilities"]:
         lines.append(f"a GPU of compute capability {' or '.join(targets)}")
@@ -135,6 +150,7 @@ def plugin_text(plugin: PluginUse) -> str:
 
 
 def report(path: Path, record: Record) -> dict[str, Any]:
-    later: dict[str, Any] = {"constants": {}, "hoisted_layers": [], "standard_nodes": None}
-    entries = {**record, **{key: value for key, value in later.items() if key not in record}}
+    """Return the record as `--json` prints it, with defaults for what an older engine lacks."""
+    defaults: dict[str, Any] = {"constants": {}, "hoisted_layers": [], "standard_nodes": None}
+    entries = {**record, **{key: value for key, value in defaults.items() if key not in record}}
     return {"path": str(path), "size": path.stat().st_size, **entries, "needs": needs(record)}

@@ -11,30 +11,37 @@ from numpy.typing import NDArray
 from trtrnn.export.base.files import PathLike
 from trtrnn.export.base.specs import Profile
 from trtrnn.export.runtime.gpu.arrays import DEFAULT_STREAM, GpuArray
-from trtrnn.export.runtime.gpu.cuda import Event, Stream, call, clear_in_context, copy, on_device
-from trtrnn.export.runtime.gpu.cuda_graph import Graph
+from trtrnn.export.runtime.gpu.cuda import (
+    Event,
+    Graph,
+    Stream,
+    call,
+    clear_in_context,
+    copy,
+    on_device,
+)
 from trtrnn.export.runtime.runner import AnyArrays, Runner
 from trtrnn.export.runtime.tensorrt.backend import errors, is_rtx
 from trtrnn.export.runtime.tensorrt.engine import Engine
-from trtrnn.export.runtime.tensorrt.memory import LateOutput, Pool, make_allocator
+from trtrnn.export.runtime.tensorrt.memory import OutputAllocator, Pool, make_allocator
 
 _Shapes = Mapping[str, tuple[int, ...]]
 
-# What TensorRT requires of a tensor's address.
+# TensorRT requires a tensor's address to be a multiple of this many bytes.
 _ALIGNMENT = 256
 
 
 def choose_profile(profiles: Sequence[Profile], shapes: _Shapes) -> int:
-    """Of the profiles that hold these shapes, the one that is tuned for the nearest."""
+    """Return the index of the profile that allows these shapes and has the nearest opt shapes."""
     distances, misses = {}, []
     for index, profile in enumerate(profiles):
         distance = 0
-        for name, (low, best, high) in profile.items():
+        for name, (low, opt, high) in profile.items():
             shape = shapes[name]
             if not all(a <= size <= b for a, size, b in zip(low, shape, high, strict=True)):
                 misses.append(f"input {name!r} must be from {low} to {high}, got {shape}")
                 break
-            distance += sum(abs(size - opt) for size, opt in zip(shape, best, strict=True))
+            distance += sum(abs(size - tuned) for size, tuned in zip(shape, opt, strict=True))
         else:
             distances[index] = distance
     if not distances:
@@ -45,26 +52,33 @@ def choose_profile(profiles: Sequence[Profile], shapes: _Shapes) -> int:
 
 
 class EngineRunner(Runner):
+    """Runs an engine. Threads may share one, and their runs are then executed in order."""
+
     def __init__(
         self, path: Path, *, device: int | None, plugins: Sequence[PathLike], cuda_graph: bool
     ) -> None:
         self._engine = engine = Engine(path, plugins, device, purpose="Running an engine")
         super().__init__(engine.inputs, engine.outputs, engine.profiles)
         self.device, self._log = f"cuda:{engine.device}", errors(engine.trt)
-        # TensorRT-RTX goes on compiling kernels after the first run, so it must capture for itself.
-        self._cuda_graph, self._captures = cuda_graph, cuda_graph and not is_rtx(engine.trt)
-        # The engine was opened in this context, so every run uses it, on whichever thread.
+        # TensorRT-RTX keeps compiling kernels after the first run, so it must capture its own
+        # graphs.
+        self._cuda_graph, self._captures_graph = cuda_graph, cuda_graph and not is_rtx(engine.trt)
+        # The engine was loaded in this CUDA context, so every run must use it, on any thread.
         self._cuda = on_device(engine.device)
         with self._cuda:
             clear_in_context(self)
-            self._context = engine.create_context(cuda_graph=cuda_graph and not self._captures)
-            self._stream, self._finished, self._handover = Stream(), Event(), Event()
-        self._lock = threading.Lock()  # a context runs one batch at a time
+            self._context = engine.create_context(
+                cuda_graph=cuda_graph and not self._captures_graph
+            )
+            self._stream, self._finished, self._ordering_event = Stream(), Event(), Event()
+        # An execution context can serve only one call at a time.
+        self._lock = threading.Lock()
         self._pools = {spec.name: Pool(self._cuda) for spec in (*self.inputs, *self.outputs)}
-        self._late: dict[str, LateOutput] = {}
+        # Only an output whose shape depends on data has an allocator.
+        self._allocators: dict[str, OutputAllocator] = {}
         self._profile = 0
 
-        # These hold for as long as the inputs' shapes do.
+        # The fields below are reset whenever the inputs' shapes change.
         self._shapes: _Shapes | None = None
         self._output_shapes: _Shapes = {}
         self._graph_arrays: dict[str, GpuArray] = {}
@@ -82,8 +96,9 @@ class EngineRunner(Runner):
                     self._cuda.check_input(name, array.address)
             for producer in producers:
                 self._order(producer, stream)
-            # The context's scratch memory serves one run at a time, on whichever stream.
-            self._finished.hold(stream)
+            # All runs share the execution context's scratch memory, even those on different
+            # streams.
+            self._finished.wait(stream)
             try:
                 outputs = self._enqueue(inputs, stream)
                 if not on_gpu:
@@ -98,42 +113,48 @@ class EngineRunner(Runner):
         self._set_shapes({name: array.shape for name, array in inputs.items()}, stream)
         arrays = {name: self._on_device(name, array, stream) for name, array in inputs.items()}
         for name, dtype, _ in self.outputs:
-            if name in self._late:
-                self._late[name].begin(stream)
+            if name in self._allocators:
+                self._allocators[name].begin(stream)
             else:
                 arrays[name] = self._array(name, self._output_shapes[name], dtype, stream)
 
-        # A first run at new shapes updates TensorRT's state, which a graph cannot hold.
-        if self._captures and self._has_run:
+        # The first run at new shapes updates TensorRT's state, and so cannot be captured.
+        if self._captures_graph and self._has_run:
             self._graph = self._graph or Graph(self._execute, self._stream.handle)
             self._graph.launch(stream)
         else:
-            addresses = dict.fromkeys(self._late, 0) | {n: a.address for n, a in arrays.items()}
+            addresses = dict.fromkeys(self._allocators, 0) | {
+                n: a.address for n, a in arrays.items()
+            }
             for name, address in addresses.items():
                 if not self._context.set_tensor_address(name, address):
-                    raise RuntimeError(f"TensorRT refuses the address of {name!r}: {self._why()}")
+                    raise RuntimeError(
+                        f"TensorRT refuses the address of {name!r}: {self._failure_reason()}"
+                    )
             self._execute(stream)
             self._has_run = True
-        arrays |= {name: late.take(name) for name, late in self._late.items()}
+        arrays |= {name: allocator.take(name) for name, allocator in self._allocators.items()}
         return {name: arrays[name] for name in self.output_names}
 
     def _execute(self, stream: int) -> None:
-        # On the default stream TensorRT waits for the whole device, and captures no graph.
+        # On the default stream, TensorRT would wait for the whole device and capture no graph.
         used = self._stream.handle if stream == DEFAULT_STREAM else stream
         self._order(stream, used)
         enqueued = self._context.execute_async_v3(used)
         self._order(used, stream)
         if not enqueued:
-            raise RuntimeError(f"the engine failed: {self._why()}")
+            raise RuntimeError(f"the engine failed: {self._failure_reason()}")
 
     def _order(self, first: int, second: int) -> None:
-        """Make the second stream wait for what the first holds now."""
+        """Make the stream `second` wait for all that has been enqueued on `first` so far."""
         if first != second:
-            self._handover.record(first)
-            self._handover.hold(second)
+            self._ordering_event.record(first)
+            self._ordering_event.wait(second)
 
-    def _why(self) -> str:
-        failures = [str(late.failure) for late in self._late.values() if late.failure]
+    def _failure_reason(self) -> str:
+        failures = [
+            str(allocator.failure) for allocator in self._allocators.values() if allocator.failure
+        ]
         return "; ".join([*failures, self._log.take()])
 
     def _set_shapes(self, shapes: _Shapes, stream: int) -> None:
@@ -143,11 +164,15 @@ class EngineRunner(Runner):
         self._shapes, self._graph, self._has_run, self._graph_arrays = None, None, False, {}
         if profile != self._profile:
             if not self._context.set_optimization_profile_async(profile, stream):
-                raise RuntimeError(f"TensorRT cannot change to profile {profile}: {self._why()}")
+                raise RuntimeError(
+                    f"TensorRT cannot change to profile {profile}: {self._failure_reason()}"
+                )
             self._profile = profile
         for name in self.profiles[profile] if self.profiles else ():
             if not self._context.set_input_shape(name, shapes[name]):
-                raise ValueError(f"input {name!r} cannot be {shapes[name]}: {self._why()}")
+                raise ValueError(
+                    f"input {name!r} cannot be {shapes[name]}: {self._failure_reason()}"
+                )
         self._output_shapes = {s.name: self._output_shape(s.name, s.dtype) for s in self.outputs}
         self._shapes = shapes
 
@@ -155,9 +180,9 @@ class EngineRunner(Runner):
         dims = self._context.get_tensor_shape(name)
         # The bindings mark an unknown rank with a negative length, which len() refuses.
         if dims.__len__() < 0:
-            raise ValueError(f"the inputs' shapes do not fit together: {self._why()}")
+            raise ValueError(f"the inputs' shapes do not fit together: {self._failure_reason()}")
         shape = tuple(dims)
-        if -1 in shape and name not in self._late:
+        if -1 in shape and name not in self._allocators:
             if self._cuda_graph:
                 raise ValueError(
                     f"the shape of output {name!r} depends on data, which a CUDA graph cannot "
@@ -165,14 +190,16 @@ class EngineRunner(Runner):
                 )
             allocator = make_allocator(self._engine.trt, self._pools[name], dtype)
             if not self._context.set_output_allocator(name, allocator):
-                raise RuntimeError(f"TensorRT refuses an allocator for {name!r}: {self._why()}")
-            self._late[name] = allocator
+                raise RuntimeError(
+                    f"TensorRT refuses an allocator for {name!r}: {self._failure_reason()}"
+                )
+            self._allocators[name] = allocator
         return shape
 
     def _array(
         self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any], stream: int
     ) -> GpuArray:
-        """A graph holds addresses, so it keeps the same memory from run to run."""
+        """Return device memory for a tensor: the same for each run if a CUDA graph refers to it."""
         if not self._cuda_graph:
             return self._pools[name].array(shape, dtype, stream)
         if name not in self._graph_arrays:
@@ -180,6 +207,7 @@ class EngineRunner(Runner):
         return self._graph_arrays[name]
 
     def _on_device(self, name: str, array: NDArray[Any] | GpuArray, stream: int) -> GpuArray:
+        """Return the input itself if TensorRT can read it in place, and otherwise a copy."""
         if isinstance(array, GpuArray):
             if array.nbytes and array.address % _ALIGNMENT == 0 and not self._cuda_graph:
                 return array
@@ -191,6 +219,7 @@ class EngineRunner(Runner):
         return staged
 
     def _copied(self, name: str, array: GpuArray, stream: int) -> GpuArray:
+        """Copy an output out of the CUDA graph's memory, which the next run will overwrite."""
         fresh = self._pools[name].array(array.shape, array.dtype, stream)
         copy(fresh.address, array.address, array.nbytes, stream)
         return fresh

@@ -1,4 +1,4 @@
-"""The builder's settings."""
+"""Checking the user's build options, and applying them to TensorRT's builder config."""
 
 import warnings
 from collections.abc import Sequence
@@ -10,11 +10,14 @@ from trtrnn.export.base.specs import Profile
 from trtrnn.export.runtime.tensorrt.backend import errors, is_rtx, require_gpu, rtx_capabilities
 
 _HIGHEST_LEVEL = 5
+# Every timing cache starts with the same bytes, and this many of them are compared.
 _MAGIC_BYTES = 4
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of `build_engine` that go into TensorRT's `IBuilderConfig`."""
+
     workspace: int | None
     timing_cache: Path | None
     optimization_level: int | None
@@ -35,6 +38,7 @@ class Settings:
             )
 
     def create(self, trt: Any, builder: Any, profiles: Sequence[Profile]) -> Any:
+        """Return a builder config with these settings and optimization profiles."""
         config = builder.create_builder_config()
         for ranges in profiles:
             profile = builder.create_optimization_profile()
@@ -78,7 +82,7 @@ class Settings:
     @staticmethod
     def _read_timing_cache(config: Any, path: Path) -> None:
         stored = path.read_bytes() if path.exists() else b""
-        # TensorRT-RTX takes any bytes for a cache, and the file would then be overwritten.
+        # TensorRT-RTX accepts any bytes as a cache, so an unrelated file would get overwritten.
         magic = bytes(config.create_timing_cache(b"").serialize())[:_MAGIC_BYTES]
         cache = (
             config.create_timing_cache(stored) if not stored or stored.startswith(magic) else None
