@@ -1,1 +1,1 @@
-"""The command line and the programs behind it. No other package imports these."""
+"""The command line, the install check and Triton repositories. No lower layer imports these."""

@@ -21,7 +21,7 @@ from trtrnn.export.base.specs import Profile, TensorSpec
 from trtrnn.native import DOMAIN
 
 _PREFIX = "trtrnn-record:"
-# TensorRT takes no longer name for a network.
+# This is TensorRT's limit on the length of a network's name.
 _LONGEST_NAME = 4095
 
 # An engine of TensorRT-RTX 1 starts with these bytes, followed by its size as a 64-bit integer.

@@ -1,4 +1,8 @@
-"""The `trtrnn` command: thin wrappers over `trtrnn.export`. Only `export` needs torch."""
+"""The `trtrnn` command, whose subcommands are thin wrappers over `trtrnn.export`.
+
+Only `trtrnn export` needs torch, so nothing here may import it at the top level of a command's
+module.
+"""
 
 import functools
 import os
@@ -11,10 +15,9 @@ from trtrnn.export.base.errors import MismatchError
 from trtrnn.export.tools.cli.bench import bench
 from trtrnn.export.tools.cli.build import build
 from trtrnn.export.tools.cli.doctor import doctor, paths
-from trtrnn.export.tools.cli.export import export
+from trtrnn.export.tools.cli.export import export, rewrite
 from trtrnn.export.tools.cli.inspect import inspect
 from trtrnn.export.tools.cli.output import BAD_INPUT, MISMATCH, say
-from trtrnn.export.tools.cli.rewrite import rewrite
 from trtrnn.export.tools.cli.run import run
 from trtrnn.export.tools.cli.triton import triton
 from trtrnn.export.tools.cli.verify import verify
@@ -34,7 +37,7 @@ COMMANDS: list[Callable[..., None]] = [
 
 
 def _reporting(command: Callable[..., None]) -> Callable[..., None]:
-    """Turn an error into one message and an exit code, and a warning into one line."""
+    """Wrap a command so that an error is one message and an exit code, and a warning one line."""
 
     @functools.wraps(command)
     def reported(**options: object) -> None:
@@ -44,7 +47,7 @@ def _reporting(command: Callable[..., None]) -> Callable[..., None]:
                 command(**options)
         except (typer.Exit, typer.Abort, BrokenPipeError):
             raise
-        except Exception as error:  # `export` runs the user's code, which may raise anything
+        except Exception as error:  # `export` runs the user's code, which may raise anything.
             if os.environ.get("TRTRNN_TRACEBACK"):
                 raise
             say(f"error: {str(error) or type(error).__name__}", stderr=True)

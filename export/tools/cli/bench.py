@@ -14,9 +14,16 @@ from trtrnn.export.graph.storage import read_graph
 from trtrnn.export.runtime.comparison import sizes_text
 from trtrnn.export.runtime.loading import is_engine, load
 from trtrnn.export.runtime.runner import Runner
-from trtrnn.export.tools.cli.inputs import Blank, InputOption, completed, read_inputs
-from trtrnn.export.tools.cli.options import DeviceOption, ModelFile, PluginOption, ThreadsOption
-from trtrnn.export.tools.cli.output import JsonFlag, print_json, print_table, say
+from trtrnn.export.tools.cli.inputs import Blank, completed, read_inputs
+from trtrnn.export.tools.cli.options import (
+    DeviceOption,
+    InputOption,
+    JsonFlag,
+    ModelFile,
+    PluginOption,
+    ThreadsOption,
+)
+from trtrnn.export.tools.cli.output import print_json, print_table, say
 
 _FEWEST_RUNS = 5
 

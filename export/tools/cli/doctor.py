@@ -1,17 +1,21 @@
-"""trtrnn doctor, and trtrnn paths"""
+"""The `trtrnn doctor` and `trtrnn paths` commands, which describe the installation."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any
 
 import typer
 
-from trtrnn.export.tools.cli.output import MISMATCH, JsonFlag, console, print_json, print_table, say
+from trtrnn.export.tools.cli.options import JsonFlag
+from trtrnn.export.tools.cli.output import MISMATCH, console, print_json, print_table, say
 from trtrnn.native.files import installed_files
 
 
 def doctor(
     check: Annotated[
-        bool, typer.Option("--check", help="Run every op on every route, against the reference.")
+        bool,
+        typer.Option(
+            "--check", help="Run every op in every available runtime, and check the results."
+        ),
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -84,7 +88,7 @@ def _check_row(result: Mapping[str, Any]) -> tuple[str, str, str]:
 
 def paths(
     name: Annotated[
-        str | None, typer.Argument(help="Print this one alone, for use in a shell command.")
+        str | None, typer.Argument(help="Print only the path of this name, for use in a script.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:

@@ -1,6 +1,7 @@
-"""trtrnn export"""
+"""The `trtrnn export` and `trtrnn rewrite` commands, which write ONNX files."""
 
 import contextlib
+import dataclasses
 import enum
 import sys
 from pathlib import Path
@@ -9,11 +10,20 @@ from typing import Annotated
 import typer
 
 from trtrnn._extras import require
+from trtrnn.export.graph import rewriter
 from trtrnn.export.graph.stock import STOCK
 from trtrnn.export.pytorch.exporter import to_onnx
-from trtrnn.export.tools.cli.inputs import InputOption, read_inputs
+from trtrnn.export.tools.cli.inputs import read_inputs
 from trtrnn.export.tools.cli.inspect import describe_onnx, print_onnx
-from trtrnn.export.tools.cli.output import FALLBACK_NOTE, JsonFlag, print_json, say
+from trtrnn.export.tools.cli.options import InputOption, JsonFlag
+from trtrnn.export.tools.cli.output import print_json, say
+
+OnnxOutput = Annotated[Path, typer.Option("--output", "-o", help="The ONNX file to write.")]
+
+_FALLBACK_NOTE = (
+    "Without trtrnn's kernels, ONNX Runtime runs these layers as loops, which are slower than its "
+    "built-in operators."
+)
 
 
 class Precision(enum.StrEnum):
@@ -25,40 +35,50 @@ class Precision(enum.StrEnum):
 def export(
     factory: Annotated[
         str,
-        typer.Argument(help="package.module:name or file.py:name, of a model or what makes one."),
+        typer.Argument(
+            help="A model, or a class or function that makes one, "
+            "as package.module:name or file.py:name."
+        ),
     ],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The ONNX file to write.")],
+    output: OnnxOutput,
     inputs: InputOption = None,
     weights: Annotated[
         Path | None, typer.Option(help="A checkpoint from torch.save, or a safetensors file.")
     ] = None,
     output_names: Annotated[
-        list[str] | None, typer.Option("--output-name", help="For each result, in order.")
+        list[str] | None,
+        typer.Option("--output-name", help="A name for an output. Give one for each, in order."),
     ] = None,
     precision: Annotated[
-        Precision, typer.Option(help="Of weights and products. Inputs and states stay fp32.")
+        Precision,
+        typer.Option(help="The type of weights and products. Inputs and states stay fp32."),
     ] = Precision.fp32,
     standard: Annotated[
         bool,
         typer.Option(
-            "--standard", help="Write only ONNX's own operators: faster in stock ONNX Runtime."
+            "--standard",
+            help="Write only standard operators, which stock ONNX Runtime runs faster.",
         ),
     ] = False,
-    verify: Annotated[bool, typer.Option(help="Compare with PyTorch at other sizes.")] = True,
+    verify: Annotated[
+        bool, typer.Option(help="Compare the file with PyTorch at other sizes than the example's.")
+    ] = True,
     as_json: JsonFlag = False,
 ) -> None:
     """Export a PyTorch model, with dynamic time and batch, and check the file.
 
-    Name each --input after an argument of `forward`; hx.0 and hx.1 make the tuple hx.
+    Name each --input after an argument of `forward`. For a tuple hx, give hx.0 and hx.1.
     """
     if not (given := read_inputs(inputs)):
         raise ValueError("export needs an example, as in --input x=35x8x128")
     if weights and weights.exists() and output.exists() and output.samefile(weights):
         raise ValueError(f"--output would overwrite the weights {weights}")
     require("torch", extra="torch", purpose="trtrnn export")
-    from trtrnn.export.tools.cli.torch_model import example_call, load_weights, make_model
+    from trtrnn.export.pytorch.checkpoints import load_weights
+    from trtrnn.export.tools.cli.torch_model import example_call, make_model
 
-    with contextlib.redirect_stdout(sys.stderr):  # the model may print, and the report may be JSON
+    # Anything that the model prints must stay out of a JSON report.
+    with contextlib.redirect_stdout(sys.stderr):
         model = make_model(factory)
         if weights:
             load_weights(model, weights)
@@ -80,4 +100,22 @@ def export(
         return
     print_onnx(report)
     if {node["op"] for node in report["custom_nodes"]} & {stock.node for stock in STOCK.values()}:
-        say(f"{FALLBACK_NOTE} For that, export with --standard.")
+        say(f"{_FALLBACK_NOTE} For that, export with --standard.")
+
+
+def rewrite(
+    file: Annotated[Path, typer.Argument(help="An ONNX file.")],
+    output: OnnxOutput,
+    as_json: JsonFlag = False,
+) -> None:
+    """Replace the stock LSTM, GRU and RNN nodes of an ONNX file with trtrnn's."""
+    report = rewriter.rewrite(file, output)
+    if as_json:
+        print_json({"file": output} | dataclasses.asdict(report))
+        return
+    total = len(report.replaced) + len(report.kept)
+    say(f"Wrote {output}, with {len(report.replaced)} of {total} stock recurrent nodes replaced.")
+    for name, reason in report.kept.items():
+        say(f"Kept {name}, since {reason}.")
+    if report.replaced:
+        say(f"{_FALLBACK_NOTE} There, keep the original file.")

@@ -1,13 +1,15 @@
-"""Inputs from the command line: x=35x8x128, tokens=35x8:int64, x=example.npy, or inputs.npz."""
+"""Reading --input, and making up the values and the inputs that it leaves out.
+
+An input is given as a file (x=example.npy, inputs.npz) or as a shape (x=35x8x128, ids=35x8:int64).
+"""
 
 import re
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import typer
 from numpy.typing import NDArray
 
 from trtrnn.export.base.files import existing_file
@@ -16,20 +18,11 @@ from trtrnn.export.runtime.runner import Runner
 from trtrnn.export.runtime.sample_inputs import axis_sizes, random_input
 from trtrnn.export.tools.cli.parsing import parse_shape
 
-InputOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--input",
-        "-i",
-        help="x=example.npy, inputs.npz, or for random values x=35x8x128 or ids=35x8:int64.",
-    ),
-]
-
 _TYPES = ("float32", "float64", "float16", "int64", "int32", "int16", "int8", "uint8", "bool")
 
 
 class Blank(NamedTuple):
-    """An input of which only the shape, and perhaps the type, was given."""
+    """An input for which the user gave only a shape, and perhaps a type. It gets random values."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any] | None = None
@@ -77,7 +70,11 @@ def _arrays_in(path: Path) -> Arrays:
 
 
 def as_type(name: str, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """NumPy makes float64 and int64 unasked. Only the rounding of a fraction may be lost."""
+    """Cast an input to the model's type, and refuse if that changes more than a float's precision.
+
+    NumPy creates float64 and int64 by default, so a user's file often has a wider type than the
+    model.
+    """
     if array.dtype == dtype:
         return array
     if array.dtype.kind in "fiub":
@@ -91,13 +88,20 @@ def as_type(name: str, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any
     raise TypeError(f"input {name!r} must be {dtype}, got {array.dtype} values that do not fit it")
 
 
-def filled(given: Given, types: Mapping[str, np.dtype[Any]], time: int | None = None) -> Arrays:
-    """With random values for the blanks."""
+def fill_blanks(
+    given: Given, types: Mapping[str, np.dtype[Any]], time: int | None = None
+) -> Arrays:
+    """Return the inputs as arrays of the given types, with random values for each Blank.
+
+    `time` is the longest that an input of sequence lengths may hold. If it is None, it is guessed
+    from the shapes of the other inputs.
+    """
 
     def steps(batch: tuple[int, ...]) -> int:
         if time is not None:
             return time
-        # Beside the batch, the first sequence's other leading axis is its time.
+        # The first two axes of a sequence are time and batch in either order, so take the one that
+        # is not the batch.
         leading = (value.shape[:2] for value in given.values() if len(value.shape) > 1)
         return next((sum(pair) - batch[0] for pair in leading if batch and batch[0] in pair), 1)
 
@@ -111,11 +115,11 @@ def filled(given: Given, types: Mapping[str, np.dtype[Any]], time: int | None = 
     }
 
 
-def time_of(runner: Runner, given: Given) -> int | None:
-    """The size of the one dynamic axis that is no batch, if the inputs have just one."""
+def sequence_length(runner: Runner, given: Given) -> int | None:
+    """Return the size of the time axis, if the dynamic axes are a batch and exactly one other."""
     sizes = axis_sizes(given, {spec.name: spec.shape or () for spec in runner.inputs})
-    others = [size for axis, size in sizes.items() if is_named(axis) and not is_batch(axis)]
-    return others[0] if len(others) == 1 and any(map(is_batch, sizes)) else None
+    lengths = [size for axis, size in sizes.items() if is_named(axis) and not is_batch(axis)]
+    return lengths[0] if len(lengths) == 1 and any(map(is_batch, sizes)) else None
 
 
 def checked_names(runner: Runner, given: Given) -> Given:
@@ -127,7 +131,11 @@ def checked_names(runner: Runner, given: Given) -> Given:
 def completed(
     runner: Runner, given: Given, sizes: Mapping[str, int], *, time: int, batch: int
 ) -> Arrays:
-    """Every input. An axis has its size in `given`, else in `sizes`, else that of its kind."""
+    """Return all of the model's inputs, with random values for those that are not given.
+
+    A dynamic axis takes its size from `given`, or else from `sizes`. Failing both, it is `batch` if
+    it is named like a batch or has no name, and `time` otherwise.
+    """
     shapes = {spec.name: spec.shape or () for spec in runner.inputs}
     named = {axis for shape in shapes.values() for axis in shape if is_named(axis)}
     for axis in sizes.keys() - named:
@@ -147,4 +155,6 @@ def completed(
         )
 
     every = {s.name: given[s.name] if s.name in given else blank(s) for s in runner.inputs}
-    return filled(every, {s.name: s.dtype for s in runner.inputs}, time_of(runner, every))
+    return fill_blanks(
+        every, {s.name: s.dtype for s in runner.inputs}, sequence_length(runner, every)
+    )

@@ -14,9 +14,8 @@ from trtrnn.export.graph.stock import STOCK
 from trtrnn.export.graph.storage import external_files, read_graph
 from trtrnn.export.runtime.loading import is_engine
 from trtrnn.export.runtime.tensorrt.engine import describe_engine
-from trtrnn.export.tools.cli.build import print_engine, print_tensors
-from trtrnn.export.tools.cli.options import ModelFile, PluginOption
-from trtrnn.export.tools.cli.output import JsonFlag, print_json, print_table, say
+from trtrnn.export.tools.cli.options import JsonFlag, ModelFile, PluginOption
+from trtrnn.export.tools.cli.output import print_engine, print_json, print_table, print_tensors, say
 from trtrnn.native import DOMAIN
 
 _STANDARD_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")

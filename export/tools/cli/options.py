@@ -1,4 +1,4 @@
-"""The arguments of the commands that load a model."""
+"""The arguments and options that several commands share."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,10 +7,21 @@ import typer
 
 ModelFile = Annotated[Path, typer.Argument(help="An ONNX file or a TensorRT engine.")]
 ThreadsOption = Annotated[
-    int | None, typer.Option(help="ONNX Runtime's threads; by default one for each core.")
+    int | None,
+    typer.Option(help="How many threads ONNX Runtime uses. The default is one per core."),
 ]
-DeviceOption = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.")]
+DeviceOption = Annotated[str | None, typer.Option(help="Where to run: cpu, cuda or cuda:N.")]
 PluginOption = Annotated[
     list[str] | None,
-    typer.Option("--plugin", help="A library or Python module of your own that an engine needs."),
+    typer.Option("--plugin", help="A library or Python module that holds your own plugins."),
 ]
+InputOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        "-i",
+        help="An input from a file, as in x=example.npy or inputs.npz, "
+        "or random values of a shape, as in x=35x8x128 or ids=35x8:int64.",
+    ),
+]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]

@@ -1,29 +1,25 @@
-"""What all commands print, and how."""
+"""What the commands share for printing their reports, as text, tables or JSON."""
 
 import json
-from collections.abc import Iterable, Sequence
-from typing import Annotated, Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-import typer
 from rich.console import Console
 from rich.table import Table
 
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+from trtrnn.export.base.specs import shape_text
 
-MISMATCH, BAD_INPUT = 1, 2  # exit codes
-
-FALLBACK_NOTE = (
-    "Without trtrnn's kernels, ONNX Runtime runs these layers as loops, which are slower than its "
-    "built-in operators."
-)
+# These are the exit codes of a command that fails.
+MISMATCH, BAD_INPUT = 1, 2
 
 
 def console(*, stderr: bool = False) -> Console:
-    """Names and shapes hold brackets and colons, so nothing is read as markup."""
+    """Return a console that reads no markup, since names and shapes hold brackets and colons."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
 def say(text: str, *, stderr: bool = False) -> None:
+    """Print text without breaking its lines, so that paths and commands can be copied."""
     console(stderr=stderr).print(text, soft_wrap=True)
 
 
@@ -38,3 +34,49 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     for row in rows:
         table.add_row(*map(str, row))
     console().print(table)
+
+
+def print_engine(report: Mapping[str, Any]) -> None:
+    """Print the report that `describe_engine` returns as text."""
+    say(f"{report['path']}: {report['size']:,} bytes\n")
+    print_tensors(report)
+    if report["profiles"]:
+        say("")
+        print_table(
+            ["profile", "input", "min", "opt", "max"],
+            [
+                (index, name, *map(shape_text, bounds.values()))
+                for index, profile in enumerate(report["profiles"])
+                for name, bounds in profile.items()
+            ],
+        )
+    say("")
+    if constants := report["constants"]:
+        say(f"Constants: {', '.join(f'{n}={json.dumps(v)}' for n, v in constants.items())}")
+    if (layers := report["plugin_layers"]) is not None:
+        say(f"Plugin layers: {', '.join(layers) or 'none'}")
+    if hoisted := report["hoisted_layers"]:
+        say(f"Moved out of their branches, and so run on every call: {', '.join(hoisted)}")
+    reasons = report["standard_nodes"] or {}
+    if standard := list(dict.fromkeys([*(report["function_layers"] or ()), *reasons])):
+        say(f"Built from standard operators: {', '.join(standard)}")
+    for node, reason in reasons.items():
+        say(f"  {node}: {reason}")
+    say("\n  ".join(["Loading it needs:", *report["needs"]]))
+
+
+def print_tensors(report: Mapping[str, Any]) -> None:
+    """Print a table of the report's inputs and outputs."""
+    print_table(
+        ["", "name", "type", "shape"],
+        [
+            (
+                kind,
+                tensor["name"],
+                tensor["dtype"],
+                "unknown" if tensor["shape"] is None else shape_text(tensor["shape"]),
+            )
+            for kind in ("input", "output")
+            for tensor in report[f"{kind}s"]
+        ],
+    )

@@ -1,4 +1,4 @@
-"""Reading what people type on a command line."""
+"""Parsing the values of options: shapes, ranges, constants, sizes in bytes, GPUs and states."""
 
 import json
 import math
@@ -15,7 +15,7 @@ from trtrnn.export.runtime.tensorrt.ranges import Ranges
 
 
 def parse_shape(text: str) -> tuple[int, ...]:
-    """35x8x128, 35,8,128, [35, 8, 128] or (35, 8, 128). Empty brackets are a scalar."""
+    """Parse 35x8x128, 35,8,128, [35, 8, 128] or (35, 8, 128). Empty brackets mean a scalar."""
     inner = text.strip()
     if inner[:1] + inner[-1:] in ("[]", "()"):
         inner = inner[1:-1].strip().removesuffix(",")
@@ -27,15 +27,16 @@ def parse_shape(text: str) -> tuple[int, ...]:
     return tuple(map(int, sizes))
 
 
-_Shapes = dict[str, list[tuple[int, ...]]]
-
-
 def parse_profiles(
-    ranges: Sequence[str], low: Sequence[str], best: Sequence[str], high: Sequence[str]
+    ranges: Sequence[str], low: Sequence[str], opt: Sequence[str], high: Sequence[str]
 ) -> list[Ranges]:
-    """A name's first range is for the first profile, and so on. A sole one is for all."""
+    """Combine --shape, --minShapes, --optShapes and --maxShapes into one dict per profile.
+
+    The first range given for a name goes to the first profile, the second to the second, and so on.
+    A name with only one range has it in every profile.
+    """
     given: dict[str, list[Any]] = defaultdict(list)
-    for name, value in (*map(_range, ranges), *_trtexec_ranges(low, best, high)):
+    for name, value in (*map(_parse_range, ranges), *_trtexec_ranges(low, opt, high)):
         given[name].append(value)
     count = max(map(len, given.values()), default=1)
     for name, values in given.items():
@@ -47,7 +48,8 @@ def parse_profiles(
     return [{name: v[i % len(v)] for name, v in given.items()} for i in range(count)]
 
 
-def _range(text: str) -> tuple[str, Any]:
+def _parse_range(text: str) -> tuple[str, Any]:
+    """Parse one --shape into a name and its min, opt and max, which are sizes or whole shapes."""
     name, _, value = text.rpartition("=")
     try:
         shapes = [parse_shape(part) for part in value.split(":")]
@@ -63,11 +65,12 @@ def _range(text: str) -> tuple[str, Any]:
 
 
 def _trtexec_ranges(*flags: Sequence[str]) -> Iterator[tuple[str, Any]]:
-    low, best, high = map(_trtexec_shapes, flags)
-    for name in low | best | high:
-        columns = [shapes.get(name, []) for shapes in (low, best, high)]
+    """Yield each input's name with its (min, opt, max) shapes, once for each profile."""
+    low, opt, high = map(_trtexec_shapes, flags)
+    for name in low | opt | high:
+        columns = [shapes.get(name, []) for shapes in (low, opt, high)]
         if name not in low and name not in high:
-            columns = [best[name]] * 3
+            columns = [opt[name]] * 3
         if len({*map(len, columns)}) > 1:
             raise ValueError(
                 f"input {name!r} must be in --minShapes, --optShapes and --maxShapes equally "
@@ -76,8 +79,8 @@ def _trtexec_ranges(*flags: Sequence[str]) -> Iterator[tuple[str, Any]]:
         yield from ((name, bounds) for bounds in zip(*columns, strict=True))
 
 
-def _trtexec_shapes(texts: Sequence[str]) -> _Shapes:
-    shapes: _Shapes = {}
+def _trtexec_shapes(texts: Sequence[str]) -> dict[str, list[tuple[int, ...]]]:
+    shapes: dict[str, list[tuple[int, ...]]] = {}
     for entry in (entry for text in texts for entry in text.split(",")):
         name, _, shape = entry.rpartition(":")
         if not name:
@@ -90,6 +93,7 @@ def _trtexec_shapes(texts: Sequence[str]) -> _Shapes:
 
 
 def parse_constants(texts: Sequence[str]) -> dict[str, Any]:
+    """Parse each NAME=VALUE, where the value is a number, a boolean, a list or a .npy file."""
     constants: dict[str, Any] = {}
     for text in texts:
         name, _, value = (part.strip() for part in text.partition("="))
@@ -97,11 +101,13 @@ def parse_constants(texts: Sequence[str]) -> dict[str, Any]:
             raise ValueError(f"--constant must be NAME=VALUE, as in sr=16000, got {text!r}")
         if name in constants:
             raise ValueError(f"the constant {name!r} is given twice")
-        constants[name] = _array(Path(value)) if value.endswith(".npy") else _literal(name, value)
+        constants[name] = (
+            _read_npy(Path(value)) if value.endswith(".npy") else _parse_literal(name, value)
+        )
     return constants
 
 
-def _array(path: Path) -> Any:
+def _read_npy(path: Path) -> Any:
     with existing_file(path.expanduser()).open("rb") as file:
         try:
             return np.lib.format.read_array(file, allow_pickle=False)
@@ -109,9 +115,9 @@ def _array(path: Path) -> Any:
             raise ValueError(f"{path} is not a .npy file of numbers, or is cut short") from error
 
 
-def _literal(name: str, text: str) -> Any:
+def _parse_literal(name: str, text: str) -> Any:
     try:
-        items = json.loads(f"[{text.lower()}]", parse_float=_finite)
+        items = json.loads(f"[{text.lower()}]", parse_float=_finite_float)
     except ValueError:
         raise ValueError(
             f"the constant {name!r} must be a number such as 16000 or 0.5, true or false, a list "
@@ -120,8 +126,35 @@ def _literal(name: str, text: str) -> Any:
     return items[0] if len(items) == 1 else items
 
 
-def _finite(text: str) -> float:
-    """Python would read 1e999 as infinity."""
+def _finite_float(text: str) -> float:
+    """Parse a float, and refuse one such as 1e999, which Python would read as infinity."""
     if math.isinf(number := float(text)):
         raise ValueError(text)
     return number
+
+
+def parse_bytes(text: str) -> int:
+    """Parse a size such as 2G or 512MiB, in powers of 1024.
+
+    The unit is required, because a bare number means MiB to trtexec and bytes to the Python API.
+    """
+    found = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]+)?) ?(?:B|([KMGT])(?:I?B)?)", text.upper())
+    if not found:
+        raise ValueError(f"--workspace must be a size with a unit, as in 2G or 512M, got {text!r}")
+    return int(float(found[1]) * 1024 ** "BKMGT".index(found[2] or "B"))
+
+
+def parse_capability(text: str) -> str:
+    """Return "8.9" for any of 8.9, 89, sm89 and sm_89."""
+    return re.sub(r"^(?:sm_?)?([0-9]+)([0-9])$", r"\1.\2", text.strip().lower())
+
+
+def parse_states(texts: Sequence[str]) -> dict[str, str]:
+    """Parse each INPUT=OUTPUT into a dict from the input's name to the output's."""
+    pairs: dict[str, str] = {}
+    for text in texts:
+        name, _, output = map(str.strip, text.partition("="))
+        if not name or not output or name in pairs:
+            raise ValueError(f"--state must be as in h=next_h, once for each input, got {text!r}")
+        pairs[name] = output
+    return pairs

@@ -1,4 +1,4 @@
-"""trtrnn run"""
+"""The `trtrnn run` command."""
 
 import zipfile
 from pathlib import Path
@@ -10,16 +10,25 @@ import typer
 from trtrnn.export.base.files import replacing
 from trtrnn.export.graph.storage import refuse_overwriting_weights
 from trtrnn.export.runtime.loading import load
-from trtrnn.export.tools.cli.inputs import InputOption, checked_names, filled, read_inputs, time_of
-from trtrnn.export.tools.cli.options import DeviceOption, ModelFile, PluginOption, ThreadsOption
-from trtrnn.export.tools.cli.output import JsonFlag, print_json, print_table, say
+from trtrnn.export.tools.cli.inputs import checked_names, fill_blanks, read_inputs, sequence_length
+from trtrnn.export.tools.cli.options import (
+    DeviceOption,
+    InputOption,
+    JsonFlag,
+    ModelFile,
+    PluginOption,
+    ThreadsOption,
+)
+from trtrnn.export.tools.cli.output import print_json, print_table, say
 
 
 def run(
     file: ModelFile,
     output: Annotated[Path, typer.Option("--output", "-o", help="The .npz file to write.")],
     inputs: InputOption = None,
-    native: Annotated[bool, typer.Option(help="Use trtrnn's kernels.")] = True,
+    native: Annotated[
+        bool, typer.Option(help="Use trtrnn's kernels, or else the file's fallback functions.")
+    ] = True,
     threads: ThreadsOption = None,
     device: DeviceOption = None,
     plugins: PluginOption = None,
@@ -32,14 +41,15 @@ def run(
         raise ValueError(f"--output would overwrite the model {file}")
     refuse_overwriting_weights(file, output)
     types = {spec.name: spec.dtype for spec in runner.inputs}
-    # np.savez would take an output that is named "file" for its own argument.
+    # np.savez cannot be used, as it would mistake an output named "file" for its own argument.
     with replacing(output) as target, zipfile.ZipFile(target, "w") as archive:
-        results = runner.run(filled(checked_names(runner, given), types, time_of(runner, given)))
+        arrays = fill_blanks(checked_names(runner, given), types, sequence_length(runner, given))
+        results = runner.run(arrays)
         for name, array in results.items():
             if not isinstance(array, np.ndarray):
                 raise TypeError(f"output {name!r} is no tensor, so a .npz file cannot hold it")
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
-                # The format has no bfloat16.
+                # The .npy format has no bfloat16.
                 np.save(entry, array.astype(np.float32) if array.dtype.kind == "V" else array)
     rows = [(name, str(array.dtype), array.shape) for name, array in results.items()]
     if as_json:

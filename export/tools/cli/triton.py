@@ -1,31 +1,35 @@
-"""trtrnn triton"""
+"""The `trtrnn triton` command."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from trtrnn.export.tools.cli.build import print_tensors
-from trtrnn.export.tools.cli.options import ModelFile, PluginOption
-from trtrnn.export.tools.cli.output import JsonFlag, print_json, say
+from trtrnn.export.tools.cli.options import JsonFlag, ModelFile, PluginOption
+from trtrnn.export.tools.cli.output import print_json, print_tensors, say
+from trtrnn.export.tools.cli.parsing import parse_states
 from trtrnn.export.tools.triton.repository import write_model
 
 
 def triton(
     file: ModelFile,
     output: Annotated[Path, typer.Option("--output", "-o", help="The repository's folder.")],
-    name: Annotated[str | None, typer.Option(help="The model's; by default the file's.")] = None,
-    model_version: Annotated[int, typer.Option(min=1, max=2**63 - 1, metavar="N")] = 1,
+    name: Annotated[
+        str | None, typer.Option(help="The model's name. The default is the file's name.")
+    ] = None,
+    model_version: Annotated[
+        int, typer.Option(min=1, max=2**63 - 1, metavar="N", help="The version to write.")
+    ] = 1,
     state: Annotated[
         list[str] | None,
         typer.Option(
             metavar="INPUT=OUTPUT",
-            help="A state that the server carries along a stream. By default they are found.",
+            help="A state that the server carries from one request of a stream to the next. "
+            "By default, states are found by their names and shapes.",
         ),
     ] = None,
     stateless: Annotated[
-        bool, typer.Option("--stateless", help="Leave all states to the client.")
+        bool, typer.Option("--stateless", help="Carry no state, so that the client must send it.")
     ] = False,
     max_batch_size: Annotated[
         int | None,
@@ -33,7 +37,7 @@ def triton(
             min=0,
             max=2**31 - 1,
             metavar="N",
-            help="Join up to N requests. An ONNX file gets the batch as its first axis.",
+            help="Batch up to N requests. This moves an ONNX file's batch axis to the front.",
         ),
     ] = None,
     plugins: PluginOption = None,
@@ -50,7 +54,7 @@ def triton(
         output,
         name=name,
         version=model_version,
-        states=_pairs(state or ()) if state or stateless else None,
+        states=parse_states(state or ()) if state or stateless else None,
         max_batch_size=max_batch_size,
         plugins=plugins or (),
         mount=mount,
@@ -66,13 +70,3 @@ def triton(
     say(f"Requests are joined into batches of up to {size}" if size else "Requests are not batched")
     say("\n  ".join(["Serving it needs:", *report["needs"]]))
     say(f"Start the server with:\n  {report['command']}")
-
-
-def _pairs(texts: Sequence[str]) -> dict[str, str]:
-    pairs: dict[str, str] = {}
-    for text in texts:
-        name, _, output = map(str.strip, text.partition("="))
-        if not name or not output or name in pairs:
-            raise ValueError(f"--state must be as in h=next_h, once for each input, got {text!r}")
-        pairs[name] = output
-    return pairs

@@ -25,16 +25,15 @@ from trtrnn.export.runtime.loading import is_engine, load_for_comparing
 from trtrnn.export.runtime.runner import Runner
 from trtrnn.export.runtime.sample_inputs import other_sizes
 from trtrnn.export.runtime.tensorrt.record import read_record
-from trtrnn.export.tools.cli.inputs import (
-    Blank,
-    Given,
+from trtrnn.export.tools.cli.inputs import Blank, Given, as_type, completed, read_inputs
+from trtrnn.export.tools.cli.options import (
+    DeviceOption,
     InputOption,
-    as_type,
-    completed,
-    read_inputs,
+    JsonFlag,
+    ModelFile,
+    PluginOption,
 )
-from trtrnn.export.tools.cli.options import DeviceOption, ModelFile, PluginOption
-from trtrnn.export.tools.cli.output import MISMATCH, JsonFlag, print_json, print_table, say
+from trtrnn.export.tools.cli.output import MISMATCH, print_json, print_table, say
 
 # Of time and batch: one frame, odd sizes, and a run long enough for a fault to add up.
 _SIZES = ((1, 1), (7, 3), (200, 2))

@@ -1,1 +1,1 @@
-"""What this machine has, and whether each route gives right results on it. Internal to trtrnn."""
+"""The checks behind `trtrnn doctor`: what is installed, and whether each runtime works."""

@@ -1,4 +1,4 @@
-"""The packages, the processor and the GPUs."""
+"""Describing this machine's installed packages, processor and GPUs."""
 
 import ctypes
 import importlib
@@ -24,10 +24,12 @@ _PACKAGES = (
     "cuda-bindings",
 )
 
-_MAJOR, _MINOR = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_*
+# These are CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR in cuda.h.
+_MAJOR, _MINOR = 75, 76
 
 
 def _gpus() -> list[dict[str, Any]]:
+    """Ask the driver itself for the GPUs, so that they are listed without cuda-bindings too."""
     cuda, count = driver.driver_library(), ctypes.c_int()
     if cuda is None or cuda.cuInit(0) != 0:
         return []
@@ -68,7 +70,7 @@ def describe_machine() -> dict[str, Any]:
 
 
 def _version(package: str) -> str | None:
-    """TensorRT's own name belongs to a metapackage, which an install for CUDA 12 lacks."""
+    """Return a package's version, which may be installed only under a name like tensorrt-cu12."""
     names = (package, f"{package}-cu12", f"{package}-cu13")
     return next(filter(None, map(driver.package_version, names)), None)
 
@@ -86,5 +88,5 @@ def _parts() -> Iterator[driver.Part]:
 def _imported(module: str) -> Any:
     try:
         return importlib.import_module(module)
-    except (ImportError, OSError):  # its routes say why
+    except (ImportError, OSError):  # The table of routes reports the reason.
         return None

@@ -1,1 +1,1 @@
-"""Model repositories for Triton Inference Server. Internal to trtrnn."""
+"""Writing model repositories for Triton Inference Server."""

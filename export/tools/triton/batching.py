@@ -1,4 +1,7 @@
-"""Triton joins requests along the first axis only, and most recurrent models have time there."""
+"""Moving the batch to the first axis of a model's inputs and outputs.
+
+Triton batches requests only along the first axis, where most recurrent models have time.
+"""
 
 from collections.abc import Sequence
 
@@ -18,7 +21,7 @@ def leads_with_batch(spec: TensorSpec) -> bool:
 
 
 def batch_first_order(spec: TensorSpec) -> list[int]:
-    """The permutation that moves the batch to the front."""
+    """Return the permutation that moves the tensor's batch axis to the front."""
     axes, shape = _batch_axes(spec), spec.shape or ()
     if len(axes) != 1:
         raise ValueError(
@@ -34,11 +37,12 @@ def batch_first(spec: TensorSpec) -> TensorSpec:
 
 
 def move_batch_first(model: ir.Model, specs: Sequence[TensorSpec]) -> None:
-    """Transpose these inputs and outputs at the graph's edge. They keep their names."""
+    """Add a Transpose at each of these inputs and outputs, so that callers see the batch first."""
     graph = model.graph
     moved = {spec.name: spec for spec in specs if not leads_with_batch(spec)}
 
-    def outer_twin(inner: ir.Value) -> tuple[ir.Value, list[int]]:
+    def make_outer(inner: ir.Value) -> tuple[ir.Value, list[int]]:
+        """Return a batch-first value that takes over the name of `inner`, and the permutation."""
         spec = moved[str(inner.name)]
         inner.name = f"{spec.name}/as_exported"
         shape = ir.Shape(batch_first(spec).shape or ())
@@ -46,13 +50,13 @@ def move_batch_first(model: ir.Model, specs: Sequence[TensorSpec]) -> None:
 
     for index, inner in enumerate(graph.outputs):
         if inner.name in moved:
-            outer, order = outer_twin(inner)
+            outer, order = make_outer(inner)
             graph.append(ir.node("Transpose", [inner], {"perm": order}, outputs=[outer]))
             graph.outputs[index] = outer
     for index, inner in enumerate(graph.inputs):
         if inner.name in moved:
-            outer, order = outer_twin(inner)
+            outer, order = make_outer(inner)
             graph.inputs[index] = outer
-            back = [order.index(axis) for axis in range(len(order))]
-            node = ir.node("Transpose", [outer], {"perm": back}, outputs=[inner])
+            inverse = [order.index(axis) for axis in range(len(order))]
+            node = ir.node("Transpose", [outer], {"perm": inverse}, outputs=[inner])
             graph.insert_before(graph[0], node)

@@ -1,4 +1,4 @@
-"""A model's config.pbtxt."""
+"""Describing a model in Triton's config.pbtxt."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,12 +7,14 @@ from typing import Any
 
 from trtrnn.export.base.specs import TensorSpec, shape_text
 
-Message = dict[str, Any]  # a list is a repeated field
+# A protobuf message, in which a list stands for a repeated field.
+Message = dict[str, Any]
 
-# For each instance of the model. A stream costs only the memory of its state.
+# How many streams each instance of the model keeps open. Each costs only the memory of its state.
 _OPEN_STREAMS = 1024
 
-# Triton's own default of one second would end a stream at a speaker's first pause.
+# Triton ends a stream that is idle this long. Its default, one second, is shorter than a speaker's
+# pause, and a longer time lets abandoned streams hold their places.
 _IDLE_MICROSECONDS = 60_000_000
 
 _TYPES = {
@@ -28,32 +30,43 @@ _TYPES = {
 
 
 class Symbol(str):
-    """A member of an enumeration, which is written without quotes."""
+    """The name of a protobuf enum value, which is written without quotes."""
 
 
 @dataclass(frozen=True)
 class Interface:
-    """A model as Triton sees it. With batching, each shape starts with the batch."""
+    """A model's inputs, outputs and states as Triton sees them.
+
+    `states` maps each state's input to its output. If `max_batch_size` is above 0, every shape
+    starts with the batch.
+    """
 
     inputs: Sequence[TensorSpec]
     outputs: Sequence[TensorSpec]
     states: Mapping[str, str]
     max_batch_size: int
     aliases: Mapping[str, str] = field(default_factory=dict)
-    """The names that states' inputs have in the served file, where those differ."""
+    """The new name of each state input that is renamed in the served file."""
     shares_buffers: bool = False
     """Whether each state's output overwrites its input, and so keeps the initial shape."""
 
     @property
     def requested(self) -> list[TensorSpec]:
+        """The inputs that a client sends, which are all but the states."""
         return [spec for spec in self.inputs if spec.name not in self.states]
 
     @property
     def returned(self) -> list[TensorSpec]:
+        """The outputs that a client gets: all but the states, unless there are only states."""
         results = [spec for spec in self.outputs if spec.name not in self.states.values()]
         return results or list(self.outputs)
 
     def message(self, *, implicit_state: bool = True) -> Message:
+        """Return the config's fields for tensors and scheduling.
+
+        With `implicit_state`, Triton carries the states between requests. Without it, the model
+        must.
+        """
         config: Message = {
             "max_batch_size": self.max_batch_size,
             "input": list(map(self._tensor, self.requested)),
@@ -63,7 +76,8 @@ class Interface:
             carried = [spec for spec in self.inputs if spec.name in self.states]
             config["sequence_batching"] = {
                 "max_sequence_idle_microseconds": _IDLE_MICROSECONDS,
-                # The direct strategy would give each stream a row of the batch for good.
+                # The other strategy, "direct", would reserve a row of the batch for each open
+                # stream.
                 "oldest": {"max_candidate_sequences": _OPEN_STREAMS},
                 "state": list(map(self._state, carried)) if implicit_state else [],
             }
@@ -106,7 +120,10 @@ def _type(spec: TensorSpec) -> Symbol:
 
 
 def as_text(message: Message) -> str:
-    """In protobuf's text format. Its own printer would need the schema, which is tritonclient's."""
+    """Return the message in protobuf's text format.
+
+    Protobuf's own printer would need Triton's schema, and so a dependency on tritonclient.
+    """
     return "".join(f"{line}\n" for line in _lines(message))
 
 

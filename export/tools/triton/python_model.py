@@ -1,6 +1,9 @@
-"""Serves an engine from Triton's Python backend. `trtrnn triton` copies this as model.py.
+"""Runs an engine in Triton's Python backend. `trtrnn triton` copies this file as model.py.
 
-That backend has no implicit state, so each stream's state is kept here.
+That backend cannot carry a state from one request to the next, so this keeps each stream's state.
+
+The copies in users' repositories are never updated. So this file may use only trtrnn's public
+interface.
 """
 
 import json
@@ -25,7 +28,8 @@ class TritonPythonModel:
         )
         self._results = [output["name"] for output in config["output"]]
         self._states: dict[str, str] = settings["states"]
-        self._streams: dict[Any, dict[str, Any]] = {}  # the longest idle comes first
+        # The state of each open stream, with the least recently used first.
+        self._streams: dict[Any, dict[str, Any]] = {}
         if self._states:
             self._capacity = config["sequence_batching"]["oldest"]["max_candidate_sequences"]
 
@@ -54,7 +58,8 @@ class TritonPythonModel:
         finally:
             if not flags & triton.TRITONSERVER_REQUEST_FLAG_SEQUENCE_END:
                 self._streams[stream] = state
-            # Triton closes an idle stream without a word, and only then admits another.
+            # Triton does not report that it closed an idle stream. But it admits no more than the
+            # capacity, so any excess means that the least recently used one was closed.
             if len(self._streams) > self._capacity:
                 del self._streams[next(iter(self._streams))]
 

@@ -1,4 +1,4 @@
-"""Writing one model into a repository."""
+"""Writing one model, with its config and libraries, into a Triton repository."""
 
 import contextlib
 import re
@@ -26,7 +26,11 @@ def write_model(
     plugins: Sequence[str],
     mount: PurePath | None,
 ) -> dict[str, Any]:
-    """Returns a report. Other models and versions stay. With `states` None, they are found."""
+    """Write one version of a model, leave the rest of the repository alone, and return a report.
+
+    `states` maps each state's input to its output, or is None to have them found by name and shape.
+    `mount` is the repository's path on the server, if that differs.
+    """
     name = re.sub(r"[^\w.-]|^\.", "_", file.stem) if name is None else name
     if not re.fullmatch(r"[\w-][\w.-]*", name):
         raise ValueError(f"the name must have only letters, digits, _, - and ., got {name!r}")
@@ -40,7 +44,8 @@ def write_model(
     if len(set(names)) < len(names):
         raise ValueError(f"the plugins' files must have distinct names, got {names}")
 
-    with contextlib.ExitStack() as moves:  # the last to enter moves first, and the config last
+    # Files move into place in reverse order, so the config appears only after the model's files.
+    with contextlib.ExitStack() as moves:
         staged = moves.enter_context(staging(folder / "config.pbtxt"))
         staged.write_text(config, encoding="utf-8")
         for library in deployment.libraries:

@@ -1,7 +1,8 @@
-"""Making Triton hand each state's output to the right input.
+"""Renaming state inputs, so that Triton hands each state's output to the right input.
 
 Triton ignores the pairs in the config when it updates a state. It sorts the inputs' names and the
-outputs' names, and pairs them by position (`SequenceStates::OutputState` in its core).
+outputs' names, and pairs them by position (`SequenceStates::OutputState` in its core). With h=h_out
+and c=next_c it would feed h_out to c. Renaming the inputs trtrnn0_h and trtrnn1_c prevents that.
 """
 
 import re
@@ -13,13 +14,15 @@ _PREFIX = "trtrnn"
 
 
 def sorts_into_pairs(states: Mapping[str, str]) -> bool:
+    """Return whether sorting the input and the output names apart keeps each pair aligned."""
     return sorted(states) == sorted(states, key=states.__getitem__)
 
 
 def input_aliases(states: Mapping[str, str]) -> dict[str, str]:
-    """Return names for the inputs that sort as their outputs do, or none if their own names do.
+    """Return input names that sort in the order of their outputs, or {} if none are needed.
 
-    It is the inputs that change, since a client never sends a state and may ask for one.
+    The inputs are renamed and not the outputs, because a client never sends a state but may ask for
+    one.
     """
     if sorts_into_pairs(states):
         return {}
@@ -29,12 +32,12 @@ def input_aliases(states: Mapping[str, str]) -> dict[str, str]:
 
 
 def without_alias(name: str) -> str:
-    """Return an input's name as it was exported, for an engine built from a repository's file."""
+    """Return an input's original name. An engine built from a repository's file has aliases."""
     return re.sub(rf"^{_PREFIX}\d+_", "", name)
 
 
 def add_aliases(model: ir.Model, aliases: Mapping[str, str]) -> None:
-    """Rename these inputs. The old name stays inside the graph, where an output may have it too."""
+    """Rename these inputs. Each old name stays inside the graph, as an output may share it."""
     graph = model.graph
     for index, inner in enumerate(graph.inputs):
         if alias := aliases.get(str(inner.name)):

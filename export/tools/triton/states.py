@@ -6,30 +6,38 @@ from collections.abc import Mapping, Sequence
 from trtrnn.export.base.specs import TensorSpec, fits, is_batch, shape_text
 from trtrnn.export.tools.triton.state_aliases import without_alias
 
-# What tells a state's input from its output: h and next_h, h_in and h_out, c0 and cn.
+# The parts in which a state's input and output names differ: h and next_h, h_in and h_out, c0 and
+# cn.
 _AFFIXES = re.compile(r"^(next|new|prev|in|out)_|_(next|new|prev|in|out)$|(?<=^[hc])_?[0n]$")
 _STATE_NAME = re.compile(r"^[hc]x?(_?\d+)*$|state|hidden|cell|memory", re.IGNORECASE)
 
 
 def find_states(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> dict[str, str]:
-    """The output for each input. A state has one type and shape on both sides, and no time."""
-    timed = any(spec.shape and not is_timeless(spec) for spec in inputs)
-    free = [spec for spec in outputs if is_timeless(spec)]
+    """Guess which inputs are states, and return the name of the output that feeds each.
+
+    A state has the same type and shape as an input and as an output, and no time axis. Names that
+    differ only by an affix, such as h and next_h, are paired first. Then the inputs that are named
+    like states are paired in order with the remaining outputs of their type and shape.
+    """
+    has_time = any(spec.shape and not is_timeless(spec) for spec in inputs)
+    unpaired = [spec for spec in outputs if is_timeless(spec)]
     states: dict[str, str] = {}
 
-    def alike(spec: TensorSpec, others: Sequence[TensorSpec]) -> list[TensorSpec]:
+    def same_spec(spec: TensorSpec, others: Sequence[TensorSpec]) -> list[TensorSpec]:
         return [other for other in others if (other.dtype, other.shape) == (spec.dtype, spec.shape)]
 
     for spec in inputs:
         stem = _AFFIXES.sub("", without_alias(spec.name))
-        for output in [o for o in alike(spec, free) if _AFFIXES.sub("", o.name) == stem][:1]:
+        for output in [o for o in same_spec(spec, unpaired) if _AFFIXES.sub("", o.name) == stem][
+            :1
+        ]:
             states[spec.name] = output.name
-            free.remove(output)
-    # Without a time axis, only such pairs of names tell a state from the data.
+            unpaired.remove(output)
+    # If no input has a time axis, then data is shaped like a state, and pairing in order is unsafe.
     named = [spec for spec in inputs if _STATE_NAME.search(without_alias(spec.name))]
-    rest = [spec for spec in named if timed and spec.name not in states]
+    rest = [spec for spec in named if has_time and spec.name not in states]
     for spec in rest:
-        peers, candidates = alike(spec, rest), alike(spec, free)
+        peers, candidates = same_spec(spec, rest), same_spec(spec, unpaired)
         if len(peers) == len(candidates):
             states[spec.name] = candidates[peers.index(spec)].name
         elif candidates:
@@ -41,12 +49,14 @@ def find_states(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> 
 
 
 def is_timeless(spec: TensorSpec) -> bool:
+    """Return whether the tensor has axes, and none of them is dynamic except the batch."""
     return bool(spec.shape) and all(isinstance(a, int) or is_batch(a) for a in spec.shape or ())
 
 
 def check_states(
     states: Mapping[str, str], inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
 ) -> None:
+    """Raise unless each of the user's pairs joins an input to a matching output of its own."""
     ins, outs = ({spec.name: spec for spec in side} for side in (inputs, outputs))
     for name, output in states.items():
         if name not in ins or output not in outs:

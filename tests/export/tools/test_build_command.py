@@ -1,4 +1,4 @@
-"""trtrnn build"""
+"""The `trtrnn build` command."""
 
 import os
 import re
@@ -11,7 +11,7 @@ import pytest
 from tests.support.commands import in_new_process, refusal, report, trtrnn
 from tests.support.engine import install_engine, write_model
 from tests.support.gpu import Gpu
-from trtrnn.export.tools.cli.build import _bytes
+from trtrnn.export.tools.cli.parsing import parse_bytes
 
 RANGES = ["--shape", "time=1:8:64", "--shape", "batch=1:2:4"]
 DELAY_PLUGIN = Path(__file__).parents[3] / "samples" / "delay_plugin.py"
@@ -108,7 +108,7 @@ def test_the_other_commands_take_engines(exported, build, tmp_path, monkeypatch)
     ("text", "size"), [("2G", 2**31), ("512MiB", 2**29), ("1.5 kb", 1536), ("7B", 7)]
 )
 def test_a_workspace_is_in_binary_units(text, size):
-    assert _bytes(text) == size
+    assert parse_bytes(text) == size
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from tests.support.commands import report, trtrnn
 from tests.support.engine import write_model
 from tests.support.exporting import assert_file_matches, declared_shapes
 from tests.support.stock import StockModel
-from trtrnn.export.tools.cli.torch_model import load_weights
+from trtrnn.export.pytorch.checkpoints import load_weights
 
 MODEL = """
 from torch import nn
