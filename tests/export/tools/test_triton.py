@@ -4,6 +4,7 @@ import importlib.metadata
 import runpy
 import shutil
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -29,6 +30,7 @@ SCHEMA = runpy.run_path(
         )
     )
 )
+STORED = Path(__file__).parents[2] / "stored"
 RANGES = {"time": (1, 8, 64), "batch": (1, 2, 4)}
 
 
@@ -296,26 +298,28 @@ def test_an_engine_with_python_plugins_alone_goes_to_the_python_backend(
     assert report("triton", lstm.engine, "-o", tmp_path)["backend"] == "python"
 
 
-def test_the_python_backend_keeps_each_streams_state(lstm, tmp_path, monkeypatch):
-    trtrnn("triton", lstm.engine, "-o", tmp_path)
-    config = config_of(tmp_path / "lstm")
-    assert (config.backend, len(config.sequence_batching.state)) == ("python", 0)
-    config.sequence_batching.oldest.max_candidate_sequences = 2
-    start, end = 1, 2
+START, END = 1, 2  # These are Triton's flags for the first and the last request of a stream.
+
+
+def serve_in_python_backend(monkeypatch, folder, config, onnx_path):
+    """Load the folder's model.py as Triton does, and return a function that sends it a request.
+
+    The function returns the outputs by name, or the message of an error.
+    """
     utilities = SimpleNamespace(
         InferenceResponse=lambda output_tensors=(), error=None: error or dict(output_tensors),
         Tensor=lambda name, array: (name, array),
         TritonError=str,
-        TRITONSERVER_REQUEST_FLAG_SEQUENCE_START=start,
-        TRITONSERVER_REQUEST_FLAG_SEQUENCE_END=end,
+        TRITONSERVER_REQUEST_FLAG_SEQUENCE_START=START,
+        TRITONSERVER_REQUEST_FLAG_SEQUENCE_END=END,
     )
     monkeypatch.setitem(sys.modules, "triton_python_backend_utils", utilities)
-    install_engine(monkeypatch, Gpu(monkeypatch), lstm.path, [RANGES])
-    model = runpy.run_path(str(tmp_path / "lstm" / "1" / "model.py"))["TritonPythonModel"]()
+    install_engine(monkeypatch, Gpu(monkeypatch), onnx_path, [RANGES])
+    model = runpy.run_path(str(folder / "1" / "model.py"))["TritonPythonModel"]()
     model.initialize(
         {
             "model_config": json_format.MessageToJson(config, preserving_proto_field_name=True),
-            "model_repository": str(tmp_path / "lstm"),
+            "model_repository": str(folder),
             "model_version": "1",
             "model_instance_device_id": "0",
         }
@@ -326,14 +330,36 @@ def test_the_python_backend_keeps_each_streams_state(lstm, tmp_path, monkeypatch
         request = {"inputs": inputs, "correlation_id": stream, "flags": flags}
         return model.execute([SimpleNamespace(**{k: lambda v=v: v for k, v in request.items()})])[0]
 
+    return send
+
+
+def test_the_python_backend_keeps_each_streams_state(lstm, tmp_path, monkeypatch):
+    trtrnn("triton", lstm.engine, "-o", tmp_path)
+    config = config_of(tmp_path / "lstm")
+    assert (config.backend, len(config.sequence_batching.state)) == ("python", 0)
+    config.sequence_batching.oldest.max_candidate_sequences = 2
+    send = serve_in_python_backend(monkeypatch, tmp_path / "lstm", config, lstm.path)
+
     a, b = torch.randn(2, 9, 1, 3)
-    send("abandoned", a, start)
-    heads = [send("a", a[:4], start)["y"], send("b", b[:4], start)["y"]]
+    send("abandoned", a, START)
+    heads = [send("a", a[:4], START)["y"], send("b", b[:4], START)["y"]]
     assert "input 'x' must be from" in send("a", torch.zeros(65, 1, 3))
-    tails = [send("a", a[4:], end)["y"], send("b", b[4:], end)["y"]]
+    tails = [send("a", a[4:], END)["y"], send("b", b[4:], END)["y"]]
     for x, *pieces in zip((a, b), heads, tails, strict=True):
         assert_close(np.concatenate(pieces), lstm.model(x)[0])
     assert all("is not open" in send(stream, a) for stream in ("a", "abandoned"))
+
+
+def test_a_python_model_that_the_first_release_wrote_still_serves(lstm, tmp_path, monkeypatch):
+    """The stored folder lacks its engine, which only one version of TensorRT could load."""
+    folder = shutil.copytree(STORED / "v1" / "triton" / "lstm", tmp_path / "lstm")
+    shutil.copyfile(lstm.engine, folder / "1" / "model.plan")
+    send = serve_in_python_backend(monkeypatch, folder, config_of(folder), lstm.path)
+
+    x = torch.randn(9, 1, 3)
+    pieces = [send(7, x[:4], START), send(7, x[4:6]), send(7, x[6:], END)]
+    assert_close(np.concatenate([piece["y"] for piece in pieces]), lstm.model(x)[0])
+    assert "input 'x' must be from" in send(8, torch.zeros(65, 1, 3), START)
 
 
 @pytest.mark.parametrize(
