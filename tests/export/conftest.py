@@ -9,7 +9,7 @@ from tests.support.cases import random_pad
 
 @pytest.fixture(scope="session")
 def exported(tmp_path_factory):
-    """Two bidirectional layers with a state and a mask, exported from one step of one row."""
+    """Export a two-layer bidirectional SRU, with a state and a mask, from one step of one row."""
     torch.manual_seed(0)
     model = trtrnn.nn.SRU(5, 7, bidirectional=True, rescale=True).eval()
     path = tmp_path_factory.mktemp("exported") / "sru.onnx"

@@ -1,4 +1,4 @@
-"""What importing costs, and what works when an extra is missing."""
+"""Importing compiles nothing, serving needs no torch, and a missing extra is named."""
 
 import subprocess
 import sys
@@ -7,6 +7,7 @@ import pytest
 
 
 def run_without(modules, code, *arguments):
+    """Run `code` in a new Python process in which `modules` cannot be imported."""
     hide = f"import sys; sys.modules.update(dict.fromkeys({modules!r}))\n"
     command = [sys.executable, "-c", hide + code, *arguments]
     return subprocess.run(command, capture_output=True, text=True)

@@ -1,4 +1,4 @@
-"""Check the CUDA kernels on this GPU, or without one on the emulator."""
+"""Check the CUDA kernels on this machine's GPU, or on the emulator if it has none."""
 
 import argparse
 import os
@@ -10,8 +10,14 @@ from tests.gpu import stages, tables
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stages", nargs="*", help=f"of {', '.join(stages.STAGES)} (default: all)")
-    parser.add_argument("--publish", action="store_true", help="only put the results in the docs")
+    parser.add_argument(
+        "stages", nargs="*", help=f"any of {', '.join(stages.STAGES)} (default: all)"
+    )
+    parser.add_argument(
+        "--publish",
+        action="store_true",
+        help="run nothing, and copy the last results to docs/gpu.md",
+    )
     options = parser.parse_args(arguments)
     if unknown := [name for name in options.stages if name not in stages.STAGES]:
         parser.error(f"the stages are {', '.join(stages.STAGES)}, got {unknown[0]}")

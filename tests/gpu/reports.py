@@ -21,7 +21,7 @@ class Writer:
         self.path, self.failed = path, set()
 
     def pytest_runtest_logreport(self, report):
-        # The first failure of a test has its reason. A second says that its worker ended.
+        # Only a test's first failure has the reason. A second one just says that its worker ended.
         if (report.passed and report.when != "call") or report.nodeid in self.failed:
             return
         if report.failed:
@@ -34,7 +34,10 @@ class Writer:
 
 
 class FaultWatcher:
-    """After a kernel's fault every CUDA call of the process fails, so xdist must start another."""
+    """Ends a worker after a kernel's fault, so that xdist starts another.
+
+    After such a fault, every CUDA call in the process would fail.
+    """
 
     def pytest_runtest_logfinish(self):
         try:

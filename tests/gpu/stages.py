@@ -23,7 +23,7 @@ class Machine(NamedTuple):
 
 def this_machine():
     if not torch.cuda.is_available():
-        # Its sizes are small, but it may have two cores.
+        # The emulator gets smaller problems, but more time, since it may have only two cores.
         return Machine("the emulator", True, 600)
     versions = f"torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
     return Machine(f"{torch.cuda.get_device_name()}, {versions}", False, 235)
@@ -36,7 +36,7 @@ class Stage(NamedTuple):
 
 
 def benchmarks(name, test_seconds=60):
-    """One worker, so that nothing else uses the GPU."""
+    """Return a stage of benchmarks. It has one worker, so that nothing else uses the GPU."""
     return Stage((f"tests/gpu/test_speed.py::test_{name}",), 1, test_seconds)
 
 
@@ -47,19 +47,20 @@ STAGES = {
     "inference": benchmarks("inference"),
     "training": benchmarks("training"),
     "columns": benchmarks("columns"),
-    "sru": benchmarks("sru", 180),  # the package first compiles its kernels
+    # The `sru` package needs time to compile its kernels.
+    "sru": benchmarks("sru", 180),
 }
 
 
 def run(name, stage, machine, folder, *options):
-    """Write the stage's record to `folder`, and return it. Whatever the tests do, this ends."""
+    """Run a stage, write its record to `folder`, and return it, even if a test hangs or crashes."""
     path = folder / f"{name}.json"
     folder.mkdir(parents=True, exist_ok=True)
     path.unlink(missing_ok=True)
     cores = len(os.sched_getaffinity(0))
     workers = min(stage.workers, cores)
-    # A thread that waits for a GPU takes no signal, so a late test's whole worker is ended, and
-    # xdist starts another.
+    # A thread that waits for a GPU handles no signal. So a test that times out ends its whole
+    # worker, and xdist starts another.
     limits = [
         f"--timeout={stage.test_seconds}",
         "--timeout-method=thread",

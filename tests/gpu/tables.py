@@ -1,4 +1,4 @@
-"""The stages' records as the Markdown tables of docs/gpu.md."""
+"""Formatting the stages' records as the Markdown tables of docs/gpu.md."""
 
 import json
 import re

@@ -33,7 +33,8 @@ def test_the_demo_reaches_the_cpus_loss_and_runs_on_the_plugin(
 ):
     text, steps, tolerance = char_lm.read_text(None), char_lm.STEPS, LOSS_TOLERANCE
     if emulated:
-        # An LSTM of this size polls, as the real one does. The random numbers are the CPU's.
+        # At this size the LSTM still takes the polling schedule, as the demo's does. The emulator
+        # uses the CPU's random numbers, so the losses must agree closely.
         for name, size in {"HIDDEN": 68, "WINDOW": 5, "BATCH": 4}.items():
             monkeypatch.setattr(char_lm, name, size)
         text, steps, tolerance = text[:400], 10, 1e-3

@@ -25,7 +25,7 @@ def timed(gpu, emulated, record_property):
 
 @pytest.fixture
 def sized(emulated):
-    """Gives the emulator a few steps, rows and units in place of a real shape."""
+    """Return a function that shrinks a shape for the emulator, and keeps it for a real GPU."""
     return lambda shape: (2, min(shape[1], 2), 4 + shape[2] // 256) if emulated else shape
 
 

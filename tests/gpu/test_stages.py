@@ -30,7 +30,7 @@ A_GPU = stages.Machine("a GPU", False, 100)
 
 @pytest.fixture
 def checked(monkeypatch, tmp_path):
-    """Runs the command with stages of TESTS, given by what they select."""
+    """Return a function that runs the command on TESTS, with a stage for each -k expression."""
     (tmp_path / "test_it.py").write_text(TESTS)
     monkeypatch.setenv("TRTRNN_GPU_RESULTS", str(tmp_path / "results"))
 
@@ -94,7 +94,7 @@ def record_of(emulated):
     }
 
 
-def test_publishing_replaces_the_tables_with_a_gpus_alone(tmp_path):
+def test_publishing_takes_a_gpus_results_and_refuses_the_emulators(tmp_path):
     (page := tmp_path / "gpu.md").write_text(
         old := f"above\n{tables.START}\nold\n{tables.END}\nbelow"
     )

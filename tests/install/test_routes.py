@@ -1,6 +1,7 @@
-"""Each way to install, into a fresh environment outside the checkout.
+"""Each way to install trtrnn, tried in a fresh environment outside the checkout.
 
-`make check-wheel` runs the first test, and `make check-install` all. They install from the index.
+`make check-wheel` runs the first test, and `make check-install` runs them all. They need a package
+index.
 """
 
 import json
@@ -53,7 +54,7 @@ class Environment:
         for file in sorted((ROOT / "tests/stored").glob("v*/*.onnx")):
             assert json.loads(self.run("trtrnn", "verify", file, "--json"))["ok"]
 
-    def assert_does_the_main_job(self):
+    def assert_runs_the_readme_example(self):
         self.run("python", "-c", README_EXAMPLE)
         assert json.loads(self.run("trtrnn", "verify", "model.onnx", "--json"))["ok"]
         assert json.loads(self.run("trtrnn", "inspect", "model.engine", "--json"))["plugin_layers"]
@@ -66,7 +67,7 @@ def fresh(tmp_path):
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    """From the objects that `make install` has compiled."""
+    """Build a wheel, reusing the objects that `make install` has compiled."""
     folder = tmp_path_factory.mktemp("wheel")
     options = ["--no-deps", "--no-build-isolation", "--config-settings", "build-dir=build/native"]
     run(sys.executable, "-m", "pip", "wheel", *options, "--wheel-dir", folder, ROOT)
@@ -74,14 +75,14 @@ def wheel(tmp_path_factory):
     return file
 
 
-def test_the_wheel_serves_without_torch_and_does_the_main_job_with_it(fresh, wheel):
+def test_the_wheel_serves_without_torch_and_exports_with_it(fresh, wheel):
     assert wheel.stat().st_size < 30e6
     assert "trtrnn/py.typed" in zipfile.ZipFile(wheel).namelist()
     fresh.install(f"{wheel}[onnxruntime]")
     assert not list(fresh.folder.glob("env/lib/*/site-packages/torch"))
     fresh.assert_serves()
     fresh.install(f"{wheel}{EXTRAS}", TORCH)
-    fresh.assert_does_the_main_job()
+    fresh.assert_runs_the_readme_example()
 
 
 def test_an_sdist(fresh):
@@ -89,7 +90,7 @@ def test_an_sdist(fresh):
     run(sys.executable, "-c", build, fresh.folder, cwd=ROOT)
     [sdist] = fresh.folder.glob("*.tar.gz")
     fresh.install(f"{sdist}{EXTRAS}", TORCH)
-    fresh.assert_does_the_main_job()
+    fresh.assert_runs_the_readme_example()
 
 
 def test_a_git_url_without_cuda(fresh, monkeypatch):
@@ -97,7 +98,7 @@ def test_a_git_url_without_cuda(fresh, monkeypatch):
     fresh.install(f"trtrnn{EXTRAS} @ git+file://localhost{ROOT}", TORCH)
     [library] = fresh.folder.glob("env/lib/*/site-packages/trtrnn/native/libtrtrnn.so")
     assert b".nv_fatbin" not in library.read_bytes()
-    fresh.assert_does_the_main_job()
+    fresh.assert_runs_the_readme_example()
 
 
 def lowest_versions():
@@ -109,7 +110,7 @@ def lowest_versions():
 @pytest.mark.parametrize("versions", [lowest_versions(), []], ids=["lowest", "newest"])
 def test_the_ends_of_the_ranges_in_the_metadata(fresh, wheel, versions):
     fresh.install(f"{wheel}{EXTRAS}", *versions, "pytest")
-    fresh.assert_does_the_main_job()
+    fresh.assert_runs_the_readme_example()
     fresh.assert_serves()
     (fresh.folder / "tests").symlink_to(ROOT / "tests")
     tests = [
@@ -121,7 +122,8 @@ def test_the_ends_of_the_ranges_in_the_metadata(fresh, wheel, versions):
     # The newest torch has no TorchScript, which the `sru` package needs too.
     skipped = ["sru_packages", "torchscript"]
     if versions:
-        # The oldest ONNX has no reference for the first, and the oldest torch fails the second.
+        # The oldest ONNX has no reference for the first test, and the oldest torch fails the
+        # second.
         skipped += ["what_onnx_runtime_refuses", "packed_sequence_survives_compiling"]
     chosen = ["-m", "not gpu", "-k", f"not ({' or '.join(skipped)})"]
     chosen.append("tests/nn/test_sru.py::test_every_configuration_traces_whole")

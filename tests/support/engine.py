@@ -1,6 +1,7 @@
 """Stand-ins for TensorRT's runtime, engine and context, which cannot exist without a GPU.
 
-They keep the rules of NvInferRuntime.h, and compute with the ONNX file's fallback functions.
+They enforce the rules that NvInferRuntime.h states, and compute with the ONNX file's fallback
+functions.
 """
 
 from types import SimpleNamespace
@@ -17,7 +18,10 @@ _TYPES = {"float32": "FLOAT", "float16": "HALF", "bool": "BOOL", "int32": "INT32
 
 
 def install_engine(monkeypatch, gpu, onnx_path, profiles=()):
-    """Whatever plan is loaded, it then runs as this file, with these ranges for its axes."""
+    """Make any plan that is loaded run as the ONNX file, with `profiles` as its axes' ranges.
+
+    The object returned records each run. Setting its `faults` or `loads` makes loading fail.
+    """
     state = SimpleNamespace(gpu=gpu, onnx_path=onnx_path, profiles=profiles, runs=[], faults=0)
     state.loads, state.host_code_allowed, state.strategy = True, False, None
     state.destroyed_in = []
@@ -144,7 +148,8 @@ class IExecutionContext:
                 np.copyto(tensor(name), array)
 
         for name, allocator in self._allocators.items():
-            gpu.finish(stream_handle)  # as TensorRT must, to learn the shape
+            # TensorRT too must wait for the stream before it knows the shape.
+            gpu.finish(stream_handle)
             array = compute()[name]
             size, shapes[name] = max(array.nbytes, 1), array.shape
             addresses[name] = allocator.reallocate_output_async(name, 0, size, 512, stream_handle)
@@ -157,7 +162,7 @@ class IExecutionContext:
 
 
 def write_model(path, text):
-    """From ONNX's textual syntax."""
+    """Save a graph that is given in ONNX's textual syntax, and return its path."""
     header = '<ir_version: 9, opset_import: ["" : 18, "mine" : 1]>'
     onnx.save(onnx.parser.parse_model(header + text), path)
     return path

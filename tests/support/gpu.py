@@ -1,6 +1,8 @@
-"""A stand-in for CUDA. Its memory is the host's, and its streams run only when forced.
+"""A stand-in for CUDA, whose memory is the host's.
 
-So a missing wait gives a wrong result every time. Each call is bound to the real one's signature.
+A stream's work runs only when something waits for it, so a missing wait gives a wrong result every
+time. The arguments of each call are checked against the signature in cuda-bindings.
+
 Contexts follow "Interactions with the CUDA Driver API" in the runtime's manual: each thread has a
 stack of them, and `cudaSetDevice` replaces the top one with the device's primary context.
 """
@@ -22,7 +24,8 @@ from trtrnn.export.runtime.gpu import cuda
 from trtrnn.export.runtime.gpu import driver as driver_module
 
 STATUS = cudart.cudaError_t
-PRIMARY = 1000  # the primary context of device 0, after which come the other devices'
+# The primary context of device N has the handle PRIMARY + N.
+PRIMARY = 1000
 
 
 def view(address, shape, dtype):
@@ -31,11 +34,15 @@ def view(address, shape, dtype):
 
 
 def taken_by_torch(array, **options):
-    """Through DLPack. The memory is the host's, so the capsule is checked and then says so."""
+    """Return a GPU output as a torch tensor, through DLPack.
+
+    The capsule must name a CUDA device. It is then relabelled as host memory, which it really is.
+    """
     capsule = array.__dlpack__(max_version=(1, 0), **options)
     signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     tensor = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
-    device = view(tensor + 8, 2, np.int32)  # it follows the address
+    # In a DLTensor, the device follows the 8-byte data pointer.
+    device = view(tensor + 8, 2, np.int32)
     assert tuple(device) == array.__dlpack_device__()
     assert device[0] == DLDeviceType.kDLCUDA
     device[:] = DLDeviceType.kDLCPU, 0
@@ -43,7 +50,7 @@ def taken_by_torch(array, **options):
 
 
 def in_tf32(path):
-    """The file's bytes, with the factors of its main graph's products rounded to 10 bits."""
+    """Return the model's bytes, with its main graph's MatMul inputs rounded to TF32's 10 bits."""
     model, numbers = onnx.load(path), itertools.count()
     nodes = list(model.graph.node)
     del model.graph.node[:]
@@ -68,8 +75,10 @@ class Gpu:
         self.capability, self.count, self.largest_block = (8, 9), 2, 1 << 30
         self.calls, self.blocks, self.captures = Counter(), {}, {}
         self._work, self._done, self._handles = defaultdict(list), Counter(), itertools.count(100)
-        self.contexts = {}  # the device of each one that has been made
-        self.owners = {}  # the context of each block and stream
+        # This maps each context that has been made to its device.
+        self.contexts = {}
+        # This maps each block of memory and each stream to its context.
+        self.owners = {}
         self._thread, self.driver_cuda = threading.local(), "13.0"
         for module in (cuda, driver_module):
             monkeypatch.setattr(module, "driver_cuda", lambda: self.driver_cuda)
@@ -95,13 +104,13 @@ class Gpu:
         return vars(self._thread).setdefault("stack", [])
 
     def context(self):
-        """As a call of the runtime finds it, which makes one current if none is."""
+        """Return the current context. Like CUDA's runtime, make device 0's current if none is."""
         if not self.stack:
             self.cudaSetDevice(0)
         return self.stack[-1]
 
     def make_context(self, device=0):
-        """As pycuda.autoinit does."""
+        """Create a context that is not the primary one and push it, as pycuda.autoinit does."""
         self.contexts[handle := next(self._handles)] = device
         self.stack.append(handle)
         return handle
@@ -110,10 +119,12 @@ class Gpu:
         self.captures.get(stream, self._work[stream]).append(work)
 
     def finish(self, stream, count=None):
+        """Run the work that is queued on the stream: all of it, or its first `count` items."""
         while self._done[stream] < (len(self._work[stream]) if count is None else count):
             queue, place = self._work[stream], self._done[stream]
             self._done[stream] += 1
-            work, queue[place] = queue[place], None  # so that it keeps nothing alive
+            # Finished work is dropped, so that it keeps no array alive.
+            work, queue[place] = queue[place], None
             work()
 
     def _block_of(self, address, size=1):
@@ -124,28 +135,29 @@ class Gpu:
         return None
 
     def device_of(self, address, size=1):
-        """None for host memory."""
+        """Return the device that holds this memory, or None for host memory."""
         start = self._block_of(address, size)
         return start and self.blocks[start][1]
 
     def can_read(self, address):
-        """Whether a kernel that is launched now can."""
+        """Return whether a kernel launched in the current context could read this address."""
         start = self._block_of(address)
         return start and self.owners[start] in (0, self.context())
 
     def array(self, values, *, stream=None, offset=0, **interface):
-        """As CuPy or PyCUDA would hold `values`. With a stream, they arrive when it runs."""
+        """Return `values` as a GPU array like CuPy's. With a stream, they arrive when it runs."""
         address = self.cudaMalloc(values.nbytes + offset + 1) + offset
         self.cudaMemcpyAsync(address, values.ctypes.data, values.nbytes, None, stream)
         self.finish(None)
-        if stream and stream > 1:  # each context has a default stream of its own
+        # The default stream has no single owner, since each context has its own.
+        if stream and stream > 1:
             self.owners.setdefault(stream, self.context())
         interface = {"shape": values.shape, "typestr": values.dtype.str, **interface}
         interface |= {"version": 3, "data": (address, False), "stream": stream}
         return SimpleNamespace(__cuda_array_interface__=interface, address=address)
 
     def read(self, array):
-        """As a consumer must: after the stream that the interface names, and no other."""
+        """Copy an array to the host, after waiting only for the stream that its interface names."""
         interface = array.__cuda_array_interface__
         self.finish(interface["stream"])
         return view(interface["data"][0], interface["shape"], interface["typestr"]).copy()
@@ -215,7 +227,7 @@ class Gpu:
 
     def cudaMemcpyAsync(self, dst, src, count, kind, stream):
         self.device_of(dst, count)
-        # A copy from pageable memory has read it by the time that the call returns.
+        # CUDA has finished reading pageable host memory by the time that this call returns.
         source = ctypes.string_at(src, count) if self.device_of(src, count) is None else src
         self.enqueue(stream, lambda: ctypes.memmove(dst, source, count))
 

@@ -1,4 +1,4 @@
-"""The layers in exported models."""
+"""Exporting trtrnn's own layers."""
 
 import onnx
 import pytest

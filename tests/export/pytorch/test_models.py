@@ -1,4 +1,4 @@
-"""Exporting models as people write them, with torch.nn's layers. Those are the reference."""
+"""Exporting models as people write them, with torch.nn's layers, which are also the reference."""
 
 import collections
 import copy
@@ -83,7 +83,7 @@ def test_total_length_keeps_the_inputs_length(path):
     assert_file_matches(path, model, [(torch.randn(9, 3, 4), torch.tensor([6, 6, 2]))])
 
 
-def test_batch_sizes_is_refused_and_packing_is_torchs_again_afterwards(path):
+def test_reading_batch_sizes_is_refused_and_torchs_packing_is_restored(path):
     model = module_of(lambda m, x, n: pack_padded_sequence(x, n).batch_sizes[0] * x)
     example = (torch.ones(3, 2, 1), torch.tensor([3, 1]))
     with pytest.raises(ValueError, match="batch_sizes cannot be exported"):

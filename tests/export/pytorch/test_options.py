@@ -1,4 +1,4 @@
-"""to_onnx's `precision` and `standard`."""
+"""The `precision` and `standard` options of `to_onnx`."""
 
 import onnx
 import pytest
@@ -106,7 +106,7 @@ def test_standard_writes_the_stock_operators(path):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_standard_writes_a_scan_for_the_rest(path, precision):
+def test_standard_writes_a_scan_where_no_stock_operator_fits(path, precision):
     model = module_of(
         lambda m, x: m.gru(m.qrnn(m.sru(m.lstm(x)[0])[0])[0])[0],
         lstm=nn.LSTM(4, 5, proj_size=3),

@@ -1,4 +1,4 @@
-"""The user's own modules as nodes."""
+"""Exporting the user's own modules as single nodes, with `register_module`."""
 
 import ctypes
 

@@ -1,4 +1,4 @@
-"""The exported file: its graph, its axes and its values."""
+"""The graph, the axes and the results of the file that `to_onnx` writes."""
 
 import math
 
@@ -104,7 +104,7 @@ def test_a_failed_export_leaves_the_old_file(tmp_path, change, error, message):
     assert [(file, file.read_bytes()) for file in tmp_path.iterdir()] == [(path, b"old")]
 
 
-def test_names_that_inner_values_have_can_be_given(tmp_path):
+def test_a_port_may_take_the_name_of_a_value_inside_the_graph(tmp_path):
     model, path = SRUCell(4, 4), tmp_path / "model.onnx"
     to_onnx(
         model, torch.randn(5, 2, 4), path, input_names=["bias"], output_names=["matmul", "input"]

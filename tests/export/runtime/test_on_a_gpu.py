@@ -1,4 +1,4 @@
-"""The runners on a real GPU, with torch's tensors on a side stream."""
+"""The runners on a real GPU, given torch tensors on a stream other than the default one."""
 
 import pytest
 import torch
@@ -16,7 +16,8 @@ def assert_matches_pytorch(runner, exported):
             inputs = {name: t.cuda() for name, t in zip(runner.input_names, example, strict=True)}
             found = [torch.from_dlpack(y).cpu() for y in runner.run(inputs).values()]
         for pair in zip(found, exported.model(*example), strict=True):
-            assert_close(*pair, 1e-2)  # both runtimes multiply in TF32
+            # The tolerance is wide because both runtimes multiply in TF32.
+            assert_close(*pair, 1e-2)
 
 
 @pytest.mark.parametrize("cuda_graph", [False, True])

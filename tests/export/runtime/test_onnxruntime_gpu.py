@@ -1,4 +1,7 @@
-"""ONNX Runtime's CUDA route: the kernels on the emulator, and the runner on a CPU session."""
+"""ONNX Runtime's CUDA provider, without a GPU.
+
+The kernels run on the emulator, and the runner is tested on a CPU session that poses as a CUDA one.
+"""
 
 import ctypes
 from types import SimpleNamespace
@@ -51,7 +54,7 @@ def test_the_cuda_kernels_match_float64_on_the_providers_stream(provider, case, 
     assert {launch.stream for launch in emulator.launches()} == {STREAM}
 
 
-def test_the_workspace_is_the_providers_scratch_buffer_and_goes_back(provider):
+def test_the_workspace_is_the_providers_scratch_buffer_and_is_released(provider):
     taken, held = (
         ctypes.c_int.in_dll(ctypes.CDLL(provider), f"scratch_buffers_{name}")
         for name in ("taken", "held")
@@ -63,13 +66,15 @@ def test_the_workspace_is_the_providers_scratch_buffer_and_goes_back(provider):
 
 @pytest.fixture
 def cuda_session(monkeypatch):
-    """The real session and I/O binding, with the stand-in GPU's memory bound as the host's.
+    """Make a real CPU session pose as a CUDA one, by binding the fake GPU's memory as the host's.
 
-    As in cuda_execution_provider.cc, opening and running call cudaSetDevice, and synchronizing
-    waits for whichever device is current. The provider starts only after `preload_dlls`.
+    As in ONNX Runtime's cuda_execution_provider.cc, opening and running call cudaSetDevice, and
+    synchronizing waits for whichever device is current. The provider starts only after
+    `preload_dlls`.
     """
     state = SimpleNamespace(gpu=Gpu(monkeypatch), has_libraries=True, started=[CPU], bound={})
-    state.has_tf32 = False  # as before compute capability 8.0
+    # GPUs before compute capability 8.0 have no TF32.
+    state.has_tf32 = False
     session, binding = onnxruntime.InferenceSession, onnxruntime.IOBinding
 
     class Session(session):
@@ -165,7 +170,7 @@ def test_torch_reads_a_bfloat16_output(cuda_session, tmp_path):
 
 @pytest.fixture
 def sensitive(tmp_path):
-    """A stock file and its rewritten twin, whose input product TF32 moves by more than 1e-3."""
+    """Write a stock file and its rewritten form, whose results TF32 changes by more than 1e-3."""
     stock = StockModel("RNN", opset=18)
     stock.weights["W"] *= 4
     rewrite(stock.save(tmp_path / "stock.onnx"), tmp_path / "fast.onnx")

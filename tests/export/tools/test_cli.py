@@ -56,7 +56,7 @@ def model():
 
 @pytest.fixture
 def stock():
-    """As stock.onnx, and rewritten as ours.ONNX."""
+    """Save a standard LSTM as stock.onnx, and its rewritten form as ours.ONNX."""
     stock = StockModel("LSTM", given=("B", "lens", "h0"))
     trtrnn("rewrite", stock.save("stock.onnx"), "-o", "ours.ONNX")
     return stock
@@ -123,7 +123,7 @@ def test_a_bad_export_is_named(model, factory, example, message):
     assert_refused(message, "export", factory, "-i", example, "-o", "a.onnx")
 
 
-def test_rewrite_says_what_stayed():
+def test_rewrite_says_which_nodes_it_kept_and_why():
     StockModel("GRU", clip=1.0).save("clip.onnx")
     assert "Kept rnn, since it clips" in trtrnn("rewrite", "clip.onnx", "-o", "a.onnx").stdout
     assert report("rewrite", "clip.onnx", "-o", "a.onnx")["kept"] == {"rnn": "it clips its gates"}
@@ -270,7 +270,7 @@ def test_an_empty_input_is_kept_from_a_stock_node():
     assert_refused("input 'X' is empty", "run", "m.onnx", "-i", "X=0x3x4", "-o", "out.npz")
 
 
-def test_invented_lengths_follow_the_time_axis_wherever_it_is():
+def test_random_lengths_follow_the_time_axis_wherever_it_is():
     text = "g (float[batch, 5, time] x, int64[batch] lens) => (int64[batch] y) { y = Abs(lens) }"
     path = write_model(Path("m.onnx"), text)
     trtrnn("run", path, "-i", "x=2x5x200", "-i", "lens=2", "-o", "out.npz")

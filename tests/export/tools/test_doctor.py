@@ -1,4 +1,4 @@
-"""trtrnn doctor and trtrnn paths"""
+"""The `trtrnn doctor` and `trtrnn paths` commands."""
 
 import ctypes
 import importlib.metadata
@@ -21,7 +21,7 @@ from trtrnn.ops import launcher
 
 ROUTES = {route.name: route for route in routes.ROUTES}
 
-# The signatures are checked against NVIDIA's cuda.h.
+# This is a fake driver. Including NVIDIA's cuda.h makes the compiler check its signatures.
 DRIVER = """
 #include <cuda.h>
 #include <string.h>
@@ -66,7 +66,7 @@ def test_a_wrong_kernel_is_named_and_fails_the_command(monkeypatch):
     assert text.count("FAILED: GruRecurrence is off by") == text.count("is off by") == 3
 
 
-def test_a_route_that_breaks_is_a_result():
+def test_an_exception_in_a_route_is_reported_as_its_failure():
     def run(cases, folder):
         raise RuntimeError("an illegal memory access")
 

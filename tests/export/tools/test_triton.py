@@ -1,4 +1,8 @@
-"""trtrnn triton. With no server, each config is parsed by tritonclient's schema, and obeyed."""
+"""The `trtrnn triton` command.
+
+No Triton server is available. So each config is parsed with tritonclient's schema, and the model is
+run as Triton would run it with that config.
+"""
 
 import importlib.metadata
 import runpy
@@ -22,7 +26,7 @@ from tests.support.gpu import Gpu
 from trtrnn.export.runtime.tensorrt import engine as engine_module
 from trtrnn.export.tools.triton import backends
 
-# By path, since its package imports gRPC.
+# The schema is loaded by its path, because importing its package would import gRPC.
 SCHEMA = runpy.run_path(
     str(
         importlib.metadata.distribution("tritonclient").locate_file(
@@ -45,7 +49,7 @@ def tensors(entries):
 
 
 def session_of(folder):
-    """As Triton's backend makes one."""
+    """Open the folder's model with its custom-op libraries, as Triton's backend does."""
     options = onnxruntime.SessionOptions()
     for library in config_of(folder).model_operations.op_library_filename:
         options.register_custom_ops_library(library)
@@ -53,9 +57,9 @@ def session_of(folder):
 
 
 def streamed(config, session, pieces, rows=()):
-    """The first output for each piece of `x`, with the states carried as by Triton's core.
+    """Yield the first output for each piece of `x`, carrying the states as Triton's core does.
 
-    That pairs the sorted names of the inputs and of the outputs, unless a state has one buffer.
+    Triton pairs the sorted input names with the sorted output names, unless a state has one buffer.
     """
     carried = config.sequence_batching.state
     inputs, outputs = sorted(s.input_name for s in carried), sorted(s.output_name for s in carried)
@@ -73,7 +77,7 @@ def streamed(config, session, pieces, rows=()):
 
 @pytest.fixture(scope="module")
 def lstm(tmp_path_factory):
-    """Exported with the default names, which do not say which output is which state."""
+    """Export an LSTM with default names for its states, which do not reveal how they pair."""
     torch.manual_seed(0)
     model, path = package.nn.LSTM(3, 4, 2).eval(), tmp_path_factory.mktemp("lstm") / "lstm.onnx"
     example = torch.randn(5, 3, 3), (torch.randn(2, 3, 4), torch.randn(2, 3, 4))
@@ -100,7 +104,7 @@ def test_a_stream_served_as_the_config_says_matches_pytorch(lstm, tmp_path, batc
 
 
 def write_counters(path, states):
-    """State i grows by (i + 1) * x at each request, and y lists the states as they came in."""
+    """Write a model whose state i grows by (i + 1) * x, and whose y lists the incoming states."""
     inputs, outputs = (
         ", ".join(f"float[batch, 2] {name}" for name in side) for side in (states, states.values())
     )
@@ -153,7 +157,7 @@ def test_a_renamed_state_is_transposed_for_batching_too(lstm, tmp_path):
 
 
 def test_names_that_sort_into_pairs_leave_the_file_as_it_is(tmp_path):
-    """So the versions that a repository already holds still fit the config."""
+    """This keeps the versions that a repository already holds compatible with the new config."""
     path = write_counters(tmp_path / "m.onnx", {"h": "next_h", "c": "next_c"})
     trtrnn("triton", path, "-o", tmp_path)
     assert (tmp_path / "m/1/model.onnx").read_bytes() == path.read_bytes()
@@ -228,7 +232,7 @@ def test_a_model_with_the_batch_first_is_batched(tmp_path):
 
 @pytest.fixture
 def built_by_tensorrt(monkeypatch, tmp_path):
-    """Engines say that the full TensorRT built them, and its C++ libraries are installed."""
+    """Pretend that the full TensorRT built each engine, and that the C++ plugins are installed."""
     read = engine_module.read_record
     changes = {"backend": "tensorrt", "version": "10.16"}
     monkeypatch.setattr(engine_module, "read_record", lambda path: read(path) | changes)
@@ -284,7 +288,7 @@ def test_an_engine_whose_missorted_states_may_grow_goes_to_the_python_backend(
         assert found["backend"] == backend
 
 
-def test_an_embedded_library_needs_leave_to_run(lstm, tmp_path, built_by_tensorrt):
+def test_an_embedded_library_gets_the_flag_that_allows_host_code(lstm, tmp_path, built_by_tensorrt):
     [plugin] = report("inspect", lstm.engine)["plugins"]
     built_by_tensorrt["plugins"] = [plugin | {"embedded": True}]
     command = report("triton", lstm.engine, "-o", tmp_path)["command"]

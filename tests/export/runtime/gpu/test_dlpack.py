@@ -1,4 +1,4 @@
-"""Outputs on the GPU, as torch's own DLPack reader sees them."""
+"""The runners' GPU outputs, as torch's own DLPack reader sees them."""
 
 import weakref
 

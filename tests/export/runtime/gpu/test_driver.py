@@ -1,4 +1,4 @@
-"""The driver against each installed part, and the oldest TensorRT."""
+"""The errors for a driver that is too old for a package, and for a TensorRT that is too old."""
 
 import importlib.machinery
 import re
@@ -25,7 +25,7 @@ EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["option
 
 @pytest.fixture
 def machine(monkeypatch):
-    """Sets the driver's CUDA, and installs every part for another."""
+    """Return a function that fakes the driver's CUDA version, and that of every package."""
     gpu = Gpu(monkeypatch)
 
     def install(driver, major, minor=0, **changes):
@@ -50,9 +50,9 @@ def obstacles(kind):
     return {entry["name"]: entry["obstacle"] for entry in report("doctor")[kind]}
 
 
-def test_each_part_that_the_driver_cannot_run_is_named_with_its_way_out(machine):
+def test_each_part_that_the_driver_cannot_run_is_named_with_a_remedy(machine):
     machine("12.4", 13)
-    ways_out = {
+    remedies = {
         "trtrnn": "CUDACXX naming a CUDA 12 nvcc",
         "torch": "torch for CUDA 12",
         "onnxruntime-gpu": "pip install '.[onnxruntime-gpu-cu12]'",
@@ -61,10 +61,10 @@ def test_each_part_that_the_driver_cannot_run_is_named_with_its_way_out(machine)
         "cuda-bindings": "pip install 'cuda-bindings<13'",
     }
     found = obstacles("parts")
-    assert list(found) == list(ways_out)
-    for name, way_out in ways_out.items():
+    assert list(found) == list(remedies)
+    for name, remedy in remedies.items():
         assert "runs CUDA up to 12.4. Update the driver to 580 or later, or " in found[name]
-        assert found[name].endswith(way_out)
+        assert found[name].endswith(remedy)
     assert "CUDACXX" in trtrnn("doctor").stdout
     routes = obstacles("routes")
     assert routes["PyTorch, GPU"] == found["torch"]
@@ -79,7 +79,7 @@ def test_a_later_minor_version_and_an_earlier_major_one_both_run(machine, driver
     assert report("doctor")["versions"]["tensorrt"] == "11.4.0.106"
 
 
-def test_a_driver_for_cuda_11_has_one_way_out(machine):
+def test_a_driver_for_cuda_11_can_only_be_updated(machine):
     machine("11.8", 12)
     assert all(text.endswith("driver to 525 or later") for text in obstacles("parts").values())
 
@@ -144,7 +144,7 @@ ALIASED = "#define TRT_MAJOR_{0} {1}\n#define TRT_MINOR_{0} {2}\n" + PLAIN.forma
     ],
     ids=["8.6", "10.7", "10.8", "10.14", "11.1", "rtx"],
 )
-def test_headers_before_10_8_are_passed_over(tmp_path, header, is_taken):
+def test_the_build_ignores_headers_before_10_8(tmp_path, header, is_taken):
     (tmp_path / "include").mkdir()
     (tmp_path / "include/NvInferRuntime.h").touch()
     (tmp_path / "include/NvInferVersion.h").write_text(header)

@@ -1,4 +1,4 @@
-"""No engine runs without a GPU, so the runner loads real plans and then meets stand-ins."""
+"""The engine runner. No engine runs without a GPU, so a fake TensorRT loads the real plans."""
 
 import atexit
 import gc
@@ -23,7 +23,7 @@ from trtrnn.export import NoGpuError, build_engine, load
 from trtrnn.export.runtime.tensorrt.engine import describe_engine
 
 DOUBLING = "g (float[time, 3] x) => (float[time, 3] y) { y = Add(x, x) }"
-# The first rows, as many as the largest value says.
+# This model returns the first max(x) rows of x, so its output's shape depends on data.
 HEAD = """g (float[time, 3] x) => (float[found, 3] y) <int64[1] zero = {0}> {
     flat = ReduceMax <keepdims = 0> (x)  count = Cast <to = 7> (flat)  end = Unsqueeze(count, zero)
     y = Slice(x, zero, end, zero)
@@ -100,7 +100,7 @@ def test_the_profile_is_the_nearest_that_holds_the_shape(engine):
     assert [run.profile for run in engine.runs] == [0, 1, 0, 1, 0]
 
 
-def test_an_input_outside_every_profile_is_named_and_the_runner_lives_on(engine):
+def test_an_input_outside_every_profile_is_named_and_the_runner_stays_usable(engine):
     runner = load(engine.path)
     message = r"0, input 'x' must be from \(0, 3\) to \(16, 3\), got \(65, 3\); in profile 1, "
     with pytest.raises(ValueError, match=message):
@@ -156,7 +156,7 @@ def test_a_misaligned_array_is_copied(gpu, engine):
     assert_array_equal(gpu.read(y), 2 * rows(5))
 
 
-def test_runs_on_two_streams_take_turns(gpu, engine):
+def test_runs_on_two_streams_do_not_overlap(gpu, engine):
     runner = load(engine.path)
     first, second = (runner.run({"x": gpu.array(rows(2))}, stream=s)["y"] for s in (7, 8))
     gpu.read(second)
@@ -202,7 +202,7 @@ def test_an_output_whose_shape_depends_on_data_is_allocated_on_request(gpu, prep
         assert_array_equal(gpu.read(runner.run({"x": gpu.array(x)})["y"]), x[: int(x.max())])
 
 
-def test_such_an_output_refuses_a_graph_and_reports_a_lack_of_memory(gpu, prepare):
+def test_a_data_dependent_output_refuses_a_graph_and_reports_a_lack_of_memory(gpu, prepare):
     path = prepare(HEAD).path
     with pytest.raises(ValueError, match=r"'y' depends on data.*without cuda_graph"):
         load(path, cuda_graph=True).run({"x": rows(2)})

@@ -1,4 +1,4 @@
-"""The two TensorRT samples: as a user with no GPU runs them, and to the end on stand-ins."""
+"""The two TensorRT samples, run as a user with no GPU would, and then in full on a fake GPU."""
 
 import os
 import re
