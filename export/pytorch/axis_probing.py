@@ -9,6 +9,7 @@ But a streaming model is often exported from one frame of one sequence, as this 
 
 Time and batch must grow before tracing, and the number of layers must not. The shapes do not say
 which axis is which, so we probe: we lengthen some axes, call the model, and see whether it raises.
+Writing x[0] for axis 0 of x:
 
 1. Each axis of size 1 is tried alone. Only x[0] passes, since time is tied to no other axis.
 2. The rest are tried in sets, largest first, because a batch must grow in all inputs at once.

@@ -88,19 +88,19 @@ class Source:
         """
         shapes = {str(value.name): shape_of(value) for value in graph.inputs}
         example = dict(zip(shapes, self._perturbed_example(), strict=True))
+        checks: list[tuple[Arrays, Arrays]] = []
 
-        def first_accepted(candidates: Iterable[Arrays]) -> Iterator[tuple[Arrays, Arrays]]:
+        def add_first_accepted(candidates: Iterable[Arrays]) -> None:
             for inputs in candidates:
                 results = self._reference(to_tensors(inputs.values(), like=self._tensors))
                 if results is not None:
                     outputs = zip(graph.outputs, results, strict=True)
-                    yield inputs, {str(v.name): to_numpy(t) for v, t in outputs}
+                    checks.append((inputs, {str(v.name): to_numpy(t) for v, t in outputs}))
                     return
 
-        found = [
-            c for candidates in other_sizes(example, shapes) for c in first_accepted(candidates)
-        ]
-        if not found and any(isinstance(n, str) for shape in shapes.values() for n in shape):
+        for candidates in other_sizes(example, shapes):
+            add_first_accepted(candidates)
+        if not checks and any(isinstance(n, str) for shape in shapes.values() for n in shape):
             warnings.warn(
                 "the model refused the example at every other size that was tried, so the file "
                 "was verified at the example's size only",
@@ -109,14 +109,14 @@ class Source:
         unchanged = dict(zip(shapes, map(to_numpy, self._tensors), strict=True))
         sizes = axis_sizes(example, shapes)
         # An axis of size 1 was traced at size 3, which may take another branch of the model.
-        if not found or 1 in sizes.values():
-            found += first_accepted([unchanged])
+        if not checks or 1 in sizes.values():
+            add_first_accepted([unchanged])
         # If the model accepts a size that the tracer excluded, the graph may lack a branch for it.
         declared = list(shapes.values())
         for name, size in {(declared[a.input][a.dim], n) for a, n in self._excluded_sizes}:
             if isinstance(name, str):
-                found += first_accepted([resized(example, shapes, sizes | {name: size})])
-        return found
+                add_first_accepted([resized(example, shapes, sizes | {name: size})])
+        return checks
 
     def _reference(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
         """Return the outputs that the graph must give, or None if the model refuses the inputs."""

@@ -1,7 +1,7 @@
 """Tracing a function with `torch.onnx.export`, so that exactly the right axes are dynamic.
 
 Every input axis starts as a symbol, such as s77, which the tracer narrows to a range or to one size
-as the model's code demands. The exporter then declares the axis dynamic all the same. So this
+as the model's code demands. PyTorch's file declares the axis dynamic in either case. So this
 module writes the sizes that became fixed as numbers, and tells the caller what the tracer assumed.
 """
 
@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
+from torch.export import Dim
 
 from trtrnn.export.graph.editing import all_values
 from trtrnn.export.graph.ports import shape_of
@@ -64,7 +65,7 @@ def trace(
             return list(function(inputs))
 
     dynamic = [
-        {a: torch.export.Dim.AUTO for a, n in enumerate(t.shape) if n != 1 and (i, a) not in fixed}
+        {dim: Dim.AUTO for dim, n in enumerate(t.shape) if n != 1 and Axis(i, dim) not in fixed}
         for i, t in enumerate(tensors)
     ]
     # Without the copies, a tensor that is passed twice would become a single input.

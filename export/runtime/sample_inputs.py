@@ -18,6 +18,9 @@ Sizes = Mapping[str, int]
 # The size to which long axes are cut. A larger one makes checks slower, and seldom finds more.
 LONG_ENOUGH = 64
 
+# The large check adds this much to a batch axis, and to any other. More would make it slower.
+_EXTRA_ROWS, _EXTRA_STEPS = 1, 9
+
 
 def perturbed(array: NDArray[Any]) -> NDArray[Any]:
     """Return a copy with noise added, since all zeros or equal rows could hide a wrong graph.
@@ -45,9 +48,11 @@ def other_sizes(example: Arrays, shapes: Mapping[str, Shape]) -> Iterator[Iterat
     # The second choice is for a model that needs axes to stay equal if they are so in the example.
     equal_kept = {axis: min(small[a] for a in old if old[a] == old[axis]) for axis in old}
     half = {axis: size // 2 + 1 for axis, size in old.items()}
-    large = {axis: size + (1 if is_batch(axis) else 9) for axis, size in old.items()}
-    capped = {a: min(n, LONG_ENOUGH + (1 if is_batch(a) else 9)) for a, n in large.items()}
-    for choices in ((small, equal_kept, half), (capped, large, {a: 2 * n for a, n in old.items()})):
+    growth = {axis: _EXTRA_ROWS if is_batch(axis) else _EXTRA_STEPS for axis in old}
+    capped = {axis: min(size, LONG_ENOUGH) + growth[axis] for axis, size in old.items()}
+    large = {axis: size + growth[axis] for axis, size in old.items()}
+    double = {axis: 2 * size for axis, size in old.items()}
+    for choices in ((small, equal_kept, half), (capped, large, double)):
         yield (
             resized(example, shapes, sizes, scale_lengths=scale)
             for sizes in choices
@@ -72,9 +77,8 @@ def resized(
     Slices are repeated or dropped, as in nearest-neighbour scaling of an image. That keeps ids
     valid, lengths sorted and padding at the end.
 
-    A vector of integers that another axis could hold is taken for sequence lengths. With
-    `scale_lengths`, lengths that filled that axis are scaled to fill it again. Others are clipped
-    to it.
+    Sequence lengths must also follow the new time axis. They are clipped to it, or with
+    `scale_lengths` they are scaled to fill it, if the longest filled the old one.
     """
     old, result = axis_sizes(example, shapes), {}
     for name, original in example.items():
@@ -83,6 +87,7 @@ def resized(
             if isinstance(axis, str):
                 index = np.arange(sizes[axis]) * original.shape[position] // max(sizes[axis], 1)
                 array = array.take(index, position)
+        # Any vector of integers may be lengths. Its time is the shortest axis that they fit in.
         if array.ndim == 1 and array.dtype.kind in "iu" and original.size and array.size:
             longest = int(original.max())
             others = [a for a in old if a not in shapes[name] and old[a] >= longest > 0]
@@ -110,9 +115,8 @@ def random_input(spec: TensorSpec, shape: tuple[int, ...], steps: int) -> NDArra
     """
     random = np.random.default_rng(list(spec.name.encode()))
     if spec.dtype.kind in "iu" and "len" in spec.name.lower() and len(shape) == 1:
-        return (
-            _fit_lengths(np.ones(shape, spec.dtype), steps) if shape[0] else np.ones(0, spec.dtype)
-        )
+        ones = np.ones(shape, spec.dtype)
+        return _fit_lengths(ones, steps) if ones.size else ones
     # An embedding table of any useful size has the ids 0 and 1.
     if spec.dtype.kind in "iub":
         return random.integers(0, 2, shape).astype(spec.dtype)
