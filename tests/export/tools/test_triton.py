@@ -1,9 +1,14 @@
-"""trtrnn triton. With no server, each config is parsed by tritonclient's schema, and obeyed."""
+"""The `trtrnn triton` command.
+
+No Triton server is available. So each config is parsed with tritonclient's schema, and the model is
+run as Triton would run it with that config.
+"""
 
 import importlib.metadata
 import runpy
 import shutil
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,7 +26,7 @@ from tests.support.gpu import Gpu
 from trtrnn.export.runtime.tensorrt import engine as engine_module
 from trtrnn.export.tools.triton import backends
 
-# By path, since its package imports gRPC.
+# The schema is loaded by its path, because importing its package would import gRPC.
 SCHEMA = runpy.run_path(
     str(
         importlib.metadata.distribution("tritonclient").locate_file(
@@ -29,6 +34,7 @@ SCHEMA = runpy.run_path(
         )
     )
 )
+STORED = Path(__file__).parents[2] / "stored"
 RANGES = {"time": (1, 8, 64), "batch": (1, 2, 4)}
 
 
@@ -43,7 +49,7 @@ def tensors(entries):
 
 
 def session_of(folder):
-    """As Triton's backend makes one."""
+    """Open the folder's model with its custom-op libraries, as Triton's backend does."""
     options = onnxruntime.SessionOptions()
     for library in config_of(folder).model_operations.op_library_filename:
         options.register_custom_ops_library(library)
@@ -51,9 +57,9 @@ def session_of(folder):
 
 
 def streamed(config, session, pieces, rows=()):
-    """The first output for each piece of `x`, with the states carried as by Triton's core.
+    """Yield the first output for each piece of `x`, carrying the states as Triton's core does.
 
-    That pairs the sorted names of the inputs and of the outputs, unless a state has one buffer.
+    Triton pairs the sorted input names with the sorted output names, unless a state has one buffer.
     """
     carried = config.sequence_batching.state
     inputs, outputs = sorted(s.input_name for s in carried), sorted(s.output_name for s in carried)
@@ -71,7 +77,7 @@ def streamed(config, session, pieces, rows=()):
 
 @pytest.fixture(scope="module")
 def lstm(tmp_path_factory):
-    """Exported with the default names, which do not say which output is which state."""
+    """Export an LSTM with default names for its states, which do not reveal how they pair."""
     torch.manual_seed(0)
     model, path = package.nn.LSTM(3, 4, 2).eval(), tmp_path_factory.mktemp("lstm") / "lstm.onnx"
     example = torch.randn(5, 3, 3), (torch.randn(2, 3, 4), torch.randn(2, 3, 4))
@@ -98,7 +104,7 @@ def test_a_stream_served_as_the_config_says_matches_pytorch(lstm, tmp_path, batc
 
 
 def write_counters(path, states):
-    """State i grows by (i + 1) * x at each request, and y lists the states as they came in."""
+    """Write a model whose state i grows by (i + 1) * x, and whose y lists the incoming states."""
     inputs, outputs = (
         ", ".join(f"float[batch, 2] {name}" for name in side) for side in (states, states.values())
     )
@@ -151,7 +157,7 @@ def test_a_renamed_state_is_transposed_for_batching_too(lstm, tmp_path):
 
 
 def test_names_that_sort_into_pairs_leave_the_file_as_it_is(tmp_path):
-    """So the versions that a repository already holds still fit the config."""
+    """This keeps the versions that a repository already holds compatible with the new config."""
     path = write_counters(tmp_path / "m.onnx", {"h": "next_h", "c": "next_c"})
     trtrnn("triton", path, "-o", tmp_path)
     assert (tmp_path / "m/1/model.onnx").read_bytes() == path.read_bytes()
@@ -226,7 +232,7 @@ def test_a_model_with_the_batch_first_is_batched(tmp_path):
 
 @pytest.fixture
 def built_by_tensorrt(monkeypatch, tmp_path):
-    """Engines say that the full TensorRT built them, and its C++ libraries are installed."""
+    """Pretend that the full TensorRT built each engine, and that the C++ plugins are installed."""
     read = engine_module.read_record
     changes = {"backend": "tensorrt", "version": "10.16"}
     monkeypatch.setattr(engine_module, "read_record", lambda path: read(path) | changes)
@@ -282,7 +288,7 @@ def test_an_engine_whose_missorted_states_may_grow_goes_to_the_python_backend(
         assert found["backend"] == backend
 
 
-def test_an_embedded_library_needs_leave_to_run(lstm, tmp_path, built_by_tensorrt):
+def test_an_embedded_library_gets_the_flag_that_allows_host_code(lstm, tmp_path, built_by_tensorrt):
     [plugin] = report("inspect", lstm.engine)["plugins"]
     built_by_tensorrt["plugins"] = [plugin | {"embedded": True}]
     command = report("triton", lstm.engine, "-o", tmp_path)["command"]
@@ -296,26 +302,28 @@ def test_an_engine_with_python_plugins_alone_goes_to_the_python_backend(
     assert report("triton", lstm.engine, "-o", tmp_path)["backend"] == "python"
 
 
-def test_the_python_backend_keeps_each_streams_state(lstm, tmp_path, monkeypatch):
-    trtrnn("triton", lstm.engine, "-o", tmp_path)
-    config = config_of(tmp_path / "lstm")
-    assert (config.backend, len(config.sequence_batching.state)) == ("python", 0)
-    config.sequence_batching.oldest.max_candidate_sequences = 2
-    start, end = 1, 2
+START, END = 1, 2  # These are Triton's flags for the first and the last request of a stream.
+
+
+def serve_in_python_backend(monkeypatch, folder, config, onnx_path):
+    """Load the folder's model.py as Triton does, and return a function that sends it a request.
+
+    The function returns the outputs by name, or the message of an error.
+    """
     utilities = SimpleNamespace(
         InferenceResponse=lambda output_tensors=(), error=None: error or dict(output_tensors),
         Tensor=lambda name, array: (name, array),
         TritonError=str,
-        TRITONSERVER_REQUEST_FLAG_SEQUENCE_START=start,
-        TRITONSERVER_REQUEST_FLAG_SEQUENCE_END=end,
+        TRITONSERVER_REQUEST_FLAG_SEQUENCE_START=START,
+        TRITONSERVER_REQUEST_FLAG_SEQUENCE_END=END,
     )
     monkeypatch.setitem(sys.modules, "triton_python_backend_utils", utilities)
-    install_engine(monkeypatch, Gpu(monkeypatch), lstm.path, [RANGES])
-    model = runpy.run_path(str(tmp_path / "lstm" / "1" / "model.py"))["TritonPythonModel"]()
+    install_engine(monkeypatch, Gpu(monkeypatch), onnx_path, [RANGES])
+    model = runpy.run_path(str(folder / "1" / "model.py"))["TritonPythonModel"]()
     model.initialize(
         {
             "model_config": json_format.MessageToJson(config, preserving_proto_field_name=True),
-            "model_repository": str(tmp_path / "lstm"),
+            "model_repository": str(folder),
             "model_version": "1",
             "model_instance_device_id": "0",
         }
@@ -326,14 +334,36 @@ def test_the_python_backend_keeps_each_streams_state(lstm, tmp_path, monkeypatch
         request = {"inputs": inputs, "correlation_id": stream, "flags": flags}
         return model.execute([SimpleNamespace(**{k: lambda v=v: v for k, v in request.items()})])[0]
 
+    return send
+
+
+def test_the_python_backend_keeps_each_streams_state(lstm, tmp_path, monkeypatch):
+    trtrnn("triton", lstm.engine, "-o", tmp_path)
+    config = config_of(tmp_path / "lstm")
+    assert (config.backend, len(config.sequence_batching.state)) == ("python", 0)
+    config.sequence_batching.oldest.max_candidate_sequences = 2
+    send = serve_in_python_backend(monkeypatch, tmp_path / "lstm", config, lstm.path)
+
     a, b = torch.randn(2, 9, 1, 3)
-    send("abandoned", a, start)
-    heads = [send("a", a[:4], start)["y"], send("b", b[:4], start)["y"]]
+    send("abandoned", a, START)
+    heads = [send("a", a[:4], START)["y"], send("b", b[:4], START)["y"]]
     assert "input 'x' must be from" in send("a", torch.zeros(65, 1, 3))
-    tails = [send("a", a[4:], end)["y"], send("b", b[4:], end)["y"]]
+    tails = [send("a", a[4:], END)["y"], send("b", b[4:], END)["y"]]
     for x, *pieces in zip((a, b), heads, tails, strict=True):
         assert_close(np.concatenate(pieces), lstm.model(x)[0])
     assert all("is not open" in send(stream, a) for stream in ("a", "abandoned"))
+
+
+def test_a_python_model_that_the_first_release_wrote_still_serves(lstm, tmp_path, monkeypatch):
+    """The stored folder lacks its engine, which only one version of TensorRT could load."""
+    folder = shutil.copytree(STORED / "v1" / "triton" / "lstm", tmp_path / "lstm")
+    shutil.copyfile(lstm.engine, folder / "1" / "model.plan")
+    send = serve_in_python_backend(monkeypatch, folder, config_of(folder), lstm.path)
+
+    x = torch.randn(9, 1, 3)
+    pieces = [send(7, x[:4], START), send(7, x[4:6]), send(7, x[6:], END)]
+    assert_close(np.concatenate([piece["y"] for piece in pieces]), lstm.model(x)[0])
+    assert "input 'x' must be from" in send(8, torch.zeros(65, 1, 3), START)
 
 
 @pytest.mark.parametrize(
