@@ -59,7 +59,7 @@ def write_branched():
     branching.write("branched.onnx", branching.BRANCHED)
 
 
-# For each page, the functions that write the files its examples read, and the files they must leave.
+# For each page, the functions that write its examples' input files, and the files they must leave.
 FILES = {
     "README.md": ([write_stock_lstm], ["model.engine", "fast.engine"]),
     "building.md": ([write_branched], ["one.engine", "two.engine", "wide.engine", "any.engine"]),

@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter
 
-from tests.benchmarks import report, targets, timing
+from tests.benchmarks import report, timing
 from tests.gpu.stages import STAGES
 
 START, END = "<!-- gpu-check -->", "<!-- end -->"
@@ -43,7 +43,6 @@ def markdown(records):
         columns = ["Cell", "Held-out loss", "On the CPU", "Plugin's difference from PyTorch"]
         tables.append(report.table(columns, demos))
     if results:
-        tables.append(report.targets_table(results, targets.GPU_TARGETS))
         tables.append(report.table(report.COLUMNS, map(report.row, results)))
     return "\n\n".join(tables)
 

@@ -105,7 +105,6 @@ def test_publishing_takes_a_gpus_results_and_refuses_the_emulators(tmp_path):
     text = page.read_text()
     assert (text.split()[0], text.split()[-1], "old" in text) == ("above", "below", False)
     assert "| inference | M | passed | 1 passed | 3 |" in text
-    assert "| at least 1 | 0.50, **missed** |" in text
     assert "on polling | (9, 1, 8) | 1e+03 | cuDNN | 0.50" in text
 
 

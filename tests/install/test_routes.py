@@ -15,9 +15,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.native.machine_code import tool
+
 ROOT = Path(__file__).parents[2]
 EXTRAS = "[torch,onnxruntime,tensorrt-rtx]"
-TORCH = re.search(r"^torch==.*", (ROOT / "requirements-dev.txt").read_text(), re.MULTILINE)[0]
+TORCH = re.search(r"^torch==.*", (ROOT / "requirements-build.txt").read_text(), re.MULTILINE)[0]
 README_EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
 
 pytestmark = pytest.mark.install
@@ -79,6 +81,9 @@ def test_the_wheel_serves_without_torch_and_exports_with_it(fresh, wheel):
     assert wheel.stat().st_size < 30e6
     assert "trtrnn/py.typed" in zipfile.ZipFile(wheel).namelist()
     fresh.install(f"{wheel}[onnxruntime]")
+    [library] = fresh.folder.glob("env/lib/*/site-packages/trtrnn/native/libtrtrnn.so")
+    listed = run(tool("cuobjdump"), "--list-elf", library)
+    assert set(re.findall(r"sm_(\d+)", listed)) == {"75", "80", "90", "100", "120"}
     assert not list(fresh.folder.glob("env/lib/*/site-packages/torch"))
     fresh.assert_serves()
     fresh.install(f"{wheel}{EXTRAS}", TORCH)

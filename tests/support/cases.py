@@ -1,4 +1,4 @@
-"""Random arguments for the ops."""
+"""Random arguments for the public functions of trtrnn.ops, with the options that matter."""
 
 from collections.abc import Callable
 from functools import partial
@@ -21,7 +21,7 @@ SRU_OPTIONS = {
 
 
 def random_pad(steps, batch):
-    """Holes anywhere; of several rows, the last is all padding."""
+    """Return a mask with holes anywhere. If there are several rows, the last is all padding."""
     pad = torch.rand(steps, batch) < 0.3
     pad[:, 1:][:, -1:] = True
     return pad
@@ -203,7 +203,7 @@ DENSE = (
 RECURRENCES = COLUMNS | DENSE
 ALL_CASES = RECURRENCES | cases_of(ops.tile, tile_arguments, TILE_OPTIONS)
 
-# One for each cell, with padding and as much else as it has.
+# These hold one case for each cell, with padding and as many other options as it has.
 PADDED_COLUMNS = {
     name: COLUMNS[name] for name in ("sru-padded", "forget_mult-reverse", "qrnn-padded")
 }
