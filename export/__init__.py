@@ -1,7 +1,7 @@
 """Deployment: ONNX files, ONNX Runtime and TensorRT. Only `to_onnx` needs PyTorch."""
 
 from trtrnn.export.base.errors import MismatchError, NoGpuError
-from trtrnn.export.graph.finalize import finalize
+from trtrnn.export.graph.fallbacks.attach import finalize
 from trtrnn.export.graph.rewriter import RewriteReport, rewrite
 from trtrnn.export.pytorch.exporter import to_onnx
 from trtrnn.export.pytorch.registration import register_module

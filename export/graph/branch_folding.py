@@ -1,7 +1,7 @@
 """Replacing each If whose condition is known before a run with the branch that it takes.
 
-ONNX's shape inference and reference evaluator find the conditions, working on a copy. So the model
-itself loses its dead branches and is otherwise as it was.
+ONNX's shape inference and reference evaluator find the conditions, working on a copy. The model
+itself only loses the branches that are never taken.
 """
 
 import math
@@ -14,15 +14,22 @@ from numpy.typing import NDArray
 from onnx_ir.passes.common import RemoveUnusedNodesPass, ShapeInferencePass
 
 from trtrnn.export.base.specs import Shape
-from trtrnn.export.graph.control_flow import make_names_unique, move_before, move_weight, subgraphs
-from trtrnn.export.graph.editing import LAYOUT_OPS, all_values, is_stock, replace
-from trtrnn.export.graph.nodes import attributes_of
+from trtrnn.export.graph.control_flow import move_before, move_weight, subgraphs
+from trtrnn.export.graph.editing import make_names_unique, replace
+from trtrnn.export.graph.onnx_api import MOST_SHAPE_ELEMENTS, evaluate_node
+from trtrnn.export.graph.queries import (
+    LAYOUT_OPS,
+    all_values,
+    attributes_of,
+    default_opset,
+    is_onnx_op,
+)
 from trtrnn.native import DOMAIN, core
 from trtrnn.native.table import Axis
 
 _Array = NDArray[Any]
 
-# Conditions and shapes are computed from these, and none of them is random.
+# These are the operators that models compute conditions and shapes with. None of them is random.
 _EVALUATED_OPS = LAYOUT_OPS | {
     *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Neg", "Abs", "Sign", "Sqrt", "Reciprocal"),
     *("Floor", "Ceil", "Round", "Clip", "Min", "Max", "Sum", "Where", "Cast", "CastLike"),
@@ -32,29 +39,26 @@ _EVALUATED_OPS = LAYOUT_OPS | {
 }
 _GROWING_OPS = ("ConstantOfShape", "Expand", "Range", "Tile")
 
-# A tensor with more elements is taken for a weight, and is neither read nor computed.
-_MOST_ELEMENTS = 4096
-
 # This stands for a dynamic axis in the result of Shape, so that its other axes can still be read.
 _DYNAMIC = np.iinfo(np.int64).min + 1
 
 
 def fold_branches(model: ir.Model, shapes: Mapping[str, Shape | None]) -> bool:
-    """Fold what constants and the inputs' `shapes` decide, and return whether there was any.
+    """Fold each If that constants and the inputs' `shapes` decide, and return whether any was.
 
     No initializer may be an input.
     """
     if not _has_branches(model):
         return False
     make_names_unique(model)
-    model.graph.sort()  # TensorRT takes nodes in any order
+    model.graph.sort()  # TensorRT takes nodes in any order, and shape inference does not.
     copy = model.clone()
     originals = dict(zip(copy.graph.all_nodes(), model.graph.all_nodes(), strict=True))
     _declare_only(copy, shapes)
     folded, progressed = False, True
     while progressed and _has_branches(copy):
         ShapeInferencePass(check_type=False, strict_mode=False)(copy)
-        evaluator = _Evaluator(copy.opset_imports[""])
+        evaluator = _Evaluator(default_opset(copy))
         evaluator.visit(copy.graph)
         for node, condition in evaluator.decisions:
             _take_branch(originals[node], condition)
@@ -66,11 +70,14 @@ def fold_branches(model: ir.Model, shapes: Mapping[str, Shape | None]) -> bool:
 
 
 def _has_branches(model: ir.Model) -> bool:
-    return any(is_stock(node, "If") for node in model.graph.all_nodes())
+    return any(is_onnx_op(node, "If") for node in model.graph.all_nodes())
 
 
 def _declare_only(model: ir.Model, shapes: Mapping[str, Shape | None]) -> None:
-    """Published files often declare the shapes of the example that they were traced with."""
+    """Give the inputs these shapes, and forget all others.
+
+    Published files often declare the shapes of the example that they were traced with.
+    """
     for value in all_values(model):
         if not value.is_initializer():
             value.shape = None
@@ -80,7 +87,7 @@ def _declare_only(model: ir.Model, shapes: Mapping[str, Shape | None]) -> None:
 
 
 def _take_branch(node: ir.Node, condition: bool) -> list[ir.Node]:
-    """Put the branch in the place of the If node, and return the nodes that now stand there."""
+    """Replace the If node with the nodes of one branch, and return those nodes."""
     graph = node.graph
     assert isinstance(graph, ir.Graph)
     branch = node.attributes["then_branch" if condition else "else_branch"].as_graph()
@@ -95,14 +102,15 @@ def _take_branch(node: ir.Node, condition: bool) -> list[ir.Node]:
     for old, copy in zip(node.outputs, copies, strict=True):
         replace(old, copy.outputs[0])
     dead = node.attributes["else_branch" if condition else "then_branch"].as_graph()
-    for user in list(dead.all_nodes()):  # or what only they read would seem to be in use
+    # Disconnect the other branch, or the values that only it reads would seem to be in use.
+    for user in list(dead.all_nodes()):
         user.resize_inputs(0)
     graph.remove(node, safe=True)
     return [*nodes, *copies]
 
 
 class _Evaluator:
-    """One walk, which folds branches and stores what it computes for the next shape inference."""
+    """One pass that folds branches, and stores small results as constants for shape inference."""
 
     def __init__(self, opset: int) -> None:
         self._opset = opset
@@ -112,13 +120,13 @@ class _Evaluator:
 
     def visit(self, nodes: ir.Graph | list[ir.Node]) -> None:
         for node in list(nodes):
-            condition = self._known(node.inputs[0]) if is_stock(node, "If") else None
+            condition = self._known(node.inputs[0]) if is_onnx_op(node, "If") else None
             if condition is not None and condition.size == 1:
                 self.decisions.append((node, bool(condition.item())))
                 self.progressed = True
                 self.visit(_take_branch(*self.decisions[-1]))
             elif node.domain == DOMAIN:
-                self._infer_own(node)
+                self._infer_custom(node)
             elif results := self._results(node):
                 self._store(node, results)
             else:
@@ -127,16 +135,16 @@ class _Evaluator:
 
     def _known(self, value: ir.Value | None) -> _Array | None:
         tensor = None if value is None else ir.convenience.get_const_tensor(value)
-        return None if tensor is None or tensor.size > _MOST_ELEMENTS else tensor.numpy()
+        return None if tensor is None or tensor.size > MOST_SHAPE_ELEMENTS else tensor.numpy()
 
     def _results(self, node: ir.Node) -> list[_Array]:
-        if is_stock(node, "Shape", "Size"):
+        if is_onnx_op(node, "Shape", "Size"):
             return self._measure(node)
-        if not is_stock(node, *_EVALUATED_OPS):
+        if not is_onnx_op(node, *_EVALUATED_OPS):
             return []
-        if is_stock(node, *_GROWING_OPS):
+        if is_onnx_op(node, *_GROWING_OPS):
             sizes = _sizes(node.outputs[0])
-            if sizes is None or _DYNAMIC in sizes or math.prod(sizes) > _MOST_ELEMENTS:
+            if sizes is None or _DYNAMIC in sizes or math.prod(sizes) > MOST_SHAPE_ELEMENTS:
                 return []
         arrays = {}
         for index, value in enumerate(node.inputs):
@@ -171,12 +179,12 @@ class _Evaluator:
         node.graph.remove(node, safe=True)
         self.progressed = True
 
-    def _infer_own(self, node: ir.Node) -> None:
+    def _infer_custom(self, node: ir.Node) -> None:
         """Take the shapes from the op table, since a file may lack the fallback functions."""
         op, first = core().nodes[node.op_type], node.inputs[0]
         if first is None or first.dtype is None:
             return
-        _, rules = op.rules(attributes_of(ir.to_proto(node), op))
+        _, rules = op.rules(attributes_of(node, op))
         inputs = list(map(_sizes, node.inputs))
 
         def size(axis: Axis) -> int | None:
@@ -200,11 +208,8 @@ def _sizes(value: ir.Value | None) -> list[int] | None:
 
 
 def _evaluate(node: ir.Node, arrays: Mapping[str, _Array], opset: int) -> list[_Array]:
-    from onnx.reference import ReferenceEvaluator  # takes a second to import
-
     try:
         with np.errstate(all="raise"):
-            evaluator = ReferenceEvaluator(ir.to_proto(node), opsets={"": opset})
-            return [np.asarray(result) for result in evaluator.run(None, dict(arrays))]
-    except Exception:  # a branch that is never taken may index an axis that is not there
+            return evaluate_node(node, arrays, opset)
+    except Exception:  # A branch that is never taken may index an axis that is not there.
         return []

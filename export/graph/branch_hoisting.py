@@ -9,12 +9,13 @@ from trtrnn.export.graph.control_flow import (
     nodes_inside,
     subgraphs,
 )
-from trtrnn.export.graph.editing import LAYOUT_OPS, Editor, constant, is_stock
+from trtrnn.export.graph.editing import Editor
+from trtrnn.export.graph.queries import LAYOUT_OPS, constant, is_onnx_op
 from trtrnn.native import DOMAIN
 
-# What may run although its branch is not taken: a layer's input product, and cheap operators that
-# no value can make fail. Anything else, such as a convolutional encoder, could cost more than the
-# plugin saves.
+# These operators may run even though their branch is not taken: a layer's input projection, and
+# cheap operators that cannot fail on any value. Anything else, such as a convolutional encoder,
+# could cost more than the plugin saves.
 _SPECULATIVE_OPS = LAYOUT_OPS | {
     *("MatMul", "Gemm", "Add", "Sub", "Mul", "Neg", "Relu", "Sigmoid", "Tanh"),
     *("Cast", "CastLike", "Constant", "ConstantOfShape", "Range", "Shape", "Split"),
@@ -23,15 +24,16 @@ _SPECULATIVE_OPS = LAYOUT_OPS | {
 
 
 def hoist_nodes(model: ir.Model) -> list[ir.Node]:
-    """Move each node that can go to the main graph, and return those. Names must be unique.
+    """Move trtrnn's nodes from If branches to the main graph, and return the nodes that moved.
 
-    A node stays in a loop, and under a condition that reads a shape, since such a condition may be
-    what keeps its inputs' shapes valid.
+    The model's names must be unique. A node does not leave a loop. Nor does it leave a branch whose
+    condition reads a shape, since that condition may be what keeps its inputs' shapes valid.
     """
     editor, around = Editor(model), enclosing_nodes(model)
     nested = [node for node, owners in around.items() if node.domain == DOMAIN and owners]
     hoisted = [node for node in nested if _hoist(model, editor, node)]
-    # TensorRT-RTX 1.7 fails on an If inside an If, unless they hold a loop, as they did until now.
+    # TensorRT-RTX 1.7 fails on an If inside an If unless they hold a loop. So an inner If that has
+    # lost its recurrence moves out too.
     emptied = {owner for node in hoisted for owner in around[node][1:]}
     for node in reversed(around):
         if node in emptied:
@@ -44,7 +46,7 @@ def _hoist(model: ir.Model, editor: Editor, node: ir.Node) -> bool:
     if not (owners := around[node]):
         return True
     for owner in owners:
-        if not is_stock(owner, "If") or condition_dependencies(model, owner).shapes:
+        if not is_onnx_op(owner, "If") or condition_dependencies(model, owner).shapes:
             return False
     needed = _nested_ancestors(node, model.graph)
     if not all(other.domain == DOMAIN or _is_speculative(other) for other in needed):
@@ -56,7 +58,7 @@ def _hoist(model: ir.Model, editor: Editor, node: ir.Node) -> bool:
 
 
 def _nested_ancestors(node: ir.Node, main: ir.Graph) -> set[ir.Node]:
-    """Return the node, and those outside the main graph that it or its subgraphs depend on."""
+    """Return the node and the nodes outside the main graph that it or its subgraphs depend on."""
     found, pending = {node}, [node]
     while pending:
         readers = {(last := pending.pop()), *nodes_inside(last)}
@@ -67,19 +69,19 @@ def _nested_ancestors(node: ir.Node, main: ir.Graph) -> set[ir.Node]:
 
 
 def _is_speculative(node: ir.Node) -> bool:
-    if is_stock(node, "If"):
+    if is_onnx_op(node, "If"):
         return all(map(_is_speculative, nodes_inside(node)))
-    if is_stock(node, "Gather"):  # an index may be valid only in its own branch
+    if is_onnx_op(node, "Gather"):  # A computed index may be valid only in its own branch.
         return constant(node.inputs[1]) is not None
-    return is_stock(node, *_SPECULATIVE_OPS)
+    return is_onnx_op(node, *_SPECULATIVE_OPS)
 
 
 def _copy_outputs(editor: Editor, branching: ir.Node) -> None:
-    """A branch must produce its own outputs, so each gets an Identity that stays behind."""
+    """End each branch with Identity nodes, so that it computes its outputs after others move."""
     for graph in subgraphs(branching):
         for index, value in enumerate(list(graph.outputs)):
             last = value.producer()
-            if last is None or not is_stock(last, "Identity") or value.uses():
+            if last is None or not is_onnx_op(last, "Identity") or value.uses():
                 copy = ir.val(editor.name("output"), type=value.type, shape=value.shape)
                 graph.append(ir.node("Identity", [value], outputs=[copy]))
                 graph.outputs[index] = copy

@@ -5,15 +5,16 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from trtrnn.export.graph.editing import Editor, all_values, is_stock
+from trtrnn.export.graph.queries import is_onnx_op
 
 
 class Dependencies(NamedTuple):
     """The model's inputs that a value is computed from."""
 
     values: list[ir.Value]
+    """The inputs whose elements it depends on."""
     shapes: list[ir.Value]
-    """Those of which it reads the shape, or the shape of something computed from them."""
+    """The inputs that it depends on through a Shape or Size node."""
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
@@ -21,7 +22,7 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 
 
 def nodes_inside(node: ir.Node) -> list[ir.Node]:
-    """Return those of its subgraphs, at any depth."""
+    """Return the nodes in this node's subgraphs, at any depth."""
     return [inner for graph in subgraphs(node) for inner in graph.all_nodes()]
 
 
@@ -51,33 +52,13 @@ def condition_dependencies(model: ir.Model, branching: ir.Node) -> Dependencies:
         seen.add((value, through_shape))
         node = value.producer()
         if value.is_graph_input() and isinstance(value.graph, ir.Graph):
-            node = owners.get(value.graph)  # a loop's variable comes from all that the loop reads
+            # A loop's variable depends on everything that the loop reads.
+            node = owners.get(value.graph)
         if node is not None:
             sources = [*node.inputs, *(v for graph in subgraphs(node) for v in graph.outputs)]
-            pending += [(v, through_shape or is_stock(node, "Shape", "Size")) for v in sources]
+            pending += [(v, through_shape or is_onnx_op(node, "Shape", "Size")) for v in sources]
     inputs = [value for value in model.graph.inputs if not value.is_initializer()]
     return Dependencies(*([v for v in inputs if (v, flag) in seen] for flag in (False, True)))
-
-
-def make_names_unique(model: ir.Model) -> None:
-    """Sibling subgraphs may share names, which would collide once their nodes move out."""
-    for graph in model.graphs():
-        for value in graph.outputs:
-            if value.producer() is None and not (value.is_graph_input() or value.is_initializer()):
-                raise ValueError(
-                    f"the model is not valid ONNX: its graph {graph.name!r} returns "
-                    f"{value.name!r}, which it does not compute"
-                )
-    editor, seen = Editor(model), set[str | None]()
-    for value in dict.fromkeys(all_values(model)):
-        if value.name and value.name in seen:
-            value.name = editor.name(value.name)
-        seen.add(value.name)
-    seen.clear()
-    for node in model.graph.all_nodes():
-        if node.name and node.name in seen:
-            node.name = editor.name(node.name)
-        seen.add(node.name)
 
 
 def move_before(anchor: ir.Node, nodes: Iterable[ir.Node]) -> None:

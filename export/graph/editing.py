@@ -1,59 +1,42 @@
-"""Changing a graph in place."""
+"""Adding, replacing, removing and renaming the nodes and values of a model, in place."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
+from onnx_ir.passes.common import InlinePass
 
-# These only move their first input's elements about; Concat does so with all its inputs.
-LAYOUT_OPS = frozenset(
-    [
-        "Concat",
-        "Expand",
-        "Gather",
-        "Identity",
-        "Reshape",
-        "Slice",
-        "Squeeze",
-        "Transpose",
-        "Unsqueeze",
-    ]
+from trtrnn.export.graph.onnx_api import evaluate_node
+from trtrnn.export.graph.queries import (
+    LAYOUT_OPS,
+    all_values,
+    constant,
+    default_opset,
+    is_onnx_op,
+    values_of,
 )
+
+# Expand is left out, since storing its result could make the file much larger.
 _FOLDED_OPS = LAYOUT_OPS - {"Expand"} | {"Cast"}
 
 
-def all_values(model: ir.Model) -> Iterator[ir.Value]:
-    for graph in model.graphs():
-        yield from (*graph.inputs, *graph.initializers.values())
-        yield from (value for node in graph for value in node.outputs)
-
-
-def is_stock(node: ir.Node, *op_types: str) -> bool:
-    return node.domain == "" and node.op_type in op_types
-
-
-def constant(value: ir.Value | None) -> NDArray[Any] | None:
-    """Its elements, unless a run can change them."""
-    if value is None or value.is_graph_input():
-        return None
-    tensor = ir.convenience.get_const_tensor(value)
-    return None if tensor is None else tensor.numpy()
-
-
 class Editor:
-    """Adds nodes and weights to a model, under names that it does not have yet."""
+    """Adds nodes and weights to a model, under names that it does not have yet.
+
+    `editor("Add", a, b)` inserts a node at the place that `before` set, and returns its output.
+    """
 
     def __init__(self, model: ir.Model) -> None:
-        self._opset = model.opset_imports[""]
+        self._opset = default_opset(model)
         self._taken = {value.name for value in all_values(model)}
         self._taken.update(node.name for node in model.graph.all_nodes())
         self._count = itertools.count()
 
     def before(self, node: ir.Node) -> None:
-        """Where the next nodes go."""
+        """Insert the next nodes before this one, and the next weights into its graph."""
         assert isinstance(node.graph, ir.Graph)
         self._graph, self._anchor = node.graph, node
 
@@ -77,12 +60,13 @@ class Editor:
         return self.weight(np.array(values, np.int64))
 
     def name(self, hint: str) -> str:
+        """Return a new name that starts with `hint`, and reserve it."""
         name = next(n for i in self._count if (n := f"{hint.lower()}_{i}") not in self._taken)
         self._taken.add(name)
         return name
 
     def fold_inputs(self, node: ir.Node) -> None:
-        """Store the inputs that only rearrange weights as weights."""
+        """Replace each input that only rearranges or casts weights with a weight of its own."""
         self.before(node)
         for index, value in enumerate(node.inputs):
             if value and value.producer() and (array := self._evaluate(value)) is not None:
@@ -90,29 +74,26 @@ class Editor:
                 prune(value)
 
     def _evaluate(self, value: ir.Value | None) -> NDArray[Any] | None:
-        from onnx.reference import ReferenceEvaluator  # takes a second to import
-
         node = value and value.producer()
-        if not node or not is_stock(node, *_FOLDED_OPS):
+        if not node or not is_onnx_op(node, *_FOLDED_OPS):
             return constant(value)
         arrays = {}
         for operand in filter(None, node.inputs):
             if (array := self._evaluate(operand)) is None:
                 return None
             arrays[str(operand.name)] = array
-        evaluator = ReferenceEvaluator(ir.to_proto(node), opsets={"": self._opset})
-        return np.asarray(next(iter(evaluator.run(None, arrays))))
+        return evaluate_node(node, arrays, self._opset)[0]
 
 
 def replace(old: ir.Value, new: ir.Value) -> None:
-    """`new` takes over the uses, the name and the declared type."""
+    """Give `new` the uses, the name, and the declared type and shape of `old`."""
     new.name, old.name = old.name, new.name
     new.type, new.shape = old.type, old.shape
     ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
 
 
 def prune(value: ir.Value | None) -> None:
-    """Remove it if nothing uses it, and then what only it used."""
+    """Remove the value if nothing uses it, and then whatever was needed only to compute it."""
     if value is None or value.graph is None or value.is_graph_input():
         return
     node = value.producer()
@@ -129,7 +110,7 @@ def prune(value: ir.Value | None) -> None:
 
 
 def name_ports(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:
-    """An inner value that has one of these names gets another."""
+    """Name the graph's inputs and outputs, and rename any other value that has such a name."""
     graph, editor = model.graph, Editor(model)
     wanted = dict(zip([*graph.inputs, *graph.outputs], [*inputs, *outputs], strict=True))
     for value in list(all_values(model)):
@@ -137,3 +118,43 @@ def name_ports(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -
             value.name = editor.name(value.name)
     for value, name in wanted.items():
         value.name = name
+
+
+def make_names_unique(model: ir.Model) -> None:
+    """Rename values and nodes so that no two share a name, even in different subgraphs.
+
+    Sibling subgraphs may share names, which would collide once their nodes move out. `NameFixPass`
+    leaves those as they are.
+    """
+    for graph in model.graphs():
+        for value in graph.outputs:
+            if value.producer() is None and not (value.is_graph_input() or value.is_initializer()):
+                raise ValueError(
+                    f"the model is not valid ONNX: its graph {graph.name!r} returns "
+                    f"{value.name!r}, which it does not compute"
+                )
+    editor = Editor(model)
+    _rename_repeats(editor, dict.fromkeys(all_values(model)))
+    _rename_repeats(editor, model.graph.all_nodes())
+
+
+def _rename_repeats(editor: Editor, items: Iterable[ir.Value | ir.Node]) -> None:
+    seen = set()
+    for item in items:
+        if item.name and item.name in seen:
+            item.name = editor.name(item.name)
+        seen.add(item.name)
+
+
+def inline_functions(model: ir.Model, functions: Collection[ir.Function]) -> None:
+    """Replace each call of these functions with the function's nodes."""
+    if not functions:
+        return
+    InlinePass(functions.__contains__)(model)
+    # The pass may give a value a name that a subgraph also defines, which ONNX forbids.
+    editor = Editor(model)
+    for graph in model.graphs():
+        outer = {value.name for value in values_of(graph)}
+        for value in (value for inner in graph.subgraphs() for value in values_of(inner)):
+            if value.name and value.name in outer:
+                value.name = editor.name(value.name)

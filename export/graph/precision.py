@@ -1,4 +1,4 @@
-"""Casting a float32 graph's heavy operators to 16 bits, as autocast does.
+"""Casting a float32 graph's products and recurrences to 16 bits, as autocast does.
 
 Everything else stays float32: inputs, outputs, states, norms, softmax and masks.
 """
@@ -6,57 +6,61 @@ Everything else stays float32: inputs, outputs, states, norms, softmax and masks
 import numpy as np
 import onnx_ir as ir
 
-from trtrnn.export.graph.editing import LAYOUT_OPS, Editor, constant, is_stock, prune, replace
+from trtrnn.export.graph.editing import Editor, prune, replace
+from trtrnn.export.graph.queries import LAYOUT_OPS, constant, default_opset, is_onnx_op
 from trtrnn.native import DOMAIN, core
 
 PRECISIONS = {"fp32": ir.DataType.FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 
 _PRODUCTS = ("MatMul", "Gemm", "Einsum")
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
-_BFLOAT16_CONVOLUTIONS_OPSET = 22
+_BFLOAT16_CONVOLUTIONS_OPSET = 22  # Convolutions take bfloat16 only from this opset on.
 
 
-def narrow(model: ir.Model, dtype: ir.DataType) -> None:
-    if dtype == ir.DataType.BFLOAT16 and model.opset_imports[""] < _BFLOAT16_CONVOLUTIONS_OPSET:
-        _Narrowing(model, dtype).run(_PRODUCTS)
+def autocast(model: ir.Model, dtype: ir.DataType) -> None:
+    """Make the main graph's matrix products, convolutions and recurrences compute in `dtype`."""
+    if dtype == ir.DataType.BFLOAT16 and default_opset(model) < _BFLOAT16_CONVOLUTIONS_OPSET:
+        _Autocast(model, dtype).run(_PRODUCTS)
     else:
-        _Narrowing(model, dtype).run((*_PRODUCTS, *_CONVOLUTIONS))
+        _Autocast(model, dtype).run((*_PRODUCTS, *_CONVOLUTIONS))
 
 
-class _Narrowing:
+class _Autocast:
     def __init__(self, model: ir.Model, dtype: ir.DataType) -> None:
         self._model, self._dtype, self._g = model, dtype, Editor(model)
-        self._twins: dict[ir.Value, ir.Value] = {}
+        self._casts: dict[ir.Value, ir.Value] = {}
 
-    def run(self, heavy: tuple[str, ...]) -> None:
+    def run(self, op_types: tuple[str, ...]) -> None:
         for node in list(self._model.graph):
-            inputs, outputs = self._data_ports(node, heavy)
+            inputs, outputs = self._ports_to_cast(node, op_types)
             if not inputs or any(
                 v is None or v.dtype != ir.DataType.FLOAT for v in inputs.values()
             ):
                 continue
             self._g.before(node)
-            narrowed = [
-                v and self._twin(v) if i in inputs else v for i, v in enumerate(node.inputs)
+            cast_inputs = [
+                v and self._cast(v) if i in inputs else v for i, v in enumerate(node.inputs)
             ]
             for i, (old, new) in enumerate(
-                zip(node.outputs, self._copy(node, narrowed), strict=True)
+                zip(node.outputs, self._copy(node, cast_inputs), strict=True)
             ):
                 if i in outputs:
-                    self._twins[wide := self._g("Cast", new, to=int(ir.DataType.FLOAT))] = new
+                    self._casts[wide := self._g("Cast", new, to=int(ir.DataType.FLOAT))] = new
                     replace(old, wide)
                     new.dtype, new.shape = self._dtype, old.shape
                 else:
                     replace(old, new)
             prune(node.outputs[0])
 
-    def _data_ports(
-        self, node: ir.Node, heavy: tuple[str, ...]
+    def _ports_to_cast(
+        self, node: ir.Node, op_types: tuple[str, ...]
     ) -> tuple[dict[int, ir.Value | None], list[int]]:
-        if is_stock(node, *heavy):
+        """Return the inputs to cast, by index, and the indices of the outputs to cast back."""
+        if is_onnx_op(node, *op_types):
             return dict(enumerate(node.inputs)), [0]
         op = core().nodes[node.op_type] if node.domain == DOMAIN else None
-        if op is None or len(op.outputs) == 1:  # no recurrence; what is tiled may be a state
+        # A node with one output is a Tile, whose input may be a state that must stay float32.
+        if op is None or len(op.outputs) == 1:
             return {}, []
         inputs, outputs = (
             [i for i, port in enumerate(ports) if op.dtype_of(port, self._dtype) == self._dtype]
@@ -64,27 +68,30 @@ class _Narrowing:
         )
         return {i: node.inputs[i] for i in inputs}, outputs
 
-    def _twin(self, value: ir.Value) -> ir.Value:
-        """The value in 16 bits. Weights are stored so, and rearranged afterwards."""
-        if value not in self._twins:
+    def _cast(self, value: ir.Value) -> ir.Value:
+        """Return the value in 16 bits. A weight is stored so, and layout operators follow it."""
+        if value not in self._casts:
             node = value.producer()
             if (array := constant(value)) is not None:
-                twin = self._g.weight(self._rounded(array, value), str(value.name))
-            elif node and self._comes_narrow(value):
-                moved = _moved(node)
-                [twin] = self._copy(node, [self._twin(v) if v in moved else v for v in node.inputs])
+                cast = self._g.weight(self._rounded(array, value), str(value.name))
+            elif node and self._needs_no_cast(value):
+                data = _data_inputs(node)
+                [cast] = self._copy(node, [self._cast(v) if v in data else v for v in node.inputs])
             else:
-                twin = self._g("Cast", value, to=int(self._dtype))
-            twin.dtype, twin.shape = self._dtype, value.shape
-            self._twins[value] = twin
-        return self._twins[value]
+                cast = self._g("Cast", value, to=int(self._dtype))
+            cast.dtype, cast.shape = self._dtype, value.shape
+            self._casts[value] = cast
+        return self._casts[value]
 
-    def _comes_narrow(self, value: ir.Value) -> bool:
-        if value in self._twins or value.is_initializer():
+    def _needs_no_cast(self, value: ir.Value) -> bool:
+        """Return whether the value only rearranges weights and values that exist in 16 bits."""
+        if value in self._casts or value.is_initializer():
             return True
         node = value.producer()
         return bool(
-            node and is_stock(node, *LAYOUT_OPS) and all(map(self._comes_narrow, _moved(node)))
+            node
+            and is_onnx_op(node, *LAYOUT_OPS)
+            and all(map(self._needs_no_cast, _data_inputs(node)))
         )
 
     def _rounded(self, array: np.ndarray, value: ir.Value) -> np.ndarray:
@@ -103,5 +110,6 @@ class _Narrowing:
         return list(self._g.add(copy).outputs)
 
 
-def _moved(node: ir.Node) -> list[ir.Value]:
+def _data_inputs(node: ir.Node) -> list[ir.Value]:
+    """Return the inputs whose elements a layout operator rearranges."""
     return list(filter(None, node.inputs if node.op_type == "Concat" else node.inputs[:1]))

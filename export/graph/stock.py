@@ -1,16 +1,20 @@
-"""How ONNX's own recurrent operators correspond to our nodes."""
+"""How the stock recurrent operators (ONNX's LSTM, GRU and RNN) correspond to trtrnn's nodes."""
 
 from typing import NamedTuple
 
 
 class Stock(NamedTuple):
+    """One of ONNX's recurrent operators."""
+
     name: str
     node: str
+    """The name of trtrnn's node that computes the same recurrence."""
     gates: tuple[int, ...]
-    """For each of our blocks of gates, its place among ONNX's."""
+    """For each gate in trtrnn's order, its index in ONNX's order."""
     activations: tuple[str, ...]
-    """Of one direction, by default."""
+    """The default activations of one direction."""
     states: int
+    """The number of state tensors: 2 for h and c, or 1 for h alone."""
 
 
 STOCK = {

@@ -1,33 +1,88 @@
-"""Writing a model, with its weights in a second file if they are too large for one."""
+"""Reading and writing ONNX files, and the external files that may hold their weights."""
 
+import gc
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from trtrnn.export.graph.nodes import all_nodes
+from trtrnn.export.graph.outline import deserialize_outline
+from trtrnn.export.graph.stock import STOCK
+
+# A protobuf message cannot exceed 2 GiB, and the graph needs some of that room.
+EMBEDDED_BYTES = 2_000_000_000
+
+# These are the keys of `model.meta` under which reading a file notes facts about it.
+_WEIGHT_FILES, _DTYPES = "trtrnn.weight_files", "trtrnn.dtypes"
 
 
-def read_graph(path: Path) -> onnx.ModelProto:
-    """The model, without any weights that it keeps in other files."""
+def read_model(path: Path) -> ir.Model:
+    """Read a whole model, for editing. External weights stay on disk until they are used."""
+    proto, files = _parse(path)
+    if proto.graph.sparse_initializer:  # onnx_ir would silently drop them.
+        raise ValueError(f"{path} cannot be edited: sparse initializers are not supported")
     try:
-        model = onnx.load_model(path, format="protobuf", load_external_data=False)
-    except DecodeError as error:
-        raise ValueError(f"{path} is not an ONNX file, or is cut short") from error
-    # The opsets come after the graph, so a file that is cut between two fields lacks them.
-    if not model.graph.output or not model.opset_import:
-        raise ValueError(f"{path} is not an ONNX file, or is empty or cut short")
-    external_files(model, path)
+        model = ir.serde.deserialize_model(proto)
+    except ir.serde.SerdeError as error:
+        cause: BaseException = error
+        while cause.__cause__:  # Each enclosing graph and node wraps the error once more.
+            cause = cause.__cause__
+        if isinstance(cause, NotImplementedError):
+            raise ValueError(f"{path} cannot be edited with onnx_ir: {cause}") from error
+        raise ValueError(f"{path} is not a valid ONNX model: {cause}") from error
+    if files:
+        for graph in (model.graph, *(function.graph for function in model.functions.values())):
+            ir.external_data.set_base_dir(graph, path.parent)
+    model.meta[_WEIGHT_FILES] = files
     return model
 
 
-def external_files(model: onnx.ModelProto, path: Path) -> set[Path]:
-    """Those that hold the weights of the model at `path`. Each must be there, and whole."""
-    attributes = [attribute for node in all_nodes(model) for attribute in node.attribute]
-    graphs = [model.graph, *(attribute.g for attribute in attributes)]
+def read_outline(path: Path, keep: Callable[[str], bool] = STOCK.__contains__) -> ir.Model:
+    """Read enough of a model to check and describe it, much faster than `read_model` does.
+
+    The outline has the model's opsets, inputs, outputs and functions, and no weights. Its nodes are
+    the custom ones, the calls of functions, those whose operator `keep` accepts (by default LSTM,
+    GRU and RNN), and the If, Loop and Scan nodes around any of these. They have their numeric and
+    string attributes and their inputs' types and shapes, but they are not connected to each other.
+    So an outline cannot be edited, run or saved.
+    """
+    proto, files = _parse(path)
+    outline, graph = deserialize_outline(proto, keep), proto.graph
+    values = (*graph.input, *graph.value_info, *graph.output)
+    dtypes = {value.type.tensor_type.elem_type for value in values}
+    outline.meta[_DTYPES] = dtypes | {tensor.data_type for tensor in graph.initializer}
+    outline.meta[_WEIGHT_FILES] = files
+    return outline
+
+
+def weight_files(model: ir.Model) -> set[Path]:
+    """Return the external weight files of a model from `read_model` or `read_outline`."""
+    return set(model.meta[_WEIGHT_FILES])
+
+
+def declared_dtypes(outline: ir.Model) -> set[int]:
+    """Return the element types in the main graph of the file that `read_outline` read."""
+    return set(outline.meta[_DTYPES])
+
+
+def _parse(path: Path) -> tuple[onnx.ModelProto, set[Path]]:
+    try:
+        proto = onnx.load_model(path, format="protobuf", load_external_data=False)
+    except DecodeError as error:
+        raise ValueError(f"{path} is not an ONNX file, or is cut short") from error
+    # The opsets come after the graph, so a file that is cut between two fields lacks them.
+    if not proto.graph.output or not proto.opset_import:
+        raise ValueError(f"{path} is not an ONNX file, or is empty or cut short")
+    return proto, _checked_weight_files(proto, path)
+
+
+def _checked_weight_files(proto: onnx.ModelProto, path: Path) -> set[Path]:
+    """Return the files that hold external weights, or raise if one is missing or too short."""
+    nodes = (node for owner in (proto.graph, *proto.functions) for node in owner.node)
     ends: dict[Path, int] = {}
-    for tensor in (*(t for g in graphs for t in g.initializer), *(a.t for a in attributes)):
+    for tensor in (*proto.graph.initializer, *_tensors_in(nodes)):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             entry = {pair.key: pair.value for pair in tensor.external_data}
             file = path.parent / entry.get("location", "")
@@ -41,26 +96,49 @@ def external_files(model: onnx.ModelProto, path: Path) -> set[Path]:
     return {file.resolve() for file in ends}
 
 
+def _tensors_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+    for node in nodes:
+        for attribute in node.attribute:
+            if attribute.HasField("t"):
+                yield attribute.t
+            elif attribute.HasField("g"):
+                yield from attribute.g.initializer
+                yield from _tensors_in(attribute.g.node)
+
+
 def refuse_overwriting_weights(path: Path, *targets: Path | None) -> None:
-    """`path` may be any file. Only an ONNX model keeps weights in others."""
+    """Raise if a target holds external weights of `path`, which need not be an ONNX file."""
     if not (existing := {t.resolve() for t in targets if t and t.exists()}):
         return
     try:
-        in_use = external_files(read_graph(path), path)
+        _, in_use = _parse(path)
     except ValueError:
         return
     for file in existing & in_use:
         raise ValueError(f"the output would overwrite {file}, which holds the weights of {path}")
 
 
-# A protobuf message ends at 2 GiB, and the graph needs room too.
-EMBEDDED_BYTES = 2_000_000_000
-
-
 def save(model: ir.Model, path: Path, *, data_name: str | None = None) -> None:
-    """`data_name` asks for the second file whatever the size."""
+    """Write a model, with its weights in a second file if they are too large for one.
+
+    If `data_name` is given, the weights go to the file of that name whatever their size.
+    """
     weights = (v.const_value for graph in model.graphs() for v in graph.initializers.values())
     if sum(tensor.nbytes for tensor in weights if tensor is not None) > EMBEDDED_BYTES:
         data_name = data_name or f"{path.name}.data"
-    # ONNX would take a name that ends in .json or .txt to ask for text.
+    # Without a format, ONNX would write text to a name that ends in .json or .txt.
     ir.save(model, path, format="protobuf", external_data=data_name)
+
+
+def serialized(model: ir.Model) -> bytes:
+    """Return the bytes of the model's file, in which external weights remain references."""
+    return bytes(ir.serde.serialize_model(model).SerializeToString())
+
+
+def edited_bytes(path: Path, edit: Callable[[ir.Model], None]) -> bytes:
+    """Return the bytes of the file after `edit`, and keep no other copy of its weights."""
+    edit(model := read_model(path))
+    proto = ir.serde.serialize_model(model)
+    del model
+    gc.collect()  # Nodes and values refer to each other, so `del` alone frees nothing.
+    return bytes(proto.SerializeToString())

@@ -1,13 +1,12 @@
-"""Renaming the exporter's symbols (s77) after the axes that they feed (time)."""
+"""Giving dynamic axes readable names, such as time, in place of PyTorch's symbols, such as s77."""
 
 import re
 from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
 
-from trtrnn.export.graph.editing import all_values, is_stock
-from trtrnn.export.graph.nodes import attributes_of
-from trtrnn.export.graph.ports import shape_of
+from trtrnn.export.graph.declarations import shape_of
+from trtrnn.export.graph.queries import all_values, attributes_of, is_onnx_op
 from trtrnn.export.graph.stock import STOCK
 from trtrnn.native import DOMAIN, core
 
@@ -15,12 +14,12 @@ _SYMBOL = re.compile(r"\b[su]\d+\b")
 
 
 def recurrent_axes(model: ir.Model) -> Iterator[tuple[str, int | str]]:
-    """("time" or "batch", its size) of each recurrence."""
+    """Yield ("time", size) and ("batch", size) for the first input of each recurrent node."""
     for node in model.graph.all_nodes():
-        kinds = ["time", "batch"] if is_stock(node, *STOCK) else []
+        kinds = ["time", "batch"] if is_onnx_op(node, *STOCK) else []
         if node.domain == DOMAIN:
             op = core().nodes[node.op_type]
-            rules, _ = op.rules(attributes_of(ir.to_proto(node), op))
+            rules, _ = op.rules(attributes_of(node, op))
             kinds = [axis.name for axis in rules[0].axes]
         sizes = shape_of(node.inputs[0]) if kinds else ()
         yield from (
@@ -29,7 +28,11 @@ def recurrent_axes(model: ir.Model) -> Iterator[tuple[str, int | str]]:
 
 
 def name_axes(model: ir.Model, given: Mapping[tuple[int, int], str | None]) -> None:
-    """`given` is by input and axis. Those that feed no recurrence are named like x_dim0."""
+    """Rename the symbols in all of the model's shapes.
+
+    `given` holds the user's names, by the indices of the input and the axis. Any other axis is
+    called time or batch if a recurrence uses it so, and otherwise gets a name such as x_dim0.
+    """
     graph = model.graph
     names = {str(shape_of(graph.inputs[i])[a]): name for (i, a), name in given.items() if name}
     fed = {size for value in graph.inputs for size in shape_of(value)}
@@ -48,6 +51,8 @@ def name_axes(model: ir.Model, given: Mapping[tuple[int, int], str | None]) -> N
 
 
 def substitute(model: ir.Model, symbols: Mapping[str, str]) -> None:
+    """Replace these symbols in every shape. An axis that becomes a number is then fixed."""
+
     def changed(dim: int | ir.SymbolicDim) -> int | str | None:
         if isinstance(dim, int) or dim.value is None:
             return dim if isinstance(dim, int) else None

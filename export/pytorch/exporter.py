@@ -1,4 +1,4 @@
-"""From a PyTorch model to an ONNX file."""
+"""Exporting a PyTorch model to an ONNX file."""
 
 import tempfile
 import warnings
@@ -6,16 +6,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-import onnx
 import onnx_ir as ir
 
 from trtrnn._extras import require
 from trtrnn.export.base.files import PathLike, staging
-from trtrnn.export.graph.editing import all_values
-from trtrnn.export.graph.fallbacks.attach import attach_to_graph
-from trtrnn.export.graph.precision import PRECISIONS, narrow
-from trtrnn.export.graph.storage import read_graph, save
-from trtrnn.export.runtime.comparison import TOLERANCE, TOLERANCE_IN_16_BITS, verify_file
+from trtrnn.export.graph.fallbacks.attach import attach_functions
+from trtrnn.export.graph.onnx_api import infer_shapes
+from trtrnn.export.graph.precision import PRECISIONS, autocast
+from trtrnn.export.graph.queries import all_values
+from trtrnn.export.graph.storage import save
+from trtrnn.export.pytorch.verification import verify_file
+from trtrnn.export.runtime.comparison import TOLERANCE, TOLERANCE_IN_16_BITS
 
 if TYPE_CHECKING:
     import torch
@@ -36,18 +37,20 @@ def to_onnx(
 ) -> None:
     """Export `model`, as in eval mode, with one node and its fallback function for each layer.
 
-    It converts a copy, as `trtrnn.convert` does. Every input axis that the model leaves free stays
-    dynamic, whatever its size in the example. A failure leaves `path` as it was.
+    A copy of the model is converted first, as by `trtrnn.convert`. Every input axis that the model
+    leaves free stays dynamic, whatever its size in the example. A failure leaves `path` as it was.
 
     Args:
         args, kwargs: an example call. `args` is a tuple, or one argument.
-        input_names, output_names: for the tensors among the arguments and the results, in their
-            order. They may be nested as those are.
+        input_names, output_names: names for the tensors among the arguments and the results, in
+            order. The names may be nested in the same way as the tensors.
         dynamic_shapes: the dynamic axes of some inputs, as in {"x": {0: "time"}}, or in
             torch.export's form. Their other axes are fixed.
-        precision: of a float32 model's weights and products. Ports and states stay float32.
+        precision: the type in which a float32 model stores its weights and computes its products.
+            Inputs, outputs and states stay float32.
         standard: write ONNX's own operators only.
-        verify: compare the file with PyTorch at other sizes, or raise `MismatchError`.
+        verify: compare the file with PyTorch at several sizes, and raise `MismatchError` if their
+            results differ.
     """
     if precision not in PRECISIONS:
         raise ValueError(f"precision must be one of {list(PRECISIONS)}, got {precision!r}")
@@ -58,17 +61,18 @@ def to_onnx(
     from trtrnn.export.pytorch.source import Source
     from trtrnn.export.pytorch.standard import lower
 
-    def write(graph: ir.Model, file: Path) -> None:
+    def write(graph: ir.Model, file: Path) -> ir.Model:
         if standard:
             lower(graph := graph.clone())
         save(graph, file)
+        return graph
 
     with staging(path) as staged:
         source = Source(model, args, kwargs)
         graph = source.graph(input_names, output_names, dynamic_shapes, standard=standard)
-        attach_to_graph(graph)
+        attach_functions(graph)
         types = {value.dtype for value in all_values(graph)}
-        is_narrow = bool(types & {ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
+        has_16_bits = bool(types & {ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
         _check_precision(graph, precision)
         if verify and ir.DataType.BFLOAT16 in types:
             verify = False
@@ -84,12 +88,12 @@ def to_onnx(
                 with tempfile.TemporaryDirectory(dir=staged.parent) as folder:
                     write(graph, wide := Path(folder, staged.name))
                     verify_file(wide, checks, TOLERANCE)
-            narrow(graph, PRECISIONS[precision])
-        write(graph, staged)
-        if is_narrow:
-            _check_state_types(read_graph(staged))
+            autocast(graph, PRECISIONS[precision])
+        written = write(graph, staged)
+        if has_16_bits:
+            _check_state_types(written)
         if checks and precision != "bf16":
-            loose = is_narrow or precision == "fp16"
+            loose = has_16_bits or precision == "fp16"
             verify_file(staged, checks, TOLERANCE_IN_16_BITS if loose else TOLERANCE)
 
 
@@ -103,11 +107,14 @@ def _check_precision(model: ir.Model, precision: str) -> None:
         )
 
 
-def _check_state_types(model: onnx.ModelProto) -> None:
-    """A 16-bit layer's state is float32 in the graph, and tracing lets it into any operator."""
+def _check_state_types(model: ir.Model) -> None:
+    """Refuse a graph in which one operator gets both a float32 state and 16-bit values.
+
+    A 16-bit layer's state is float32 in the graph, and tracing does not check the types it meets.
+    """
     try:
-        onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
-    except onnx.shape_inference.InferenceError as error:
+        infer_shapes(model, strict=True)
+    except TypeError as error:
         raise TypeError(
             "the graph mixes types. In an exported 16-bit model a layer's final state is float32: "
             f"add .to(x.dtype) where the model computes with it. {str(error).splitlines()[0]}"

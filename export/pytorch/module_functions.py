@@ -1,19 +1,23 @@
-"""One function for all nodes of a registered module, whose instances may compute differently."""
+"""Writing the one function that all nodes of a registered module class share."""
 
 import collections
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-import onnx
 import onnx_ir as ir
 
-from trtrnn.export.graph.editing import all_values
-from trtrnn.export.graph.fallbacks.builder import Builder, Values
+from trtrnn.export.graph.fallbacks.builder import Builder, Values, function_attribute
+from trtrnn.export.graph.queries import all_values
+from trtrnn.export.graph.storage import serialized
 from trtrnn.export.pytorch.registration import VARIANT
 
 
 def attach_variants(model: ir.Model, bodies: Mapping[ir.Node, ir.Model]) -> None:
-    """TensorRT-RTX ignores overloads, so bodies that differ become branches on an attribute."""
+    """Add a function for each operator, given the traced `forward` of each of its nodes.
+
+    Instances of one class may compute different things. TensorRT-RTX ignores function overloads,
+    so bodies that differ become branches on an attribute. The bodies are taken apart.
+    """
     groups = collections.defaultdict(list)
     for node in bodies:
         groups[node.op_identifier()].append(node)
@@ -24,40 +28,55 @@ def attach_variants(model: ir.Model, bodies: Mapping[ir.Node, ir.Model]) -> None
                 f"all {op_type} nodes must have the same numbers of inputs and outputs, got "
                 f"{sorted(counts)}. Register a class of its own for each form."
             )
-        forms = {node: _form(bodies[node], "value") for node in nodes}
-        distinct = {repr(form): bodies[node] for node, form in forms.items()}
+        keys = {node: _comparison_key(bodies[node]) for node in nodes}
+        distinct = {key: bodies[node] for node, key in keys.items()}
         for node in nodes:
             del node.attributes[VARIANT]
             if len(distinct) > 1:
-                node.attributes.add(ir.AttrInt64(VARIANT, list(distinct).index(repr(forms[node]))))
+                node.attributes.add(ir.AttrInt64(VARIANT, list(distinct).index(keys[node])))
 
-        g = Builder()
+        g, inputs = Builder(), [ir.Value(name=f"in{i}") for i in range(len(nodes[0].inputs))]
         branches = [
-            functools.partial(_emit, g, *_form(body, f"variant{i}"))
+            functools.partial(_move_nodes, g, body, inputs, f"variant{i}")
             for i, body in enumerate(distinct.values())
         ]
         opsets = {d: v for body in distinct.values() for d, v in body.opset_imports.items()}
-        inputs = [f"in{i}" for i in range(len(nodes[0].inputs))]
         outputs = {f"out{i}": value for i, value in enumerate(g.choose(VARIANT, *branches))}
-        attributes = sorted({name for node in nodes for name in node.attributes})
-        proto = g.function(domain, op_type, inputs, outputs, attributes, opsets)
-        function = ir.serde.deserialize_function(proto)
+        names = sorted({name for node in nodes for name in node.attributes})
+        attributes = map(function_attribute, names)
+        function = g.function(domain, op_type, inputs, outputs, attributes, opsets)
         model.functions[function.identifier()] = function
         model.opset_imports.update(opsets)
 
 
-def _form(body: ir.Model, prefix: str) -> tuple[Sequence[onnx.NodeProto], Values]:
-    """Its nodes and outputs, with weights as nodes, and names that depend only on their order."""
-    graph = body.graph
+def _comparison_key(body: ir.Model) -> bytes:
+    """Return bytes that are equal for bodies that differ only in names, types and shapes."""
+    _normalize(body, "value")
+    return serialized(body)
+
+
+def _normalize(body: ir.Model, prefix: str) -> None:
+    """Name the values by their order, and drop the nodes' names and the example's shapes."""
     for i, value in enumerate(list(all_values(body))):
-        value.name = f"in{i}" if i < len(graph.inputs) else f"{prefix}_{i}"
-    for node in graph.all_nodes():
-        node.name = None
-    proto = ir.to_proto(graph)
-    weights = [onnx.helper.make_node("Constant", [], [t.name], value=t) for t in proto.initializer]
-    return [*weights, *proto.node], [output.name for output in proto.output]
+        value.name = f"{prefix}_{i}"
+        if value.graph is body.graph:
+            value.type = value.shape = None
+    for node in body.graph.all_nodes():
+        node.name = ""
 
 
-def _emit(g: Builder, nodes: Sequence[onnx.NodeProto], outputs: Values) -> Values:
+def _move_nodes(g: Builder, body: ir.Model, inputs: Values, prefix: str) -> Values:
+    """Move the body's nodes into the builder, connect them to `inputs`, and return the outputs."""
+    _normalize(body, prefix)
+    graph = body.graph
+    replacements = dict(zip(graph.inputs, inputs, strict=True))
+    for name, weight in graph.initializers.items():  # A function cannot have initializers.
+        replacements[weight] = output = ir.Value(name=name)
+        attributes = {"value": weight.const_value}
+        g.nodes.append(ir.node("Constant", [], attributes, outputs=[output], name=""))
+    outputs, nodes = [replacements.get(value, value) for value in graph.outputs], list(graph)
+    graph.outputs.clear()
+    ir.convenience.replace_all_uses_with(list(replacements), list(replacements.values()))
+    graph.remove(nodes)
     g.nodes.extend(nodes)
     return outputs

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from trtrnn.export.base.specs import Arrays
+from trtrnn.export.graph.declarations import shape_of
 from trtrnn.export.graph.editing import name_ports
-from trtrnn.export.graph.ports import shape_of
 from trtrnn.export.pytorch.axis_names import name_axes
 from trtrnn.export.pytorch.axis_probing import Axis, Probe, as_array, as_tensors, longer
 from trtrnn.export.pytorch.dynamic_shapes import read_overrides, report_frozen

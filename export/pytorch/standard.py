@@ -1,4 +1,8 @@
-"""Leaving a model with ONNX's own operators only, and no functions."""
+"""Exporting with `standard=True`, which writes ONNX's own operators only, and no functions.
+
+A layer that ONNX has an operator for is traced as that operator. Every other layer is traced as
+usual, and its fallback function is then inlined.
+"""
 
 import contextlib
 import functools
@@ -8,28 +12,30 @@ from typing import Any
 import onnx_ir as ir
 import onnxscript.optimizer
 import torch
+from onnx_ir.passes.common import RemoveUnusedOpsetsPass
 from torch import Tensor, nn
 
-from trtrnn.export.graph.editing import Editor, is_stock
+from trtrnn.export.graph.editing import Editor
+from trtrnn.export.graph.queries import is_onnx_op
 from trtrnn.export.graph.stock import STOCK, Stock
 from trtrnn.nn._recurrent import _Elman, _Gru, _Lstm
 
 
 def lower(model: ir.Model) -> None:
-    """The functions must be attached."""
+    """Replace trtrnn's nodes with their fallback functions, which must be attached already."""
     if model.functions:
         # This inlines them, and removes the branches that their attributes rule out.
         onnxscript.optimizer.optimize(model)
     editor = Editor(model)
     for node in list(model.graph):
-        if is_stock(node, *STOCK):  # some runtimes take their weights only as initializers
+        if is_onnx_op(node, *STOCK):  # Some runtimes take its weights only as initializers.
             editor.fold_inputs(node)
-    for domain in model.opset_imports.keys() - {n.domain for n in model.graph.all_nodes()} - {""}:
-        del model.opset_imports[domain]
+    RemoveUnusedOpsetsPass()(model)
 
 
 @contextlib.contextmanager
 def stock_layers(model: nn.Module) -> Iterator[None]:
+    """Within this block, make the model's layers trace as ONNX's LSTM, GRU or RNN if they can."""
     layers = [(module, form) for module in model.modules() if (form := _stock_of(module))]
     for module, (stock, attributes) in layers:
         vars(module)["_layer"] = functools.partial(_layer, stock, attributes, module.hidden_size)
@@ -41,7 +47,8 @@ def stock_layers(model: nn.Module) -> Iterator[None]:
 
 
 def _stock_of(module: Any) -> tuple[Stock, dict[str, Any]] | None:
-    # In 16 bits they would narrow the state, and ONNX Runtime has no float64 ones.
+    """Return the ONNX operator that computes this layer and its attributes, or None."""
+    # In 16 bits ONNX's operators would round the state, and ONNX Runtime lacks them in float64.
     if getattr(module, "proj_size", 0) or any(
         p.dtype != torch.float32 for p in module.parameters()
     ):
@@ -87,7 +94,7 @@ def _layer(
         dtypes=[x.dtype] * (1 + stock.states),
         shapes=[(steps, directions, batch, hidden), *[(directions, batch, hidden)] * stock.states],
     )
-    if lengths is not None and states:  # runtimes give zeros for an empty row
+    if lengths is not None and states:  # Runtimes give a zero state for a row of length 0.
         empty = (lengths == 0)[:, None]
         finals = [torch.where(empty, *pair) for pair in zip(states, finals, strict=True)]
     return y.squeeze(1) if directions == 1 else torch.cat(y.unbind(1), 2), *finals

@@ -13,8 +13,8 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from trtrnn.export.graph.editing import all_values
-from trtrnn.export.graph.ports import shape_of
+from trtrnn.export.graph.declarations import shape_of
+from trtrnn.export.graph.queries import all_values
 from trtrnn.export.pytorch.axis_names import substitute
 from trtrnn.export.pytorch.axis_probing import Axis
 from trtrnn.export.pytorch.packing import padded_packing

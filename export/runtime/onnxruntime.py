@@ -1,4 +1,4 @@
-"""ONNX Runtime: the custom-op library and the runner."""
+"""Running ONNX files in ONNX Runtime, with trtrnn's custom-op library or without it."""
 
 import contextlib
 import ctypes
@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 from numpy.typing import NDArray
 
 from trtrnn._extras import install_command, require
 from trtrnn.export.base.errors import NoGpuError
-from trtrnn.export.graph.nodes import all_nodes, check_nodes
-from trtrnn.export.graph.ports import input_specs, output_specs
+from trtrnn.export.graph.declarations import input_specs, output_specs
+from trtrnn.export.graph.node_checks import check_nodes
+from trtrnn.export.graph.queries import all_nodes, is_onnx_op
 from trtrnn.export.graph.stock import STOCK
-from trtrnn.export.graph.storage import read_graph
+from trtrnn.export.graph.storage import read_outline
 from trtrnn.export.runtime.gpu.arrays import GpuArray
 from trtrnn.export.runtime.gpu.cuda import (
     clear_in_context,
@@ -34,7 +35,7 @@ from trtrnn.native import library_path
 _FATAL = 4
 
 _CPU_PROVIDER, _CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
-_NOTHING = np.empty(1)
+_EMPTY_STAND_IN = np.empty(1)
 
 
 def register_ops(session_options: Any) -> None:
@@ -48,15 +49,15 @@ def register_ops(session_options: Any) -> None:
 
 
 class OnnxRunner(Runner):
+    """Runs an ONNX file on the CPU provider."""
+
     def __init__(self, path: Path, *, native: bool, threads: int | None) -> None:
         if threads is not None and (not isinstance(threads, int) or threads < 1):
             raise ValueError(f"threads must be a positive integer or None, got {threads!r}")
         onnxruntime = onnxruntime_module()
-        model = read_graph(path)
-        check_nodes(model)
-        super().__init__(input_specs(model), output_specs(model))
-        self._has_stock_nodes = any(n.op_type in STOCK and not n.domain for n in all_nodes(model))
-        del model  # its weights, before the session loads its own
+        check_nodes(outline := read_outline(path))
+        super().__init__(input_specs(outline), output_specs(outline))
+        self._has_stock_nodes = any(is_onnx_op(node, *STOCK) for node in all_nodes(outline))
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads or 0
@@ -67,7 +68,7 @@ class OnnxRunner(Runner):
             self._session = self._open(str(path), options)
         except NoGpuError:
             raise
-        except Exception as error:  # ONNX Runtime's errors share no other base
+        except Exception as error:  # ONNX Runtime's errors have no other common base class.
             raise ValueError(f"ONNX Runtime cannot load {path}: {_cause(error)}") from error
 
     def _open(self, path: str, options: Any) -> Any:
@@ -93,7 +94,10 @@ class OnnxRunner(Runner):
 
 
 class OnnxGpuRunner(OnnxRunner):
-    """The provider has its own stream, so a run waits for the device before and after."""
+    """Runs an ONNX file on the CUDA provider.
+
+    The provider has its own stream, so each run waits for the device before and after.
+    """
 
     def __init__(
         self, path: Path, *, native: bool, threads: int | None, device: int | None, tf32: bool
@@ -118,7 +122,7 @@ class OnnxGpuRunner(OnnxRunner):
         session = onnxruntime.InferenceSession(
             path, options, providers=providers, enable_fallback=0
         )
-        session.disable_fallback()  # older releases ignore the argument
+        session.disable_fallback()  # Older releases ignore `enable_fallback`.
         if _CUDA_PROVIDER not in session.get_providers():
             cause = "".join(f"{line}. " for line in printed.getvalue().splitlines()[:1])
             raise NoGpuError(
@@ -129,12 +133,14 @@ class OnnxGpuRunner(OnnxRunner):
         return session
 
     def _run(self, inputs: AnyArrays, stream: int | None) -> dict[str, Any]:
-        # The provider synchronizes whichever device is current, and leaves its own current.
+        # The provider synchronizes whichever device is current, and then leaves its own device
+        # current. So select that device here, and restore the caller's afterwards.
         with self._cuda:
             return super()._run(inputs, stream)
 
     def _outputs(self, inputs: AnyArrays) -> Sequence[Any]:
-        binding = self._session.io_binding()  # one for each run, since threads share the session
+        # Each run has its own binding, since threads share the session.
+        binding = self._session.io_binding()
         on_gpu = any(isinstance(array, GpuArray) for array in inputs.values())
         for name, array in inputs.items():
             if isinstance(array, GpuArray) and array.nbytes:
@@ -142,7 +148,7 @@ class OnnxGpuRunner(OnnxRunner):
                 place, address = ("cuda", self._index), array.address
             else:
                 # An empty GPU array has a null address, which ONNX Runtime refuses.
-                host = _NOTHING if isinstance(array, GpuArray) else array
+                host = _EMPTY_STAND_IN if isinstance(array, GpuArray) else array
                 place, address = ("cpu", 0), host.ctypes.data
             binding.bind_input(name, *place, _element_type(array.dtype), array.shape, address)
         for name in self.output_names:
@@ -151,7 +157,7 @@ class OnnxGpuRunner(OnnxRunner):
         self._session.run_with_iobinding(binding)
         binding.synchronize_outputs()
         arrays = [
-            # The values point into the binding.
+            # The binding owns the values' memory, so each output keeps it alive.
             GpuOutput(v.data_ptr(), tuple(v.shape()), spec.dtype, None, (v, binding), self._cuda)
             for spec, v in zip(self.outputs, binding.get_outputs(), strict=True)
         ]
@@ -159,6 +165,7 @@ class OnnxGpuRunner(OnnxRunner):
 
 
 def require_cuda_provider() -> None:
+    """Raise an error with the install command unless ONNX Runtime can use the GPU."""
     purpose, extra = "Running an ONNX file on a GPU", gpu_extra("onnxruntime-gpu")
     onnxruntime = require("onnxruntime", extra=extra, purpose=purpose)
     if _CUDA_PROVIDER not in onnxruntime.get_available_providers():
@@ -175,12 +182,15 @@ def require_cuda_provider() -> None:
 
 
 def _element_type(dtype: np.dtype[Any]) -> Any:
-    """Before 1.20, ONNX Runtime takes only NumPy's own types."""
-    return onnx.helper.np_dtype_to_tensor_dtype(dtype) if dtype.kind == "V" else dtype.type
+    """Return the type for `bind_input`: ONNX's number for it, only if NumPy lacks the type.
+
+    ONNX Runtime before 1.20 takes only NumPy's own types.
+    """
+    return int(ir.DataType.from_numpy(dtype)) if dtype.kind == "V" else dtype.type
 
 
 def _from_host_memory(view: GpuArray) -> NDArray[Any]:
-    """ONNX Runtime's own conversion lacks bfloat16."""
+    """Copy an output into a NumPy array. ONNX Runtime's own conversion lacks bfloat16."""
     array = np.empty(view.shape, view.dtype)
     ctypes.memmove(array.ctypes.data, view.address, array.nbytes)
     return array

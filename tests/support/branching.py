@@ -25,19 +25,22 @@ _WEIGHTS = {
 
 
 def gru(output, weight, x="x"):
-    """The node is named after its weight."""
+    """Return the text of a GRU node, which is named after its weight."""
     return f"[gru_{weight}] {output} = GRU <hidden_size = 4> ({x}, {weight}, {weight})\n"
 
 
 def branch(output, condition, then, otherwise):
-    """Each branch leaves its result in `output_`, so the two share that name, as real ones do."""
+    """Return the text of an If node.
+
+    Both branches call their result `output` plus an underscore, since real files share names too.
+    """
     return f"""[if_{output}] {output} = If ({condition}) <
         then_branch = then () => ({output}_) {{ {then} }},
         else_branch = otherwise () => ({output}_) {{ {otherwise} }}>\n"""
 
 
 def loop(body):
-    """Three rounds, each from `state` to `result`."""
+    """Return the text of a Loop of three iterations, whose body computes `result` from `state`."""
     return f"""[rounds] last = Loop (three, yes, x) <body = step
         (int64 i, bool go, {X} state) => (bool again, {X} next) {{
             again = Identity(go)\n {body} next = Squeeze(result, second) }}>
@@ -61,22 +64,22 @@ def write(path, nodes, inputs="int64 rate", functions=""):
 
 @pytest.fixture
 def parsed(monkeypatch, tmp_path):
-    """The last file that TensorRT was given is copied here, with any weights beside it."""
+    """Return a path that gets a copy of each file that TensorRT parses, and of its weights."""
     network, copy = builder.Network, tmp_path / "parsed" / "model.onnx"
     copy.parent.mkdir()
 
-    def spy(trt, builder, model, path, **options):
+    def spy(trt, builder, path, **options):
         shutil.copy(path, copy)
         for weights in Path(path).parent.glob("*.data"):
             shutil.copy(weights, copy.parent)
-        return network(trt, builder, model, path, **options)
+        return network(trt, builder, path, **options)
 
     monkeypatch.setattr(builder, "Network", spy)
     return copy
 
 
 def assert_same_results(original, changed, *, time=5, **others):
-    """Both run in stock ONNX Runtime, and each gets the inputs that it still has."""
+    """Run both files in stock ONNX Runtime, each on the inputs that it has, and compare them."""
     arrays = {"x": np.random.default_rng(1).standard_normal((time, 2, 4), "f"), **others}
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3

@@ -1,4 +1,4 @@
-"""Exporting a model, and holding the file to PyTorch's results."""
+"""Exporting a model, and comparing the file's results with PyTorch's."""
 
 import json
 
@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 import trtrnn
 from tests.support.compare import assert_close
 
-# Of time and batch.
+# These are (time, batch) sizes.
 SIZES = [(1, 1), (37, 1), (1, 6), (50, 3), (0, 2), (4, 0)]
 
 
@@ -24,7 +24,7 @@ class Function(torch.nn.Module):
 
 
 def module_of(forward, **children):
-    """A module with these children, whose method `forward` is."""
+    """Return a module that has these children, and `forward` as its method."""
     module = type("Model", (torch.nn.Module,), {"forward": forward})()
     for name, child in children.items():
         module.add_module(name, child)
@@ -37,7 +37,7 @@ def run(runner, *tensors):
 
 
 def assert_file_matches(path, model, examples, tolerance=None):
-    """On the native kernels and on the fallback functions."""
+    """Check the file against the model, on the native kernels and on the fallback functions."""
     onnx.checker.check_model(path, full_check=True)
     for native in (True, False):
         runner = trtrnn.export.load(path, native=native)
@@ -65,7 +65,7 @@ def custom_op_types(path):
 
 
 def operators_run(path, inputs, *, native):
-    """What a session of the user's own executes, by its profile."""
+    """Return the operators that a plain ONNX Runtime session runs, according to its profile."""
     options = onnxruntime.SessionOptions()
     options.enable_profiling, options.profile_file_prefix = True, str(path.with_name("profile"))
     if native:
@@ -77,7 +77,7 @@ def operators_run(path, inputs, *, native):
 
 
 def edited(source, target, edit):
-    """A copy of the file in which `edit(node)` has changed the first custom node."""
+    """Write a copy of the file in which `edit(node)` has changed the first custom node."""
     model = onnx.load(source)
     edit(next(node for node in model.graph.node if node.domain == "ai.trtrnn"))
     onnx.save(model, target)
@@ -85,7 +85,7 @@ def edited(source, target, edit):
 
 
 def set_attribute(name, value):
-    """An edit. None removes the attribute."""
+    """Return an edit for `edited` that sets an attribute, or removes it if `value` is None."""
 
     def edit(node):
         node.attribute.remove(next(entry for entry in node.attribute if entry.name == name))

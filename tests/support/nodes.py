@@ -1,7 +1,8 @@
-"""An op of the table as a model of one node, made without the exporter."""
+"""Running an op of the table as a model of one node, which is made without the exporter."""
 
 import contextlib
 
+import onnx_ir as ir
 import onnxruntime
 import pytest
 import torch
@@ -16,7 +17,7 @@ from trtrnn.ops.registry import node_inputs
 
 @contextlib.contextmanager
 def running_as_nodes(*, native):
-    """Send the ops to ONNX Runtime, which has neither gradients nor bfloat16."""
+    """Make trtrnn.ops run in ONNX Runtime, which has neither gradients nor bfloat16."""
 
     def launch(op, inputs, attributes, device):
         feed = _arrays(op, inputs, attributes)
@@ -29,7 +30,7 @@ def running_as_nodes(*, native):
 
 
 def node_of(function, arguments):
-    """The op, attributes and arrays by name that a call of a function of trtrnn.ops comes to."""
+    """Call a function of trtrnn.ops, and return the op, attributes and arrays that it runs."""
     launch, calls = launcher.LAUNCHERS["cpu"], []
 
     def record(op, inputs, attributes, device):
@@ -49,7 +50,7 @@ def _arrays(op, inputs, attributes):
 
 
 def node_model(op, attributes, arrays, constants=()):
-    """Its inputs have the types and ranks of `arrays`, and any sizes."""
+    """Return a model of one node, whose inputs have the types and ranks of `arrays`."""
     types = {name: helper.np_dtype_to_tensor_dtype(array.dtype) for name, array in arrays.items()}
     inputs = [
         helper.make_tensor_value_info(name, types[name], [None] * array.ndim)
@@ -76,13 +77,14 @@ def node_model(op, attributes, arrays, constants=()):
 
 
 def open_node(op, attributes, arrays, constants=(), *, native=True, threads=1):
-    """A session on the kernel alone, or on the fallback function alone."""
+    """Open a session that has only the kernel, or only the fallback function."""
     model, options = node_model(op, attributes, arrays, constants), onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     if native:
         trtrnn.export.register_ops(options)
     else:
-        attach_functions(model)
+        attach_functions(with_function := ir.from_proto(model))
+        model = ir.to_proto(with_function)
     return onnxruntime.InferenceSession(
         model.SerializeToString(), options, providers=["CPUExecutionProvider"]
     )

@@ -9,7 +9,11 @@ SIZE, HIDDEN = 4, 5
 
 
 class StockModel:
-    """`given` are the optional inputs that it has, and `fed` the weights that are graph inputs."""
+    """A model of one LSTM, GRU or RNN node with random weights.
+
+    `given` names the optional inputs that the node has. `fed` names the weights that are inputs of
+    the graph, and not initializers.
+    """
 
     def __init__(self, op, *, given=("B",), fed=(), dtype=np.float32, opset=17, **attributes):
         self.op, self.given, self.fed, self.dtype, self.opset = op, given, fed, dtype, opset

@@ -1,1 +1,1 @@
-"""The functions of standard operators that stand in for trtrnn's nodes in a stock runtime."""
+"""The functions of standard operators that a runtime runs where it lacks trtrnn's kernels."""

@@ -1,47 +1,59 @@
-"""Giving each of trtrnn's nodes the function that runtimes without the kernels run."""
+"""Giving each of trtrnn's nodes the function that runs where the kernels are absent.
 
+A node's function is found by its name. The body for `ForgetMultRecurrence` is `forget_mult`, in
+any of the modules that `_MODULES` lists.
+"""
+
+import re
 from collections.abc import Callable
 
-import onnx
 import onnx_ir as ir
 
-from trtrnn.export.graph.fallbacks import columns, dense
-from trtrnn.export.graph.fallbacks.builder import Builder, Values, make_function
-from trtrnn.export.graph.nodes import custom_nodes, default_opset
+from trtrnn.export.base.files import PathLike, existing_file, replacing
+from trtrnn.export.graph.declarations import declare_outputs
+from trtrnn.export.graph.fallbacks import columns, dense, tile
+from trtrnn.export.graph.fallbacks.builder import Values, make_function
+from trtrnn.export.graph.node_checks import check_nodes
+from trtrnn.export.graph.opset import upgraded
+from trtrnn.export.graph.queries import custom_nodes, default_opset
+from trtrnn.export.graph.storage import read_model, read_outline, serialized
 from trtrnn.native import DOMAIN, DOMAIN_VERSION, core
 
-
-def _tile(g: Builder, *, x: str) -> Values:
-    return [g("Tile", x, g.attribute("reps", is_list=True))]
+_MODULES = (columns, dense, tile)
 
 
-FALLBACKS: dict[str, Callable[..., Values]] = {
-    "SruRecurrence": columns.sru,
-    "ForgetMultRecurrence": columns.forget_mult,
-    "QrnnRecurrence": columns.qrnn,
-    "TileCopies": _tile,
-    "LstmRecurrence": dense.lstm,
-    "GruRecurrence": dense.gru,
-    "ElmanRecurrence": dense.elman,
-}
+def finalize(path: PathLike) -> None:
+    """Add the fallback functions that the file's trtrnn nodes lack, so that it runs without trtrnn.
+
+    A file from plain `torch.onnx.export` needs this. The file is changed in place.
+    """
+    check_nodes(outline := read_outline(file := existing_file(path)))
+    if custom_nodes(outline):
+        declare_outputs(model := upgraded(read_model(file)))
+        attach_functions(model)
+        with replacing(file) as target:
+            target.write(serialized(model))
 
 
-def attach_functions(model: onnx.ModelProto) -> None:
-    """Those that it lacks. Do this last: an optimizer would inline them and drop the nodes."""
-    present = {function.name for function in model.functions if function.domain == DOMAIN}
-    needed = {node.op_type for node in custom_nodes(model)}
-    model.functions.extend(_functions(needed - present, default_opset(model)))
+def attach_functions(model: ir.Model) -> None:
+    """Add the fallback functions that the model lacks.
 
-
-def attach_to_graph(model: ir.Model) -> None:
-    """The same for a model that is being edited."""
-    graphs: list[ir.Graph | ir.Function] = [model.graph, *model.functions.values()]
-    needed = {node.op_type for g in graphs for node in g.all_nodes() if node.domain == DOMAIN}
-    for proto in _functions(needed, model.opset_imports.get("", 0)):
-        function = ir.serde.deserialize_function(proto)
-        model.functions.setdefault(function.identifier(), function)
+    Do this last: an optimizer would inline them, and trtrnn's nodes would be lost.
+    """
+    for name in sorted({node.op_type for node in custom_nodes(model)}):
         model.opset_imports[DOMAIN] = DOMAIN_VERSION
+        if (DOMAIN, name, "") not in model.functions:
+            function = make_function(core().nodes[name], _body_of(name), default_opset(model))
+            model.functions[function.identifier()] = function
 
 
-def _functions(names: set[str], opset: int) -> list[onnx.FunctionProto]:
-    return [make_function(core().nodes[name], FALLBACKS[name], opset) for name in sorted(names)]
+def _body_of(op_type: str) -> Callable[..., Values]:
+    name = re.sub(r"\B([A-Z])", r"_\1", op_type.removesuffix("Recurrence")).lower()
+    for module in _MODULES:
+        body: Callable[..., Values] | None = getattr(module, name, None)
+        if body is not None:
+            return body
+    raise NotImplementedError(
+        f"{op_type} has no fallback function. Define {name} in one of "
+        f"{[module.__name__ for module in _MODULES]}."
+    )

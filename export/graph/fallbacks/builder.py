@@ -1,82 +1,92 @@
 """Writing a node's fallback function from standard operators."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import onnx
-from onnx import helper
+import onnx_ir as ir
+from onnx_ir import Value
 
 from trtrnn.native import DOMAIN, Op
 
-Values = Sequence[str]
+Values = Sequence[Value]
 Branch = Callable[[], Values]
 
-_END = 2**31 - 1  # TensorRT narrows slice bounds to 32 bits
+_END = 2**31 - 1  # TensorRT narrows the bounds of a slice to 32 bits.
 
 
 class Builder:
-    """Appends nodes to a function, or to the subgraph that is being written. Values are names.
+    """Appends nodes to a function, or to the subgraph that is being written.
 
-    Nothing names a type, so one function serves all four.
+    `g("Add", a, b)` appends a node and returns its output. No value states its type, so that one
+    function serves float16, bfloat16, float32 and float64.
     """
 
     def __init__(self) -> None:
-        self.nodes: list[onnx.NodeProto] = []
+        self.nodes: list[ir.Node] = []
         self._count = itertools.count()
 
-    def __call__(self, op_type: str, *inputs: str, **attributes: Any) -> str:
-        return self.many(1, op_type, *inputs, **attributes)[0]
+    def __call__(self, op_type: str, *inputs: Value, **attributes: Any) -> Value:
+        return self.multi_output(1, op_type, *inputs, **attributes)[0]
 
-    def many(self, outputs: int, op_type: str, *inputs: str, **attributes: Any) -> Values:
-        names = [self._name(op_type) for _ in range(outputs)]
-        self.nodes.append(helper.make_node(op_type, inputs, names, names[0], **attributes))
-        return names
+    def multi_output(self, count: int, op_type: str, *inputs: Value, **attributes: Any) -> Values:
+        """Append a node with `count` outputs, and return them."""
+        outputs = [Value(name=self._name(op_type)) for _ in range(count)]
+        attributes = dict(sorted(attributes.items()))
+        node = ir.node(op_type, inputs, attributes, outputs=outputs, name=outputs[0].name)
+        self.nodes.append(node)
+        return outputs
 
-    def ints(self, *values: int) -> str:
-        return self("Constant", value_ints=values)
+    def ints(self, *values: int) -> Value:
+        """Return a constant int64 vector."""
+        return self("Constant", value_ints=ir.AttrInt64s("value_ints", values))
 
-    def number(self, value: float, like: str) -> str:
+    def number(self, value: float, like: Value) -> Value:
+        """Return a constant scalar with the type of `like`."""
         return self("CastLike", self("Constant", value_float=float(value)), like)
 
-    def attribute(self, name: str, *, is_list: bool = False) -> str:
-        output = self("Constant")
-        kind = onnx.AttributeProto.INTS if is_list else onnx.AttributeProto.INT
+    def attribute(self, name: str, *, is_list: bool = False) -> Value:
+        """Return an attribute of the calling node as an int64 tensor."""
+        kind = ir.AttributeType.INTS if is_list else ir.AttributeType.INT
         field = "value_ints" if is_list else "value_int"
-        self.nodes[-1].attribute.add(name=field, type=kind, ref_attr_name=name)
-        return output
+        return self("Constant", **{field: ir.RefAttr(field, name, kind)})
 
-    def size(self, x: str, axis: int) -> str:
-        """As a vector of one."""
+    def size(self, x: Value, axis: int) -> Value:
+        """Return the size of an axis as a vector of one element."""
         return self("Gather", self("Shape", x), self.ints(axis))
 
-    def plane(self, x: str, index: str, count: str) -> str:
-        """Of a sequence whose last axis interleaves `count` planes."""
+    def deinterleave(self, x: Value, index: Value, count: Value) -> Value:
+        """Return `x[:, :, index::count]`."""
         return self("Slice", x, index, self.ints(_END), self.ints(2), count)
 
-    def split(self, x: str, count: int, *, axis: int) -> Values:
-        return self.many(count, "Split", x, axis=axis, num_outputs=count)
+    def split(self, x: Value, count: int, *, axis: int) -> Values:
+        return self.multi_output(count, "Split", x, axis=axis, num_outputs=count)
 
-    def blend(self, share: str, chosen: str, other: str) -> str:
-        """share * chosen + (1 - share) * other"""
-        return self("Add", other, self("Mul", share, self("Sub", chosen, other)))
+    def lerp(self, start: Value, end: Value, weight: Value) -> Value:
+        """Return `(1 - weight) * start + weight * end`."""
+        return self("Add", start, self("Mul", weight, self("Sub", end, start)))
 
-    def padded(self, pad: str) -> str:
-        """The mask as booleans, with a third axis."""
-        return self("Unsqueeze", self("Cast", pad, to=onnx.TensorProto.BOOL), self.ints(2))
+    def padding_mask(self, pad: Value) -> Value:
+        """Return the (time, batch) integers `pad` as booleans of shape (time, batch, 1)."""
+        return self("Unsqueeze", self("Cast", pad, to=int(ir.DataType.BOOL)), self.ints(2))
 
-    def over_time(self, x: str, lead: str) -> str:
-        """Broadcast to as many steps as `lead` has."""
-        return self("Expand", x, self("Concat", self.size(lead, 0), self.ints(1, 1), axis=0))
+    def over_time(self, x: Value, sequence: Value) -> Value:
+        """Broadcast `x` along its first axis, to as many steps as `sequence` has."""
+        shape = self("Concat", self.size(sequence, 0), self.ints(1, 1), axis=0)
+        return self("Expand", x, shape)
 
-    def branch(self, condition: str, then: Branch, otherwise: Branch) -> Values:
+    def branch(self, condition: Value, then: Branch, otherwise: Branch) -> Values:
+        """Append an If node, and return its outputs."""
         first, second = self._subgraph(then), self._subgraph(otherwise)
-        return self.many(len(first.output), "If", condition, then_branch=first, else_branch=second)
+        return self.multi_output(
+            len(first.outputs), "If", condition, then_branch=first, else_branch=second
+        )
 
     def choose(self, attribute: str, *branches: Branch, first: int = 0) -> Values:
-        """The branch that the attribute's value numbers. Runtimes resolve this when they load.
+        """Return the results of the branch whose index is the attribute's value.
 
-        All must give the same shapes, idle or not: TensorRT takes those of the first.
+        The last branch also takes all greater values. Runtimes choose when they load the model.
+        Every branch must give the same shapes, taken or not, since TensorRT uses the first one's.
         """
         if len(branches) == 1:
             return branches[0]()
@@ -88,20 +98,21 @@ class Builder:
     def scan(
         self, step: Callable[..., Values], states: Values, sequences: Values, *, reverse: bool
     ) -> Values:
-        """`step(*states, *sequences at t)` returns the new states, then the outputs at t.
+        """Append a Scan node, and return the final states followed by the output sequences.
 
-        Returns the final states, then the output sequences. It fails on an empty sequence.
+        `step` takes the states and one step of each sequence, and returns the new states followed
+        by that step's outputs. A Scan fails on an empty sequence.
         """
         body = self._subgraph(step, len(states) + len(sequences))
-        return self.many(
-            len(body.output),
+        return self.multi_output(
+            len(body.outputs),
             "Scan",
             *states,
             *sequences,
             body=body,
             num_scan_inputs=len(sequences),
             scan_input_directions=[int(reverse)] * len(sequences),
-            scan_output_directions=[int(reverse)] * (len(body.output) - len(states)),
+            scan_output_directions=[int(reverse)] * (len(body.outputs) - len(states)),
         )
 
     def function(
@@ -109,40 +120,47 @@ class Builder:
         domain: str,
         name: str,
         inputs: Values,
-        outputs: Mapping[str, str],
-        attributes: Sequence[str],
+        outputs: Mapping[str, Value],
+        attributes: Iterable[ir.Attr],
         opsets: Mapping[str, int],
-    ) -> onnx.FunctionProto:
-        """Of the nodes so far. `outputs` maps each output's name to its value."""
+    ) -> ir.Function:
+        """Return a function of the nodes so far. `outputs` maps each output's name to its value."""
         ends = [
-            helper.make_node("Identity", [value], [output]) for output, value in outputs.items()
+            ir.node("Identity", [value], outputs=[Value(name=output)], name="")
+            for output, value in outputs.items()
         ]
-        imports = [helper.make_opsetid(*opset) for opset in opsets.items()]
-        nodes = [*self.nodes, *ends]
-        return helper.make_function(domain, name, inputs, list(outputs), nodes, imports, attributes)
+        results, nodes = [node.outputs[0] for node in ends], [*self.nodes, *ends]
+        graph = ir.Graph(inputs, results, nodes=nodes, opset_imports=dict(opsets))
+        return ir.Function(domain, name, graph=graph, attributes=attributes)
 
-    def _subgraph(self, body: Callable[..., Values], inputs: int = 0) -> onnx.GraphProto:
+    def _subgraph(self, body: Callable[..., Values], input_count: int = 0) -> ir.Graph:
         outer, self.nodes = self.nodes, []
-        names = [self._name("input") for _ in range(inputs)]
-        results = body(*names)
-        # A subgraph's outputs must be distinct, and made inside it.
-        made = {name for node in self.nodes for name in node.output}
+        inputs = [Value(name=self._name("input")) for _ in range(input_count)]
+        results = body(*inputs)
+        # A subgraph's outputs must be distinct, and computed inside it.
+        inside = {value for node in self.nodes for value in node.outputs}
         outputs = [
-            name if name in made and name not in results[:i] else self("Identity", name)
-            for i, name in enumerate(results)
+            value if value in inside and value not in results[:i] else self("Identity", value)
+            for i, value in enumerate(results)
         ]
         nodes, self.nodes = self.nodes, outer
-        ins, outs = ([onnx.ValueInfoProto(name=name) for name in side] for side in (names, outputs))
-        return helper.make_graph(nodes, self._name("graph"), ins, outs)
+        return ir.Graph(inputs, outputs, nodes=nodes, name=self._name("graph"))
 
     def _name(self, hint: str) -> str:
         return f"{hint.lower()}_{next(self._count)}"
 
 
-def make_function(op: Op, body: Callable[..., Values], opset: int) -> onnx.FunctionProto:
-    """`body(builder, **inputs)` returns the outputs."""
-    g, inputs = Builder(), [port.name for port in op.inputs]
-    results = body(g, **{name: name for name in inputs})
-    outputs = {port.name: result for port, result in zip(op.outputs, results, strict=True)}
-    attributes = [*(spec.name for spec in op.attributes), "plugin_namespace"]
-    return g.function(DOMAIN, op.name, inputs, outputs, attributes, {"": opset})
+def function_attribute(name: str, default: int | tuple[int, ...] | None = None) -> ir.Attr:
+    """Declare an attribute of a function. `default` is its value for a node that lacks it."""
+    if default is None:
+        return ir.Attr(name, ir.AttributeType.UNDEFINED, None)
+    return ir.AttrInt64(name, default) if isinstance(default, int) else ir.AttrInt64s(name, default)
+
+
+def make_function(op: Op, body: Callable[..., Values], opset: int) -> ir.Function:
+    """Build an op's function. `body` takes a builder and the inputs by name, and gives outputs."""
+    g, inputs = Builder(), {port.name: Value(name=port.name) for port in op.inputs}
+    outputs = dict(zip((port.name for port in op.outputs), body(g, **inputs), strict=True))
+    attributes = [function_attribute(spec.name) for spec in op.attributes]
+    attributes.append(function_attribute("plugin_namespace"))
+    return g.function(DOMAIN, op.name, list(inputs.values()), outputs, attributes, {"": opset})

@@ -1,28 +1,30 @@
-"""The fallback functions of the column recurrences."""
+"""The fallback functions of SRU, ForgetMult and QRNN, whose states update elementwise."""
 
 from collections.abc import Callable
+
+from onnx_ir import Value
 
 from trtrnn.export.graph.fallbacks.builder import Builder, Values
 
 
-def _walk(
-    g: Builder, advance: Callable[..., str], c0: str, sequences: Values, padded: str
+def _recurrence(
+    g: Builder, advance: Callable[..., Value], c0: Value, sequences: Values, padded: Value
 ) -> Values:
-    """Run `c = advance(c, *sequences at t)` as the `direction` attribute says.
+    """Run `c = advance(c, *inputs)` over the sequences, as the `direction` attribute says.
 
-    Returns the final state, the states that enter each step, and those that leave it. Only this
-    chain is in the loop, since each operator there costs a call for every step.
+    Return the final state, the states before each step, and the states after each step. Only the
+    state's update is inside the loop, since each operator there costs a call at every step.
     """
-    lead = sequences[0]
-    state = g("Expand", c0, g("Concat", g.size(lead, 1), g.size(lead, 2), axis=0))
-    holds = g.over_time(padded, lead)
+    sequence = sequences[0]
+    state = g("Expand", c0, g("Concat", g.size(sequence, 1), g.size(sequence, 2), axis=0))
+    masks = g.over_time(padded, sequence)
 
-    def step(c: str, hold: str, *now: str) -> Values:
-        after = g("Where", hold, c, advance(c, *now))
+    def step(c: Value, is_padding: Value, *inputs: Value) -> Values:
+        after = g("Where", is_padding, c, advance(c, *inputs))
         return after, c, after
 
-    def scan(state: str, *sequences: str, reverse: bool) -> Values:
-        return g.scan(step, [state], [holds, *sequences], reverse=reverse)
+    def scan(state: Value, *sequences: Value, reverse: bool) -> Values:
+        return g.scan(step, [state], [masks, *sequences], reverse=reverse)
 
     def both() -> Values:
         first, second = zip(
@@ -32,8 +34,8 @@ def _walk(
         return [g("Concat", *pair, axis=-1) for pair in pairs]
 
     return g.branch(
-        g("Equal", g.size(lead, 0), g.ints(0)),
-        lambda: (state, lead, lead),
+        g("Equal", g.size(sequence, 0), g.ints(0)),
+        lambda: (state, sequence, sequence),
         lambda: g.choose(
             "direction",
             lambda: scan(state, *sequences, reverse=False),
@@ -46,56 +48,59 @@ def _walk(
 def sru(
     g: Builder,
     *,
-    u: str,
-    x: str,
-    v: str,
-    v_step: str,
-    bias: str,
-    c0: str,
-    pad: str,
-    scale: str,
-    dropout_mask: str,
+    u: Value,
+    x: Value,
+    v: Value,
+    v_step: Value,
+    bias: Value,
+    c0: Value,
+    pad: Value,
+    scale: Value,
+    dropout_mask: Value,
 ) -> Values:
-    wide, zero, padded = g("CastLike", u, v), g.number(0, like=v), g.padded(pad)
-    # TensorRT checks idle branches too, so no branch may assume a number of planes.
-    planes = g("Add", g.ints(3), g("Div", g.attribute("skip"), g.ints(2)))
-    u0, u1, u2 = (g.plane(wide, g.ints(k), planes) for k in range(3))
+    wide, zero, padded = g("CastLike", u, v), g.number(0, like=v), g.padding_mask(pad)
+    # TensorRT checks untaken branches too, so no branch may assume that u interleaves
+    # three values for each unit, or four.
+    stride = g("Add", g.ints(3), g("Div", g.attribute("skip"), g.ints(2)))
+    u0, u1, u2 = (g.deinterleave(wide, g.ints(k), stride) for k in range(3))
     [s] = g.choose(
         "skip",
         lambda: [g("Expand", zero, g("Shape", u0))],
         lambda: [g("Expand", g("Mul", g("CastLike", x, v), scale), g("Shape", u0))],
-        lambda: [g.plane(wide, g("Sub", planes, g.ints(1)), planes)],
+        lambda: [g.deinterleave(wide, g("Sub", stride, g.ints(1)), stride)],
     )
     b_f, b_r = g.split(bias, 2, axis=0)
-    extras = g("CastLike", v_step, v)
-    [extras] = g.choose(
-        "per_step_v", lambda: [g("Expand", zero, g("Shape", extras))], lambda: [extras]
+    v_extra = g("CastLike", v_step, v)
+    [v_extra] = g.choose(
+        "per_step_v", lambda: [g("Expand", zero, g("Shape", v_extra))], lambda: [v_extra]
     )
     v_f, v_r = (
-        g("Add", constant, g.plane(extras, g.ints(k), g.ints(2)))
+        g("Add", constant, g.deinterleave(v_extra, g.ints(k), g.ints(2)))
         for k, constant in enumerate(g.split(v, 2, axis=0))
     )
 
-    def gate(weight: str, c: str, offset: str) -> str:
+    def gate(weight: Value, c: Value, offset: Value) -> Value:
         return g("Sigmoid", g("Add", g("Mul", weight, c), offset))
 
-    def advance(c: str, candidate: str, weight: str, offset: str) -> str:
-        return g.blend(gate(weight, c, offset), c, candidate)
+    def advance(c: Value, candidate: Value, weight: Value, offset: Value) -> Value:
+        return g.lerp(candidate, c, gate(weight, c, offset))
 
-    c, before, after = _walk(g, advance, c0, [u0, g.over_time(v_f, u), g("Add", u1, b_f)], padded)
-    [squashed] = g.choose(
+    c, before, after = _recurrence(
+        g, advance, c0, [u0, g.over_time(v_f, u), g("Add", u1, b_f)], padded
+    )
+    [activated] = g.choose(
         "activation", lambda: [after], lambda: [g("Tanh", after)], lambda: [g("Relu", after)]
     )
     r = g("Mul", dropout_mask, gate(v_r, before, g("Add", u2, b_r)))
-    return g("CastLike", g("Where", padded, zero, g.blend(r, squashed, s)), u), c
+    return g("CastLike", g("Where", padded, zero, g.lerp(s, activated, r)), u), c
 
 
-def _time_major(g: Builder, *sequences: str) -> Values:
-    """Also the way back."""
+def _time_major(g: Builder, *sequences: Value) -> Values:
+    """Swap the first two axes if `batch_first` is set. A second call swaps them back."""
     first = g("Unsqueeze", g.attribute("batch_first"), g.ints(0))
     order = g("Concat", first, g("Sub", g.ints(1), first), g.ints(2), axis=0)
-    # Flattened, the two branches have one shape. The first is made out here, since ONNX Runtime
-    # loses a value that only Shape and a branch read.
+    # The branches flatten their results so that both have one shape. The first branch's nodes stay
+    # outside it, since ONNX Runtime loses a value that only a Shape node and a branch read.
     as_given = [g("Flatten", x, axis=2) for x in sequences]
     flat = g.choose(
         "batch_first",
@@ -108,34 +113,38 @@ def _time_major(g: Builder, *sequences: str) -> Values:
     ]
 
 
-def _pool(g: Builder, x: str, f: str, c0: str, padded: str) -> Values:
-    def advance(c: str, leak: str, offset: str) -> str:
-        # In this order a gate of 1 is exact, and a tiny one is not rounded against 1.
-        return g("Add", g("Sub", c, g("Mul", leak, c)), offset)
+def _pool(g: Builder, x: Value, f: Value, c0: Value, padded: Value) -> Values:
+    """Run `c = f * x + (1 - f) * c`, and return all the states and the final one."""
 
-    state, _, after = _walk(g, advance, c0, [f, g("Mul", f, x)], padded)
+    def advance(c: Value, gate: Value, offset: Value) -> Value:
+        # In this order a gate of 1 is exact, and a tiny one is not rounded against 1.
+        return g("Add", g("Sub", c, g("Mul", gate, c)), offset)
+
+    state, _, after = _recurrence(g, advance, c0, [f, g("Mul", f, x)], padded)
     return after, state
 
 
-def forget_mult(g: Builder, *, x: str, f: str, h0: str, pad: str) -> Values:
-    padded = g.padded(pad)
+def forget_mult(g: Builder, *, x: Value, f: Value, h0: Value, pad: Value) -> Values:
+    padded = g.padding_mask(pad)
     wide_x, wide_f = (g("CastLike", sequence, h0) for sequence in _time_major(g, x, f))
     h, state = _pool(g, wide_x, wide_f, h0, padded)
     return g("CastLike", *_time_major(g, g("Where", padded, g.number(0, like=h0), h)), x), state
 
 
-def qrnn(g: Builder, *, gates: str, bias: str, c0: str, pad: str, forget_scale: str) -> Values:
-    padded = g.padded(pad)
+def qrnn(
+    g: Builder, *, gates: Value, bias: Value, c0: Value, pad: Value, forget_scale: Value
+) -> Values:
+    padded = g.padding_mask(pad)
     summed, scale = _time_major(g, g("Add", g("CastLike", gates, bias), bias), forget_scale)
 
-    # Sizes are computed rather than branched on, since an idle branch's shapes must be valid too.
+    # Sizes are computed rather than branched on, since even an untaken branch needs valid shapes.
     width, hidden = g.size(c0, 1), g("Unsqueeze", g.attribute("hidden_size"), g.ints(0))
     count = g("Div", g.size(bias, 0), width)
     leading = g("Concat", g.size(summed, 0), g.size(summed, 1), axis=0)
     layout = g("Concat", leading, g("Div", width, hidden), count, hidden, axis=0)
     stacked = g("Reshape", summed, layout, allowzero=1)
 
-    def gate(index: str) -> str:
+    def gate(index: Value) -> Value:
         chosen = g("Gather", stacked, index, axis=3)
         return g("Reshape", chosen, g("Concat", leading, width, axis=0), allowzero=1)
 

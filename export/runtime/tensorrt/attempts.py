@@ -1,8 +1,8 @@
-"""The forms of a model that a build offers to TensorRT, from the most plugins to the fewest.
+"""Offering TensorRT several versions of a model, from the most plugins to the fewest.
 
-What TensorRT takes differs between its products and versions, so each form is tried, and none is
-ruled out beforehand. The forms without `rewrite` always follow those with it, which is why that
-option cannot break a build.
+What TensorRT accepts differs between its products and releases, so each candidate is tried, and
+none is ruled out beforehand. The candidates without `rewrite` always follow those with it, which is
+why that option cannot break a build.
 """
 
 import functools
@@ -12,18 +12,19 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
 from trtrnn.export.base.specs import Arrays, Shape
 from trtrnn.export.graph import rewriter
 from trtrnn.export.graph.branch_folding import fold_branches
 from trtrnn.export.graph.branch_hoisting import hoist_nodes
-from trtrnn.export.graph.control_flow import enclosing_nodes, make_names_unique
-from trtrnn.export.graph.editing import is_stock
-from trtrnn.export.graph.finalize import finalize
-from trtrnn.export.graph.nodes import custom_nodes
+from trtrnn.export.graph.control_flow import enclosing_nodes
+from trtrnn.export.graph.declarations import declare_outputs
+from trtrnn.export.graph.editing import inline_functions, make_names_unique
+from trtrnn.export.graph.fallbacks.attach import attach_functions
+from trtrnn.export.graph.opset import upgraded
+from trtrnn.export.graph.queries import all_nodes, custom_nodes, functions_containing, is_onnx_op
 from trtrnn.export.graph.stock import STOCK
-from trtrnn.export.graph.storage import external_files, read_graph, save
+from trtrnn.export.graph.storage import read_model, read_outline, save, weight_files
 from trtrnn.export.runtime.tensorrt.constants import store_constants
 from trtrnn.export.runtime.tensorrt.failure import (
     Diagnosis,
@@ -39,18 +40,21 @@ _Built = TypeVar("_Built")
 
 
 @dataclass(frozen=True)
-class Form:
+class Candidate:
     """A file that computes what the source does, and how to build it."""
 
     path: Path
     kept: Mapping[str, str] = field(default_factory=dict)
     """The stock nodes that `rewrite` left, with the reason for each."""
     fallbacks: Mapping[str, str] = field(default_factory=dict)
-    """Those of trtrnn's nodes to build from their functions, with the reason for each."""
+    """The trtrnn nodes to build from their functions, with the reason for each."""
     hoisted: tuple[str, ...] = ()
+    """The nodes that were moved out of their branches."""
 
 
-class _Exhausted(Exception):
+class _AllRefused(Exception):
+    """TensorRT refused every candidate. The diagnosis is that of the last one."""
+
     def __init__(self, diagnosis: Diagnosis) -> None:
         super().__init__(diagnosis.problem)
         self.diagnosis = diagnosis
@@ -58,22 +62,24 @@ class _Exhausted(Exception):
 
 @dataclass
 class Attempts(Generic[_Built]):
+    """Writes the candidates for one ONNX file, and builds each until TensorRT accepts one."""
+
     source: Path
     constants: Arrays
     shapes: Mapping[str, Shape | None]
-    """Those of the other inputs, with a number for each axis that the ranges fix."""
+    """The shapes of the other inputs, with a number for each axis that the ranges fix."""
     native: bool
     workspace: int | None
     folder: Path
-    """Where the forms are written."""
-    build: Callable[[Form], _Built]
-    """It raises `Refusal` if TensorRT will not take the form."""
+    """The folder in which the candidates are written."""
+    build: Callable[[Candidate], _Built]
+    """The function that builds a candidate, or raises `Refusal` if TensorRT will not take it."""
 
     def run(self, *, rewrite: bool) -> _Built:
-        """Return the first form's result that TensorRT takes, or raise why it takes none."""
+        """Return the result of the first build that succeeds, or raise why none does."""
         try:
-            return self._with_rewriting() if rewrite else self._first_of(self._plain_forms({}))
-        except _Exhausted as error:
+            return self._with_rewriting() if rewrite else self._first_of(self._plain_candidates({}))
+        except _AllRefused as error:
             raise error.diagnosis.error(self.source) from None
 
     def _with_rewriting(self) -> _Built:
@@ -81,124 +87,115 @@ class Attempts(Generic[_Built]):
         try:
             report = rewriter.rewrite(self._folded, target := self.folder / "rewritten.onnx")
             if report.replaced:
-                return self._first_of(self._nested_forms(Form(target, report.kept)))
-        except Exception as error:  # whatever it is, the file may still build as it was given
+                return self._first_of(self._nested_candidates(Candidate(target, report.kept)))
+        except Exception as error:  # Whatever went wrong, the original file may still build.
             failure = error
         if report is None:
-            stock = [layer_name(n) for n in _all_nodes(_load(self.source)) if is_stock(n, *STOCK)]
+            stock = [
+                layer_name(n) for n in all_nodes(read_outline(self.source)) if is_onnx_op(n, *STOCK)
+            ]
             kept = dict.fromkeys(stock, f"the file cannot be rewritten: {failure}")
         else:
             reason = f"TensorRT cannot build the rewritten file: {failure}"
             kept = report.kept | dict.fromkeys(report.replaced, reason)
         try:
-            return self._first_of(self._plain_forms(kept))
-        except _Exhausted as error:
+            return self._first_of(self._plain_candidates(kept))
+        except _AllRefused as error:
             node = error.diagnosis.node
-            if isinstance(failure, _Exhausted) and node is not None and is_stock(node, *STOCK):
-                raise failure from None  # the rewritten file got further, so it tells more
+            if isinstance(failure, _AllRefused) and node is not None and is_onnx_op(node, *STOCK):
+                raise failure from None  # The rewritten file got further, so its error says more.
             raise
 
-    def _first_of(self, forms: Iterator[Form]) -> _Built:
-        for form in forms:
+    def _first_of(self, candidates: Iterator[Candidate]) -> _Built:
+        for candidate in candidates:
             try:
-                return self.build(form)
+                return self.build(candidate)
             except Refusal as error:
-                # Its traceback would keep the network and its weights through the next attempt.
+                # The traceback would keep the network and its weights during the next attempt.
                 refusal = error.with_traceback(None)
-        raise _Exhausted(
-            diagnose(_load(form.path), refusal, self.workspace, rewrite_tried=bool(form.kept))
+        raise _AllRefused(
+            diagnose(
+                read_model(candidate.path),
+                refusal,
+                self.workspace,
+                rewrite_tried=bool(candidate.kept),
+            )
         )
 
-    def _plain_forms(self, kept: Mapping[str, str]) -> Iterator[Form]:
-        """A file that needs no change goes to TensorRT untouched, and is folded only if refused."""
+    def _plain_candidates(self, kept: Mapping[str, str]) -> Iterator[Candidate]:
+        """Yield the candidates that are not rewritten, starting with the source if possible."""
         if not self.constants and not _has_inner_nodes(self.source):
-            yield Form(self.source, kept)
+            yield Candidate(self.source, kept)
             if self._folded == self.source:
                 return
-        yield from self._nested_forms(Form(self._folded, kept))
+        yield from self._nested_candidates(Candidate(self._folded, kept))
 
-    def _nested_forms(self, form: Form) -> Iterator[Form]:
-        """TensorRT-RTX 1.7 refuses a plugin that needs a workspace inside a branch or a loop."""
-        yield form
-        if not (self.native and _has_inner_nodes(form.path)):
+    def _nested_candidates(self, candidate: Candidate) -> Iterator[Candidate]:
+        """Yield the candidate, then versions of it with no plugin inside a branch or a loop.
+
+        TensorRT-RTX 1.7 refuses a plugin there if it needs a workspace. The first version moves
+        nodes out of their branches, and the second builds them all from their functions.
+        """
+        yield candidate
+        if not (self.native and _has_inner_nodes(candidate.path)):
             return
-        model = _load(form.path)
+        model = read_model(candidate.path)
         make_names_unique(model)
-        in_place = _nested_reasons(model)
-        if not in_place:
+        if not (in_place := _nested_reasons(model)):
             return
-        unmoved = self._save(model, form.path, "nested")
-        finalize(unmoved)  # a file from plain torch.onnx.export has no functions to fall back on
-        model = _load(unmoved)
+        external = bool(weight_files(model))
+        # A file from plain torch.onnx.export has no functions to fall back on.
+        declare_outputs(model := upgraded(model))
+        attach_functions(model)
+        unmoved = self._save(model, "nested", external=external)
         if hoisted := tuple(map(layer_name, hoist_nodes(model))):
-            path = self._save(model, unmoved, "hoisted")
-            yield replace(form, path=path, fallbacks=_nested_reasons(model), hoisted=hoisted)
-        yield replace(form, path=unmoved, fallbacks=in_place)
+            path = self._save(model, "hoisted", external=external)
+            yield replace(candidate, path=path, fallbacks=_nested_reasons(model), hoisted=hoisted)
+        yield replace(candidate, path=unmoved, fallbacks=in_place)
 
     @functools.cached_property
     def _folded(self) -> Path:
-        """The source with its constants, and without the branches that are never taken."""
-        model = _load(self.source)
+        """Return a file with the constants stored, and without branches that are never taken."""
+        model = read_model(self.source)
         store_constants(model, self.constants)
         inlined = _inline_functions(model)
         if fold_branches(model, self.shapes) or inlined or self.constants:
-            return self._save(model, self.source, "folded")
+            return self._save(model, "folded", external=bool(weight_files(model)))
         return self.source
 
-    def _save(self, model: ir.Model, origin: Path, step: str) -> Path:
+    def _save(self, model: ir.Model, step: str, *, external: bool) -> Path:
         path = self.folder / f"{step}.onnx"
-        apart = external_files(read_graph(origin), origin)
-        save(model, path, data_name=f"{path.name}.data" if apart else None)
+        save(model, path, data_name=f"{path.name}.data" if external else None)
         return path
-
-
-def _load(path: Path) -> ir.Model:
-    try:
-        return ir.load(path, format="protobuf")
-    except ir.serde.SerdeError as error:
-        cause: BaseException = error
-        while cause.__cause__:  # each enclosing graph and node adds one that says nothing
-            cause = cause.__cause__
-        raise ValueError(f"{path} is not a valid ONNX model: {cause}") from error
-
-
-def _all_nodes(model: ir.Model) -> list[ir.Node]:
-    graphs: list[ir.Graph | ir.Function] = [model.graph, *model.functions.values()]
-    return [node for graph in graphs for node in graph.all_nodes()]
 
 
 def _has_inner_nodes(path: Path) -> bool:
     """Return whether any of trtrnn's nodes is in a subgraph or a function."""
-    model = read_graph(path)
-    return len(custom_nodes(model)) > sum(node.domain == DOMAIN for node in model.graph.node)
+    outline = read_outline(path)
+    return any(node.graph is not outline.graph for node in custom_nodes(outline))
 
 
 def _inline_functions(model: ir.Model) -> bool:
-    """Inline those that hide a branch or one of trtrnn's nodes, unless they stand for a plugin."""
-    nodes = _all_nodes(model)
-    plugins = {node.op_identifier() for node in nodes if "plugin_namespace" in node.attributes}
+    """Inline the functions that hold an If or one of trtrnn's nodes, and return whether any did.
 
-    def hides(function: ir.Function | None) -> bool:
-        if function is None or function.domain == DOMAIN or function.identifier() in plugins:
-            return False
-        return any(
-            is_stock(node, "If")
-            or node.domain == DOMAIN
-            or hides(model.functions.get(node.op_identifier()))
-            for node in function.all_nodes()
-        )
-
-    if chosen := {key for key, function in model.functions.items() if hides(function)}:
-        InlinePass(lambda function: function.identifier() in chosen)(model)
-    return bool(chosen)
+    A function that stands for a plugin stays, since its call must reach TensorRT.
+    """
+    plugins = {n.op_identifier() for n in all_nodes(model) if "plugin_namespace" in n.attributes}
+    functions = functions_containing(
+        model,
+        lambda node: is_onnx_op(node, "If") or node.domain == DOMAIN,
+        skip=lambda function: function.domain == DOMAIN or function.identifier() in plugins,
+    )
+    inline_functions(model, functions)
+    return bool(functions)
 
 
 def _nested_reasons(model: ir.Model) -> dict[str, str]:
-    """Say for each of trtrnn's nodes in a subgraph why it is no plugin."""
+    """Return, for each of trtrnn's nodes in a subgraph, why it cannot be a plugin."""
     reasons = {}
     for node, owners in enclosing_nodes(model).items():
         if node.domain == DOMAIN and owners:
-            loops = [owner for owner in owners if not is_stock(owner, "If")]
+            loops = [owner for owner in owners if not is_onnx_op(owner, "If")]
             advice = "" if loops else fixing_advice(model, owners)[1]
             owner = node_text((loops or owners)[0])
             reasons[layer_name(node)] = (

@@ -1,4 +1,4 @@
-"""From an ONNX file to a TensorRT engine."""
+"""Building a TensorRT engine from an ONNX file."""
 
 import contextlib
 import tempfile
@@ -11,10 +11,10 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from trtrnn.export.base.files import PathLike, existing_file, replacing
-from trtrnn.export.graph.nodes import check_nodes
-from trtrnn.export.graph.ports import input_specs
-from trtrnn.export.graph.storage import read_graph, refuse_overwriting_weights
-from trtrnn.export.runtime.tensorrt.attempts import Attempts, Form
+from trtrnn.export.graph.declarations import input_specs
+from trtrnn.export.graph.node_checks import check_nodes
+from trtrnn.export.graph.storage import read_outline, refuse_overwriting_weights
+from trtrnn.export.runtime.tensorrt.attempts import Attempts, Candidate
 from trtrnn.export.runtime.tensorrt.backend import errors, is_rtx, require_gpu, tensorrt
 from trtrnn.export.runtime.tensorrt.constants import checked_constants, constant_entries
 from trtrnn.export.runtime.tensorrt.failure import Refusal
@@ -43,10 +43,11 @@ class EngineSummary:
     backend: str
     """The module that built the engine and must load it: "tensorrt" or "tensorrt_rtx"."""
     plugin_layers: tuple[str, ...]
+    """The nodes that became plugin layers."""
     function_layers: tuple[str, ...]
     """The nodes that TensorRT built from their functions of standard operators."""
     report: dict[str, Any] = field(repr=False, compare=False)
-    """All that `trtrnn build --json` prints."""
+    """Everything that `trtrnn build --json` prints."""
 
 
 def build_engine(
@@ -79,13 +80,13 @@ def build_engine(
             the branches that they rule out.
         backend: "tensorrt", or "rtx", which needs no GPU to build. By default, the first of these
             that is installed.
-        plugins: the user's own: shared libraries, Python files or names of modules.
+        plugins: your own plugins, as shared libraries, Python files or names of modules.
         native: False builds trtrnn's nodes from their fallback functions, as loops.
         embed_plugins: put the C++ libraries of the plugin layers inside the engine.
         rewrite: first replace standard LSTM, GRU and RNN nodes with trtrnn's.
         workspace: the most scratch memory that a layer may ask for, in bytes.
         timing_cache: a file that is read if it exists, and written after the build.
-        optimization_level: from 0 to 5. Higher takes longer to build.
+        optimization_level: from 0 to 5. A higher level takes longer to build.
         compute_capabilities: the GPUs that "rtx" builds for, as in ["8.9", "12.0"].
         progress: show progress bars, if standard error is a terminal.
     """
@@ -93,13 +94,11 @@ def build_engine(
     cache = None if timing_cache is None else Path(timing_cache)
     _refuse_overwriting(source, target, cache)
     settings = Settings(workspace, cache, optimization_level, compute_capabilities)
-    model = read_graph(source)
-    check_nodes(model)
-    inputs = input_specs(model)
+    check_nodes(outline := read_outline(source))
+    inputs = input_specs(outline)
     values = checked_constants(inputs, constants)
-    refuse_float64(model, values)
+    refuse_float64(outline, values)
     profiles = make_profiles(inputs, shapes, {name: v.shape for name, v in values.items()})
-    del model
     with contextlib.ExitStack() as cleanup:
         trt = tensorrt(backend)
         if not is_rtx(trt):
@@ -112,20 +111,18 @@ def build_engine(
         known.add_own()
         config = settings.create(trt, builder, profiles)
 
-        def build(form: Form) -> tuple[Any, Record]:
+        def build(candidate: Candidate) -> tuple[Any, Record]:
             log.take()
             with collecting_faults() as faults:
-                model = read_graph(form.path)
                 with deferred_interrupt():
                     network = Network(
-                        trt, builder, model, form.path, native=native, fallbacks=form.fallbacks
+                        trt, builder, candidate.path, native=native, fallbacks=candidate.fallbacks
                     )
-                del model  # its weights, before TensorRT makes its own copy
 
                 creators = [key for key in network.creators if key in known.creators()]
                 creators = [key for key in creators if native or key[2] != DOMAIN]
                 if embed_plugins:
-                    config.plugins_to_serialize = _libraries(known, creators)
+                    config.plugins_to_serialize = _embeddable_libraries(known, creators)
                 record = Record(
                     backend=trt.__name__,
                     version=trt.__version__,
@@ -133,12 +130,12 @@ def build_engine(
                     inputs=tensor_entries(network.inputs()),
                     outputs=tensor_entries(network.outputs()),
                     profiles=profile_entries(profiles),
-                    plugins=[_use(known, key, embed_plugins) for key in creators],
+                    plugins=[_plugin_use(known, key, embed_plugins) for key in creators],
                     plugin_layers=network.plugin_layers,
                     function_layers=network.function_layers,
                     constants=constant_entries(values),
-                    hoisted_layers=list(form.hoisted),
-                    standard_nodes={**form.kept, **form.fallbacks},
+                    hoisted_layers=list(candidate.hoisted),
+                    standard_nodes={**candidate.kept, **candidate.fallbacks},
                 )
                 network.definition.name = as_name(record) or source.stem
                 with monitoring(trt, show=progress) as config.progress_monitor:
@@ -170,7 +167,7 @@ def _refuse_overwriting(source: Path, target: Path, cache: Path | None) -> None:
     refuse_overwriting_weights(source, target, cache)
 
 
-def _use(known: Registry, key: Key, embedded: bool) -> PluginUse:
+def _plugin_use(known: Registry, key: Key, embedded: bool) -> PluginUse:
     name, version, namespace = key
     source = Path(known.sources[key]).name if key in known.sources else None
     return PluginUse(
@@ -178,16 +175,16 @@ def _use(known: Registry, key: Key, embedded: bool) -> PluginUse:
     )
 
 
-def _libraries(known: Registry, creators: Sequence[Key]) -> list[str]:
+def _embeddable_libraries(known: Registry, creators: Sequence[Key]) -> list[str]:
     for key in creators:
         if known.sources.get(key) not in known.embeddable:
-            way_out = (
+            remedy = (
                 "Reinstall trtrnn with TENSORRT_ROOT naming the SDK of this TensorRT."
                 if key[2] == DOMAIN
                 else "Give such a library with --plugin."
             )
             raise ValueError(
                 f"only a C++ library that exports getCreators can be embedded, and the plugin "
-                f"{key[0]} comes from {known.sources.get(key, 'Python')}. {way_out}"
+                f"{key[0]} comes from {known.sources.get(key, 'Python')}. {remedy}"
             )
     return sorted({known.sources[key] for key in creators})

@@ -6,17 +6,19 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike, NDArray
+from onnx_ir.passes.common import RemoveInitializersFromInputsPass
 
 from trtrnn.export.base.specs import Arrays, TensorSpec, fits, shape_text
 
-# An engine's record has little room, so it only describes a constant with more elements.
+# An engine's record has little room, so of a constant with more elements than this it holds only
+# the type and shape.
 _MOST_RECORDED = 16
 
 
 def checked_constants(
     inputs: Sequence[TensorSpec], constants: Mapping[str, ArrayLike] | None
 ) -> Arrays:
-    """Return each value with its input's type and rank."""
+    """Return each constant as an array with its input's type and rank, or raise why it is not."""
     if constants is None:
         return {}
     if not isinstance(constants, Mapping):
@@ -29,7 +31,7 @@ def checked_constants(
 
 
 def _typed(spec: TensorSpec, value: ArrayLike) -> NDArray[Any]:
-    """Only the rounding of a fraction to the input's precision may be lost."""
+    """Cast the value to the input's type. Rounding a float is allowed, and no other loss is."""
     what = f"the constant {spec.name!r}"
     try:
         given = np.asarray(value)
@@ -46,7 +48,7 @@ def _typed(spec: TensorSpec, value: ArrayLike) -> NDArray[Any]:
     if spec.dtype.kind not in "iub":
         if not np.array_equal(np.isfinite(cast), np.isfinite(given)):
             raise ValueError(f"{what} is out of the range of {spec.dtype}, got {shown}")
-    elif cast.tolist() != given.tolist():  # Python compares large integers and floats exactly
+    elif cast.tolist() != given.tolist():  # Python compares integers with floats exactly.
         if spec.dtype.kind == "b":
             raise ValueError(f"{what} must be true or false, got {shown}")
         limits = np.iinfo(spec.dtype)
@@ -57,7 +59,7 @@ def _typed(spec: TensorSpec, value: ArrayLike) -> NDArray[Any]:
 
 
 def _shaped(spec: TensorSpec, array: NDArray[Any]) -> NDArray[Any]:
-    """A lone number also serves for an input of one element, such as a (1,) speed."""
+    """Check the array's shape. A scalar is reshaped for an input that can have one element."""
     if spec.shape is None:
         return array
     if array.ndim == 0 and fits(ones := (1,) * len(spec.shape), spec.shape):
@@ -71,20 +73,19 @@ def _shaped(spec: TensorSpec, array: NDArray[Any]) -> NDArray[Any]:
 
 
 def store_constants(model: ir.Model, constants: Arrays) -> None:
-    """Turn these inputs into weights, and also those with a default, as TensorRT does."""
+    """Turn these inputs into weights. As in TensorRT, an input with a default becomes one too."""
     graph = model.graph
-    for value in list(graph.inputs):
+    for value in graph.inputs:
         if value.name in constants:
             value.const_value = ir.tensor(constants[value.name], name=value.name)
             value.shape = ir.Shape(constants[value.name].shape)
             graph.register_initializer(value)
-        if value.is_initializer():
-            graph.inputs.remove(value)
-    model.ir_version = max(model.ir_version, 4)  # before it, every weight had to be an input
+    RemoveInitializersFromInputsPass()(model)
+    model.ir_version = max(model.ir_version, 4)  # Before 4, every weight had to be an input.
 
 
 def constant_entries(constants: Arrays) -> dict[str, Any]:
-    """Return them for an engine's record, which is JSON and so has no infinity."""
+    """Return the constants for an engine's record, which is JSON and so has no infinity."""
     return {
         name: array.tolist()
         if array.size <= _MOST_RECORDED and np.isfinite(array).all()

@@ -5,91 +5,99 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
+import onnx.defs
+import onnx_ir as ir
 
 from trtrnn.export.base.specs import UNNAMED, Shape, TensorSpec
-from trtrnn.export.graph.nodes import custom_nodes, nested_nodes
-from trtrnn.export.graph.ports import declared_shapes
+from trtrnn.export.graph.declarations import declared_dtype, declared_shape
+from trtrnn.export.graph.queries import custom_nodes
+from trtrnn.export.graph.storage import edited_bytes, read_outline
 from trtrnn.export.runtime.tensorrt.backend import errors
-from trtrnn.export.runtime.tensorrt.failure import Refusal
+from trtrnn.export.runtime.tensorrt.failure import Refusal, layer_name
 from trtrnn.export.runtime.tensorrt.registry import Key
 
 _ONNX_TYPES = {"HALF": "FLOAT16", "BF16": "BFLOAT16", "FP8": "FLOAT8E4M3FN", "FP4": "FLOAT4E2M1"}
 
 
 def numpy_type(dtype: Any) -> np.dtype[Any]:
-    """Through ONNX, since TensorRT's own `nptype` lacks bfloat16."""
-    number = onnx.TensorProto.DataType.Value(_ONNX_TYPES.get(dtype.name, dtype.name))
-    return onnx.helper.tensor_dtype_to_np_dtype(number)
+    """Return NumPy's type for a TensorRT type. TensorRT's own `nptype` lacks bfloat16."""
+    return ir.DataType[_ONNX_TYPES.get(dtype.name, dtype.name)].numpy()
 
 
 def named_shape(dims: Iterable[int], declared: Shape | None) -> Shape:
-    """TensorRT's sizes, with the declared axis wherever it says -1."""
+    """Return TensorRT's sizes, with each -1 replaced by the axis that the file declares."""
     sizes = tuple(dims)
     axes = declared if declared and len(declared) == len(sizes) else [UNNAMED] * len(sizes)
     return tuple(axis if size < 0 else size for size, axis in zip(sizes, axes, strict=True))
 
 
-def _layer_name(node: onnx.NodeProto) -> str:
-    return node.name or f"node_of_{node.output[0]}"
-
-
-def refuse_float64(model: onnx.ModelProto, constants: Collection[str]) -> None:
-    inputs = [value for value in model.graph.input if value.name not in constants]
-    for value in (*inputs, *model.graph.output):
-        if value.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE:
+def refuse_float64(model: ir.Model, constants: Collection[str]) -> None:
+    """Raise a TypeError for a float64 output, or a float64 input that is not given a constant."""
+    inputs = [value for value in model.graph.inputs if value.name not in constants]
+    for value in (*inputs, *model.graph.outputs):
+        if declared_dtype(value) == ir.DataType.DOUBLE:
             raise TypeError(
                 f"{value.name!r} is float64, which TensorRT lacks. Export the model in float32."
             )
 
 
 class Network:
-    """The nodes named in `fallbacks`, or with `native` off all of trtrnn's, are built from their
-    functions. That edits `model`.
+    """An ONNX file as TensorRT's parser reads it.
+
+    trtrnn's nodes become plugin layers, except those named in `fallbacks`, which are built from
+    their functions. If `native` is false, all of them are.
     """
 
     def __init__(
         self,
         trt: Any,
         builder: Any,
-        model: onnx.ModelProto,
         path: Path,
         *,
         native: bool,
         fallbacks: Collection[str] = (),
     ) -> None:
-        self._trt, self._shapes = trt, declared_shapes(model)
+        # A plugin's node may be in the default domain, under a name that ONNX does not define.
+        outline = read_outline(path, keep=lambda op_type: not onnx.defs.has(op_type))
+        ports = (*outline.graph.inputs, *outline.graph.outputs)
+        self._trt, self._shapes = trt, {value.name: declared_shape(value) for value in ports}
         self.definition = builder.create_network(
             1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
         )
-        # It owns the weights until the build ends.
+        # The parser owns the weights, so it must live until the build ends.
         self._parser = trt.OnnxParser(self.definition, errors(trt).logger)
-        unmarked = [n for n in custom_nodes(model) if not native or _layer_name(n) in fallbacks]
-        if native and not unmarked:
-            parsed = self._parser.parse_from_file(str(path))
-        else:
-            _unmark_plugins(unmarked)
-            self._bytes = model.SerializeToString()
+
+        def falls_back(node: ir.Node) -> bool:
+            return not native or layer_name(node) in fallbacks
+
+        def unmark_plugins(model: ir.Model) -> None:
+            # The parser builds a node from its function if it lacks this attribute.
+            for node in filter(falls_back, custom_nodes(model)):
+                node.attributes.pop("plugin_namespace", None)
+
+        if any(map(falls_back, custom_nodes(outline))):
+            self._bytes = edited_bytes(path, unmark_plugins)
             parsed = self._parser.parse(self._bytes, str(path))
+        else:
+            parsed = self._parser.parse_from_file(str(path))
         if not parsed:
-            raise self._parser_refusal(model)
+            raise self._parser_refusal()
 
         layers = map(self.definition.get_layer, range(self.definition.num_layers))
         kinds = trt.LayerType.PLUGIN_V3, getattr(trt.LayerType, "PLUGIN_V2", None)
         self.plugin_layers = [layer.name for layer in layers if layer.type in kinds]
-        if native:
-            wanted = [n.name for n in custom_nodes(model) if _layer_name(n) not in fallbacks]
-            _require_plugins(wanted, self.plugin_layers)
-        functions = {(function.domain, function.name) for function in model.functions}
+        wanted = [node.name or "" for node in custom_nodes(outline) if not falls_back(node)]
+        _require_plugins(wanted, self.plugin_layers)
+        functions = {(function.domain, function.name) for function in outline.functions.values()}
         self.function_layers = [
-            _layer_name(node)
-            for node in nested_nodes(model.graph.node)
+            layer_name(node)
+            for node in outline.graph.all_nodes()
             if (node.domain, node.op_type) in functions
-            and _layer_name(node) not in self.plugin_layers
+            and layer_name(node) not in self.plugin_layers
         ]
-        # The parser renames a function's nodes, so of those any that names a creator may be in use.
-        inner = [node for function in model.functions for node in nested_nodes(function.node)]
-        outer = [n for n in nested_nodes(model.graph.node) if _layer_name(n) in self.plugin_layers]
+        # The parser renames the nodes inside a function, so any of them may have become a plugin.
+        inner = [node for function in outline.functions.values() for node in function.all_nodes()]
+        outer = [n for n in outline.graph.all_nodes() if layer_name(n) in self.plugin_layers]
         custom = [n for n in (*outer, *inner) if n.domain or not onnx.defs.has(n.op_type)]
         self.creators = sorted(set(map(_creator, custom)))
 
@@ -116,37 +124,29 @@ class Network:
         shape = named_shape(tensor.shape, self._shapes.get(tensor.name))
         return TensorSpec(tensor.name, numpy_type(tensor.dtype), shape)
 
-    def _parser_refusal(self, model: onnx.ModelProto) -> Refusal:
-        """The first error is the innermost, and the others follow from it."""
+    def _parser_refusal(self) -> Refusal:
+        """Return the parser's first error. It is the innermost, and the others follow from it."""
         logged = errors(self._trt).take()
         if not self._parser.num_errors:
             return Refusal(logged, parsing=True)
         error = self._parser.get_error(0)
-        name, op_type = error.node_name(), error.node_operator()
-        if not name:  # then the parser gives only the node's index in its own graph
-            graphs = [
-                model.graph,
-                *(a.g for n in nested_nodes(model.graph.node) for a in n.attribute),
-            ]
-            nodes = [g.node[error.node()] for g in graphs if 0 <= error.node() < len(g.node)]
-            name = next((_layer_name(n) for n in nodes if n.op_type == op_type and not n.name), "")
-        return Refusal(error.desc(), node=name, op_type=op_type, parsing=True)
+        return Refusal(
+            error.desc(),
+            node=error.node_name(),
+            op_type=error.node_operator(),
+            index=error.node(),
+            parsing=True,
+        )
 
 
-def _creator(node: onnx.NodeProto) -> Key:
-    texts = {attribute.name: attribute.s.decode(errors="replace") for attribute in node.attribute}
+def _creator(node: ir.Node) -> Key:
+    """Return the name, version and namespace by which TensorRT looks up the node's plugin."""
+    texts = {name: a.value for name, a in node.attributes.items() if isinstance(a.value, str)}
     return node.op_type, texts.get("plugin_version", "1"), texts.get("plugin_namespace", "")
 
 
-def _unmark_plugins(nodes: Iterable[onnx.NodeProto]) -> None:
-    for node in nodes:
-        marks = [a for a in node.attribute if a.name == "plugin_namespace"]
-        if marks:
-            node.attribute.remove(marks[0])
-
-
 def _require_plugins(nodes: Sequence[str], layers: Sequence[str]) -> None:
-    """TensorRT builds a node's fallback function as a loop, silently, if it misses the plugin."""
+    """Raise unless each node became a plugin layer. TensorRT silently uses its function if not."""
     missed = [name for name in nodes if name and name not in layers]
     if missed or len(layers) < len(nodes):
         raise RuntimeError(

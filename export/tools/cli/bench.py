@@ -1,4 +1,4 @@
-"""trtrnn bench"""
+"""The `trtrnn bench` command, which times a model."""
 
 import time
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ import typer
 
 from trtrnn.export.base.files import existing_file
 from trtrnn.export.base.specs import Arrays
-from trtrnn.export.graph.nodes import custom_nodes
-from trtrnn.export.graph.storage import read_graph
+from trtrnn.export.graph.queries import custom_nodes
+from trtrnn.export.graph.storage import read_outline
 from trtrnn.export.runtime.comparison import sizes_text
 from trtrnn.export.runtime.loading import is_engine, load
 from trtrnn.export.runtime.runner import Runner
@@ -18,7 +18,7 @@ from trtrnn.export.tools.cli.inputs import Blank, InputOption, completed, read_i
 from trtrnn.export.tools.cli.options import DeviceOption, ModelFile, PluginOption, ThreadsOption
 from trtrnn.export.tools.cli.output import JsonFlag, print_json, print_table, say
 
-_FEWEST_RUNS = 5
+_FEWEST_RUNS = 5  # Quartiles need a few runs, even if they take longer than --seconds.
 
 
 def bench(
@@ -28,7 +28,9 @@ def bench(
         typer.Option("--shape", help="An axis, as in time=256. By default time=128 and batch=1."),
     ] = None,
     inputs: InputOption = None,
-    seconds: Annotated[float, typer.Option(min=0, max=3600, help="To time each route for.")] = 2,
+    seconds: Annotated[
+        float, typer.Option(min=0, max=3600, help="How long to time each route.")
+    ] = 2,
     threads: ThreadsOption = None,
     device: DeviceOption = None,
     plugins: PluginOption = None,
@@ -38,7 +40,7 @@ def bench(
     given, sizes = read_inputs(inputs), _sizes(shapes or ())
     if is_engine(existing_file(file)):
         routes = {"engine": True}
-    elif custom_nodes(read_graph(file)):
+    elif custom_nodes(read_outline(file)):
         routes = {"native": True, "fallback": False}
     else:
         routes = {"stock": False}
@@ -54,7 +56,7 @@ def bench(
         rows.append(
             {"route": route, "median_ms": median, "quartiles_ms": [low, high], "runs": len(times)}
         )
-        del runner  # its threads spin while they are idle
+        del runner  # Its idle threads spin, which would slow the next route.
 
     if as_json:
         print_json({"inputs": {name: a.shape for name, a in arrays.items()}, "routes": rows})
@@ -80,7 +82,7 @@ def _sizes(texts: Sequence[str]) -> dict[str, int]:
 
 
 def _milliseconds(runner: Runner, inputs: Arrays, seconds: float) -> list[float]:
-    for _ in range(2):  # these allocate, and pack the weights
+    for _ in range(2):  # The first runs allocate memory and pack the weights.
         runner.run(inputs)
     times: list[float] = []
     end = time.perf_counter() + seconds

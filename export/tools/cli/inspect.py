@@ -1,17 +1,18 @@
-"""trtrnn inspect"""
+"""The `trtrnn inspect` command, which describes an ONNX file or an engine."""
 
 import collections
 from pathlib import Path
 from typing import Any
 
-import onnx
+import onnx_ir as ir
 
 from trtrnn.export.base.files import existing_file
 from trtrnn.export.base.specs import TensorSpec, is_named
-from trtrnn.export.graph.nodes import all_nodes, check_nodes, default_opset
-from trtrnn.export.graph.ports import input_specs, output_specs
+from trtrnn.export.graph.declarations import input_specs, output_specs
+from trtrnn.export.graph.node_checks import check_nodes
+from trtrnn.export.graph.queries import all_nodes, default_opset, is_onnx_op
 from trtrnn.export.graph.stock import STOCK
-from trtrnn.export.graph.storage import external_files, read_graph
+from trtrnn.export.graph.storage import read_outline, weight_files
 from trtrnn.export.runtime.loading import is_engine
 from trtrnn.export.runtime.tensorrt.engine import describe_engine
 from trtrnn.export.tools.cli.build import print_engine, print_tensors
@@ -19,7 +20,7 @@ from trtrnn.export.tools.cli.options import ModelFile, PluginOption
 from trtrnn.export.tools.cli.output import JsonFlag, print_json, print_table, say
 from trtrnn.native import DOMAIN
 
-_STANDARD_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
+_STANDARD_DOMAINS = ("", "ai.onnx.ml")
 
 
 def inspect(file: ModelFile, plugins: PluginOption = None, as_json: JsonFlag = False) -> None:
@@ -31,14 +32,15 @@ def inspect(file: ModelFile, plugins: PluginOption = None, as_json: JsonFlag = F
 
 
 def describe_onnx(path: Path) -> dict[str, Any]:
-    model = read_graph(path)
+    """Return the report that `trtrnn inspect --json` prints for an ONNX file."""
+    model = read_outline(path)
     check_nodes(model)
     inputs, nodes = input_specs(model), list(all_nodes(model))
-    functions = {(function.domain, function.name) for function in model.functions}
+    functions = {(function.domain, function.name) for function in model.functions.values()}
     axes = [axis for spec in inputs for axis in spec.shape or () if is_named(axis)]
     return {
         "path": str(path),
-        "size": sum(file.stat().st_size for file in (path, *external_files(model, path))),
+        "size": sum(file.stat().st_size for file in (path, *weight_files(model))),
         "opset": default_opset(model),
         "inputs": list(map(_tensor, inputs)),
         "outputs": list(map(_tensor, output_specs(model))),
@@ -55,7 +57,7 @@ def describe_onnx(path: Path) -> dict[str, Any]:
             if node.domain not in _STANDARD_DOMAINS
         ],
         "stock_recurrent_nodes": collections.Counter(
-            n.op_type for n in nodes if n.domain in _STANDARD_DOMAINS and n.op_type in STOCK
+            node.op_type for node in nodes if is_onnx_op(node, *STOCK)
         ),
     }
 
@@ -64,13 +66,13 @@ def _tensor(spec: TensorSpec) -> dict[str, Any]:
     return {"name": spec.name, "dtype": spec.dtype.name, "shape": spec.shape}
 
 
-def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
-    kinds = onnx.AttributeProto
+def _attributes(node: ir.Node) -> dict[str, Any]:
+    """Return the attributes that are numbers, lists of numbers or text."""
     return {
-        a.name: a.s.decode(errors="replace") if a.s else onnx.helper.get_attribute_value(a)
-        for a in node.attribute
-        if a.type in (kinds.INT, kinds.INTS, kinds.FLOAT, kinds.FLOATS) or a.s
-        if a.name != "plugin_namespace" and not a.ref_attr_name
+        name: list(a.value) if isinstance(a.value, tuple) else a.value
+        for name, a in node.attributes.items()
+        if name != "plugin_namespace" and isinstance(a.value, int | float | tuple | str)
+        if a.value != ""
     }
 
 

@@ -1,4 +1,4 @@
-"""trtrnn verify"""
+"""The `trtrnn verify` command, which compares the outputs of two ways to run a model."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 import typer
 
 from trtrnn.export.base.files import existing_file
 from trtrnn.export.base.specs import UNNAMED, Arrays
-from trtrnn.export.graph.nodes import custom_nodes
-from trtrnn.export.graph.ports import declared_types
-from trtrnn.export.graph.storage import read_graph
+from trtrnn.export.graph.queries import custom_nodes
+from trtrnn.export.graph.storage import declared_dtypes, read_outline
 from trtrnn.export.runtime.comparison import (
     TOLERANCE,
     TOLERANCE_IN_16_BITS,
@@ -36,21 +35,21 @@ from trtrnn.export.tools.cli.inputs import (
 from trtrnn.export.tools.cli.options import DeviceOption, ModelFile, PluginOption
 from trtrnn.export.tools.cli.output import MISMATCH, JsonFlag, print_json, print_table, say
 
-# Of time and batch: one frame, odd sizes, and a run long enough for a fault to add up.
+# These (time, batch) sizes cover one frame, odd sizes, and a run long enough for errors to add up.
 _SIZES = ((1, 1), (7, 3), (200, 2))
 
 
 class _Row(NamedTuple):
     inputs: str
     output: str
-    error: float | None  # None if the two cannot be compared
+    error: float | None  # This is None if the outputs cannot be compared.
     ok: bool
     problem: str = ""
 
 
 def verify(
     file: ModelFile,
-    other: Annotated[Path | None, typer.Argument(help="The file to hold it to.")] = None,
+    other: Annotated[Path | None, typer.Argument(help="A second file to compare it with.")] = None,
     inputs: InputOption = None,
     tolerance: Annotated[
         float | None,
@@ -70,15 +69,15 @@ def verify(
     """
     given = read_inputs(inputs)
     files = [existing_file(path) for path in (file, other) if path]
-    models = [read_graph(path) for path in files if not is_engine(path)]
+    models = [read_outline(path) for path in files if not is_engine(path)]
     if other is None and not any(map(custom_nodes, models)):
         raise ValueError(
             f"{file} has no fallback functions. Name a second file to compare it with."
         )
     why = ""
     if tolerance is None:
-        types = {kind for model in models for kind in declared_types(model).values()}
-        if types & {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16}:
+        types = {kind for model in models for kind in declared_dtypes(model)}
+        if types & {ir.DataType.FLOAT16, ir.DataType.BFLOAT16}:
             tolerance = TOLERANCE_IN_16_BITS
         elif len(models) < len(files):
             tolerance, why = TOLERANCE_IN_TF32, ", which allows for an engine's TF32 products"
@@ -109,14 +108,14 @@ def verify(
 
 
 def _constants(files: Sequence[Path], first: Runner, second: Runner, given: Given) -> Arrays:
-    """Return the inputs that one file has, and that the other, an engine, was built with."""
+    """Return the values of the inputs that one file takes and an engine has as constants."""
     records = (read_record(path) for path in files if is_engine(path))
     recorded = {k: v for r in records if r for k, v in r.get("constants", {}).items()}
     fixed = {}
     for spec in (*first.inputs, *second.inputs):
         if spec.name in recorded:
             value = given.get(spec.name, recorded[spec.name])
-            if isinstance(value, str | Blank):  # the record only describes a large one
+            if isinstance(value, str | Blank):  # The record omits a large constant's values.
                 raise ValueError(
                     f"the engine was built with a constant {spec.name!r}. Give its values with "
                     f"--input {spec.name}=FILE.npy."
@@ -138,7 +137,7 @@ def _compare(
     cases = {sizes_text(case): case for case in _cases(first, second, given)}
     for sizes, case in cases.items():
         ours = _attempt(first, case, fixed)
-        theirs = _attempt(second, {twin: case[name] for name, twin in inputs.items()}, fixed)
+        theirs = _attempt(second, {other: case[name] for name, other in inputs.items()}, fixed)
         if isinstance(ours, str) and isinstance(theirs, str):
             refusals.append(f"at {sizes}: {ours}")
         elif isinstance(ours, str):
@@ -146,11 +145,11 @@ def _compare(
         elif isinstance(theirs, str):
             yield _Row(sizes, "", None, False, f"only the first runs: {theirs}")
         else:
-            for name, twin in outputs.items():
-                if math.isfinite(error := error_of(ours[name], theirs[twin])):
+            for name, other in outputs.items():
+                if math.isfinite(error := error_of(ours[name], theirs[other])):
                     yield _Row(sizes, name, error, error <= tolerance)
                 else:
-                    shapes = ours[name].shape, theirs[twin].shape
+                    shapes = ours[name].shape, theirs[other].shape
                     problem = (
                         "not finite" if len(set(shapes)) == 1 else "{} against {}".format(*shapes)
                     )
@@ -162,13 +161,14 @@ def _compare(
 
 
 def _pairs(kind: str, first: Sequence[str], second: Sequence[str]) -> dict[str, str]:
-    """By name, or else by position."""
+    """Match the first file's names to the second's: by name if they agree, or else by position."""
     if len(first) != len(second):
         raise ValueError(f"the files must have the same {kind}, got {first} and {second}")
     return dict(zip(first, first if set(first) == set(second) else second, strict=True))
 
 
 def _cases(first: Runner, second: Runner, given: Given) -> Iterator[Arrays]:
+    """Yield the inputs to compare at: from the user's, from an engine's ranges, or random."""
     profiles = first.profiles or second.profiles
     if given:
         yield (example := completed(first, given, {}, time=7, batch=1))
@@ -176,7 +176,7 @@ def _cases(first: Runner, second: Runner, given: Given) -> Iterator[Arrays]:
             spec.name: [0 if axis == UNNAMED else axis for axis in spec.shape or ()]
             for spec in first.inputs
         }
-        if not profiles:  # other sizes might be outside them
+        if not profiles:  # Other sizes might be outside an engine's ranges.
             yield from (next(candidates) for candidates in other_sizes(example, shapes))
     elif profiles:
         for profile in profiles:
@@ -188,6 +188,7 @@ def _cases(first: Runner, second: Runner, given: Given) -> Iterator[Arrays]:
 
 
 def _attempt(runner: Runner, inputs: Arrays, fixed: Arrays) -> Arrays | str:
+    """Return the runner's outputs, or its error message."""
     try:
         return runner.run(inputs | {k: v for k, v in fixed.items() if k in runner.input_names})
     except (ValueError, TypeError, RuntimeError) as error:

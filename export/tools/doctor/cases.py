@@ -1,31 +1,34 @@
-"""A small problem for each op of the table, and all of them as one ONNX model."""
+"""Making small test problems for each node of the op table, and one ONNX model of them all."""
 
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 from numpy.typing import NDArray
-from onnx import helper
 
 from trtrnn.export.base.specs import Arrays
 from trtrnn.export.graph.fallbacks.attach import attach_functions
+from trtrnn.export.graph.opset import IR_VERSION, OPSET
 from trtrnn.native import DOMAIN, DOMAIN_VERSION, Attributes, DType, Op, Rule, core
 
-# The hidden size, and the value of every option. The GPU's dense schedules take one each.
+# Each variant is a hidden size, and the value of all other attributes. Between them they reach each
+# of the GPU's dense schedules.
 _VARIANTS = ((24, 0), (160, 0), (24, 1))
 
-_STEPS, _BATCH, _OPSET, _IR_VERSION = 11, 3, 18, 8
+_STEPS, _BATCH = 11, 3
 
 
 class Case(NamedTuple):
+    """One node, with its attributes and random inputs."""
+
     name: str
     op: Op
     attributes: Attributes
     inputs: Arrays
     outputs: dict[str, tuple[int, list[int]]]
-    """The type and the shape of each."""
+    """The type and the shape of each output, by name."""
 
 
 def make_cases(dtype: DType) -> list[Case]:
@@ -49,7 +52,9 @@ def _case(
     free = zip(input_rules[0].axes, (_STEPS, _BATCH, hidden), strict=True)
     shapes = [[axis.factor if axis.input < 0 else size for axis, size in free]]
     inputs = {
-        f"{name}.{port.name}": _draw(port.name, rule, shapes, op.dtype_of(port, dtype), random)
+        f"{name}.{port.name}": _random_input(
+            port.name, rule, shapes, op.dtype_of(port, dtype), random
+        )
         for port, rule in zip(op.inputs, input_rules, strict=True)
     }
     outputs = {
@@ -59,10 +64,10 @@ def _case(
     return Case(name, op, attributes, inputs, outputs)
 
 
-def _draw(
+def _random_input(
     port: str, rule: Rule, shapes: list[list[int]], dtype: int, random: np.random.Generator
 ) -> NDArray[Any]:
-    """Small enough that no recurrence blows rounding up."""
+    """Return values that are small enough for no recurrence to amplify rounding errors."""
     shape = rule.shape(shapes)
     if dtype == DType.INT32:
         values = (random.random(shape) < 0.2).astype(float)
@@ -70,35 +75,26 @@ def _draw(
         values = random.uniform(-0.7, 0.7, shape) / math.sqrt(shape[-1])
     else:
         values = random.uniform(-0.5, 1, shape)
-    return values.astype(helper.tensor_dtype_to_np_dtype(dtype))
+    return values.astype(ir.DataType(dtype).numpy())
 
 
-def _node(case: Case) -> onnx.NodeProto:
-    values: dict[str, Any] = {"plugin_namespace": DOMAIN}
-    values.update(zip((spec.name for spec in case.op.attributes), case.attributes, strict=True))
-    return helper.make_node(
-        case.op.name, list(case.inputs), list(case.outputs), case.name, domain=DOMAIN, **values
+def _node(case: Case) -> ir.Node:
+    attributes: dict[str, Any] = {"plugin_namespace": DOMAIN}
+    attributes.update(zip((spec.name for spec in case.op.attributes), case.attributes, strict=True))
+    inputs = [ir.val(n, ir.DataType.from_numpy(a.dtype), a.shape) for n, a in case.inputs.items()]
+    outputs = [ir.val(n, ir.DataType(dtype), shape) for n, (dtype, shape) in case.outputs.items()]
+    return ir.node(case.op.name, inputs, attributes, domain=DOMAIN, outputs=outputs, name=case.name)
+
+
+def as_model(cases: Sequence[Case]) -> ir.Model:
+    """Return a model with one node for each case, and their fallback functions."""
+    nodes = list(map(_node, cases))
+    graph = ir.Graph(
+        [value for node in nodes for value in node.inputs if value is not None],
+        [value for node in nodes for value in node.outputs],
+        nodes=nodes,
+        name="doctor",
+        opset_imports={"": OPSET, DOMAIN: DOMAIN_VERSION},
     )
-
-
-def as_model(cases: Sequence[Case]) -> onnx.ModelProto:
-    inputs = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
-        for case in cases
-        for name, a in case.inputs.items()
-    ]
-    outputs = [
-        helper.make_tensor_value_info(name, *spec)
-        for case in cases
-        for name, spec in case.outputs.items()
-    ]
-    model = helper.make_model(
-        helper.make_graph(list(map(_node, cases)), "doctor", inputs, outputs),
-        opset_imports=[
-            helper.make_opsetid("", _OPSET),
-            helper.make_opsetid(DOMAIN, DOMAIN_VERSION),
-        ],
-        ir_version=_IR_VERSION,
-    )
-    attach_functions(model)
+    attach_functions(model := ir.Model(graph, ir_version=IR_VERSION))
     return model

@@ -1,4 +1,4 @@
-"""Holding a route's results to the reference."""
+"""Comparing a route's results with those of the fallback functions in float64 NumPy."""
 
 import functools
 import tempfile
@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx.inliner
 from numpy.typing import NDArray
-from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 from trtrnn.export.base.specs import Arrays
+from trtrnn.export.graph.onnx_api import evaluate_model
 from trtrnn.export.runtime.comparison import TOLERANCE, TOLERANCE_IN_16_BITS, error_of
 from trtrnn.export.tools.doctor.cases import Case, as_model, make_cases
 from trtrnn.export.tools.doctor.routes import Route
@@ -26,14 +25,17 @@ def _problems(dtype: DType) -> tuple[list[Case], Arrays]:
 
 
 def check_route(route: Route, dtype: DType) -> dict[str, Any]:
-    """In the result, `errors` has the largest of each op that ran, and `failure` may be None."""
+    """Run every case on the route, and return a report.
+
+    Its "errors" holds the largest error of each op that ran. Its "failure" is None if all is well.
+    """
     cases, expected = _problems(dtype)
     errors: dict[str, float] = {}
     result = {"route": route.name, "dtype": dtype.name.lower(), "errors": errors, "failure": None}
     try:
         with tempfile.TemporaryDirectory(prefix="trtrnn-") as folder:
             outputs = route.run(cases, Path(folder))
-    except Exception as error:  # whatever goes wrong is this route's result
+    except Exception as error:  # A failure is reported, and the other routes are still checked.
         return result | {"failure": str(error) or type(error).__name__}
     if outputs is None:
         return result
@@ -46,7 +48,10 @@ def check_route(route: Route, dtype: DType) -> dict[str, Any]:
 
 
 class Scan(OpRun):
-    """ONNX's own lacks the reverse direction. Ours scan all their sequences the same way."""
+    """A Scan for ONNX's reference evaluator, whose own Scan cannot run in reverse.
+
+    It assumes that all sequences have one direction, as they do in the fallback functions.
+    """
 
     def need_context(self) -> bool:
         return True
@@ -64,12 +69,9 @@ class Scan(OpRun):
 
 
 def expected_outputs(cases: Sequence[Case]) -> Arrays:
-    evaluator = ReferenceEvaluator(
-        onnx.inliner.inline_local_functions(as_model(cases)), new_ops=[Scan]
-    )
     inputs = {
         name: array if array.dtype.kind == "i" else array.astype(np.float64)
         for case in cases
         for name, array in case.inputs.items()
     }
-    return dict(zip(evaluator.output_names, evaluator.run(None, inputs), strict=True))
+    return evaluate_model(as_model(cases), inputs, [Scan])

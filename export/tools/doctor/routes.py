@@ -1,4 +1,4 @@
-"""The ways to run an op, and what each one needs."""
+"""The routes that `trtrnn doctor` checks: each runtime and device, and what it needs."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
 
 from trtrnn._extras import require
 from trtrnn.export.base.errors import NoGpuError
 from trtrnn.export.base.specs import Arrays
+from trtrnn.export.graph.storage import save
 from trtrnn.export.runtime.gpu.cuda import find_gpu, require_driver_for
 from trtrnn.export.runtime.gpu.driver import kernels_part, torch_part
 from trtrnn.export.runtime.loading import load_for_comparing
@@ -24,14 +24,17 @@ _ALL_TYPES = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)
 
 
 class Route(NamedTuple):
+    """One way to run the ops, such as ONNX Runtime on the CPU."""
+
     name: str
     require: Callable[[], object]
-    """Raises an error that says what is missing, and how to get it."""
+    """A function that raises an error saying what is missing, and how to get it."""
     run: Callable[[Sequence[Case], Path], Arrays | None]
-    """Is given a scratch folder. Returns None if it only builds."""
+    """A function that runs the cases in a scratch folder. It returns None if it only builds."""
     dtypes: Sequence[DType] = _ALL_TYPES
 
     def obstacle(self) -> str | None:
+        """Return why this machine cannot take the route, or None if it can."""
         try:
             self.require()
         except (ImportError, OSError, RuntimeError) as error:
@@ -74,7 +77,7 @@ def _run_in_torch(device: str, cases: Sequence[Case], folder: Path) -> Arrays:
 
 
 def _saved(cases: Sequence[Case], folder: Path) -> Path:
-    onnx.save(as_model(cases), path := folder / "model.onnx")
+    save(as_model(cases), path := folder / "model.onnx")
     return path
 
 

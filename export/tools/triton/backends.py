@@ -9,12 +9,12 @@ from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from trtrnn.export.base.specs import TensorSpec
-from trtrnn.export.graph.nodes import all_nodes, check_nodes, custom_nodes
-from trtrnn.export.graph.ports import input_specs, output_specs
-from trtrnn.export.graph.storage import external_files, read_graph, save
+from trtrnn.export.graph.declarations import input_specs, output_specs
+from trtrnn.export.graph.node_checks import check_nodes
+from trtrnn.export.graph.queries import all_nodes, custom_nodes
+from trtrnn.export.graph.storage import read_model, read_outline, save, weight_files
 from trtrnn.export.runtime.tensorrt.engine import describe_engine
 from trtrnn.export.runtime.tensorrt.record import plugin_text
 from trtrnn.export.runtime.tensorrt.registry import cpp_library_for, is_library, plugin_file
@@ -24,15 +24,17 @@ from trtrnn.export.tools.triton.state_aliases import add_aliases, input_aliases,
 from trtrnn.export.tools.triton.states import check_states, find_states, is_timeless
 from trtrnn.native import DOMAIN, library_path
 
-# For an ONNX file, which has no limit of its own.
+# This is the max_batch_size for an ONNX file, which unlike an engine has no limit of its own.
 _DEFAULT_BATCH = 32
 
 
 @dataclass(frozen=True)
 class Request:
+    """The file to serve, and the options that the user gave."""
+
     file: Path
     folder: PurePath
-    """The model's, as the server will see it."""
+    """The model's folder, as the server will see it."""
     states: Mapping[str, str] | None
     max_batch_size: int | None
     plugins: Sequence[str]
@@ -44,6 +46,7 @@ class Request:
         *,
         can_stream: bool = True,
     ) -> Mapping[str, str]:
+        """Return the states that the user named, or else those found among the tensors."""
         if self.states is None:
             return find_states(inputs, outputs) if can_stream else {}
         check_states(self.states, inputs, outputs)
@@ -52,37 +55,40 @@ class Request:
 
 @dataclass(frozen=True)
 class Deployment:
+    """The contents of a model's folder in the repository, and what the server needs for it."""
+
     interface: Interface
     config: Message
     files: Mapping[str, Callable[[Path], object]]
-    """What writes each file of the version's folder."""
+    """For each file of the version's folder, the function that writes it."""
     libraries: Sequence[Path]
     needs: Sequence[str]
     flags: Sequence[str] = field(default=())
 
 
 def for_onnx(request: Request) -> Deployment:
-    model = read_graph(request.file)
+    """Plan to serve an ONNX file with Triton's onnxruntime backend."""
+    model = read_outline(request.file)
     check_nodes(model)
     inputs, outputs = input_specs(model), output_specs(model)
     # A layer that runs backwards through time has no state to hand to the next request.
-    directions = [a for n in all_nodes(model) for a in n.attribute if a.name == "direction"]
-    forward = all(a.i == 0 and a.s in (b"", b"forward") for a in directions)
+    directions = (node.attributes.get("direction") for node in all_nodes(model))
+    forward = all(a is None or a.value in (None, 0, "forward") for a in directions)
     states = request.find_states(inputs, outputs, can_stream=forward)
 
     specs, size = [*inputs, *outputs], request.max_batch_size
-    as_it_is = all(map(leads_with_batch, specs))
+    batch_is_first = all(map(leads_with_batch, specs))
     if size is None:
-        size = _DEFAULT_BATCH if as_it_is else 0
+        size = _DEFAULT_BATCH if batch_is_first else 0
     if size:
         inputs, outputs = list(map(batch_first, inputs)), list(map(batch_first, outputs))
-    moved = specs if size and not as_it_is else []
+    moved = specs if size and not batch_is_first else []
     aliases = input_aliases(states)
-    data_name = "model.onnx.data" if external_files(model, request.file) else None
+    data_name = "model.onnx.data" if weight_files(model) else None
 
     def write(target: Path) -> None:
         if moved or aliases or data_name:
-            loaded = ir.load(request.file, format="protobuf")
+            loaded = read_model(request.file)
             move_batch_first(loaded, moved)
             add_aliases(loaded, aliases)
             save(loaded, target, data_name=data_name)
@@ -110,7 +116,10 @@ def _onnx_library(plugin: str) -> Path:
 
 
 def for_engine(request: Request) -> Deployment:
-    """Triton's own backend runs only the plans of the full TensorRT, with C++ plugins."""
+    """Plan to serve an engine with Triton's tensorrt backend if possible, or else its Python one.
+
+    The tensorrt backend runs only engines that the full TensorRT built, and only C++ plugins.
+    """
     engine = describe_engine(request.file, request.plugins)
     inputs, outputs = (
         [TensorSpec(t["name"], np.dtype(t["dtype"]), tuple(t["shape"])) for t in engine[side]]
@@ -128,13 +137,14 @@ def for_engine(request: Request) -> Deployment:
         ):
             raise ValueError(f"{request.file} needs {plugin_text(plugin)}. Give it with --plugin.")
 
-    # Of another tool's engine, the layers are unknown.
+    # The layers of an engine that another tool built are unknown, so it may use trtrnn's plugins.
     uses_ours = any(plugin["namespace"] == DOMAIN for plugin in outside)
     may_use_ours = uses_ours or engine["plugin_layers"] is None
     ours = cpp_library_for(engine["backend"], engine["version"]) if may_use_ours else None
     in_cpp = (ours or not uses_ours) and all(map(is_library, request.plugins))
-    # A plan's tensors cannot be renamed. A state with one buffer needs no pairing, and sharing is
-    # safe because the backend copies a state into its own memory before the run.
+    # Triton pairs state inputs with outputs by sorting their names, and an engine's tensors cannot
+    # be renamed. If the order is wrong, each state uses one buffer for both, and needs no pairing.
+    # That is safe because the backend copies a state into its own memory before the run.
     shares = not sorts_into_pairs(states)
     carried = [spec for spec in inputs if spec.name in states]
     carried += [spec for spec in outputs if spec.name in states.values()]
@@ -152,6 +162,7 @@ def for_engine(request: Request) -> Deployment:
 
 
 def _engine_batch(request: Request, engine: Mapping[str, Any], specs: Sequence[TensorSpec]) -> int:
+    """Return the max_batch_size for an engine, which is 0 if Triton cannot batch it."""
     ranges = [bounds for profile in engine["profiles"] for bounds in profile.values()]
     can_batch = all(map(leads_with_batch, specs)) and all(r["min"][0] <= 1 for r in ranges)
     limit: int = min((bounds["max"][0] for bounds in ranges), default=0) if can_batch else 0
@@ -175,7 +186,7 @@ def _for_tensorrt(
     paths = ";".join(str(request.folder / library.name) for library in opened)
     flags = [f"--backend-config=tensorrt,plugins={paths}"] if opened else []
     if any(plugin["embedded"] for plugin in engine["plugins"]):
-        # Triton's only way to allow an engine's host code.
+        # This flag is Triton's only way to allow the host code that such an engine contains.
         flags.append("--backend-config=tensorrt,version-compatible=true")
     profiles = [str(index) for index in range(len(engine["profiles"]))]
     instances = {"kind": Symbol("KIND_GPU"), "profile": profiles}

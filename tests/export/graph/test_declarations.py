@@ -1,4 +1,4 @@
-"""The types and shapes that files state for our nodes' outputs, against what a run gives."""
+"""The types and shapes that files state for the outputs of trtrnn's nodes are those of a run."""
 
 import numpy as np
 import onnx
@@ -11,7 +11,10 @@ from trtrnn.export import finalize, load, rewrite
 
 
 def declarations(graph):
-    """Of our nodes' outputs, which must pass the check in the TensorRT provider's source."""
+    """Return the declared type and shape of each output of trtrnn's nodes.
+
+    Each axis must have a size or a name, as ONNX Runtime's TensorRT provider requires.
+    """
     stated = {v.name: v.type.tensor_type for v in (*graph.value_info, *graph.output)}
     found = {}
     for node in graph.node:
@@ -27,7 +30,7 @@ def declarations(graph):
 
 
 def assert_a_run_agrees(path, inputs):
-    """Each name stands for one size, and the inputs' names for theirs."""
+    """Check the declarations against a run, in which each axis name must stand for one size."""
     model, sizes = onnx.load(path), {}
     declared = declarations(model.graph)
     ports = {value.name for value in model.graph.output}

@@ -1,4 +1,4 @@
-"""Rewritten files against the originals, in stock ONNX Runtime or in ONNX's reference."""
+"""A rewritten file gives the results of the original in ONNX Runtime or ONNX's reference."""
 
 import numpy as np
 import onnx
@@ -206,3 +206,32 @@ def test_a_squeeze_in_a_branch_stays_there(tmp_path):
     rewrite(source, tmp_path / "fast.onnx")
     onnx.checker.check_model(tmp_path / "fast.onnx")
     branching.assert_same_results(source, tmp_path / "fast.onnx", rate=16000)
+
+
+@pytest.mark.parametrize("opset", [16, 18])
+def test_an_inlined_value_may_have_the_name_of_one_in_a_subgraph(source, opset):
+    function = f"""<domain: "mine", opset_import: ["" : {opset}]>
+        Layer (x, W) => (y) {{ n = Neg(x) {branching.gru("y", "W", "n")} }}"""
+    choice = branching.branch("y", "is_wide", "n = Abs(p) y_ = Neg(n)", "y_ = Neg(p)")
+    nodes = "p = mine.Layer(x, A)\n" + branching.BY_RATE + choice
+    model = onnx.load(branching.write(source, nodes, functions=function))
+    model.opset_import[0].version = opset
+    onnx.save(model, source)
+    target = source.with_name("target.onnx")
+    assert rewrite(source, target).replaced
+    onnx.checker.check_model(target)
+    branching.assert_same_results(source, target, rate=16000)
+
+
+@pytest.mark.parametrize("external", [False, True], ids=["embedded", "external"])
+def test_large_weights_survive_the_conversion_of_an_old_file(source, external):
+    stock = StockModel("GRU", opset=13)
+    model, random = stock.proto(), np.random.default_rng(1)
+    for name, shape in (("up", (4, 2000)), ("down", (2000, 4))):
+        array = random.standard_normal(shape, "f") / 20
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    model.graph.node[0].input[0] = "mixed"
+    model.graph.node.insert(0, helper.make_node("MatMul", ["X", "up"], ["wide"]))
+    model.graph.node.insert(1, helper.make_node("MatMul", ["wide", "down"], ["mixed"]))
+    onnx.save(model, source, save_as_external_data=external, location="weights")
+    assert_rewrites(source, [stock.inputs(6, 3)])

@@ -1,4 +1,4 @@
-"""Every op with all its options, as nodes of one file, on each route."""
+"""Each op is exported with all its options as nodes of one file, which every runtime must take."""
 
 import functools
 
@@ -71,7 +71,7 @@ def test_onnx_runtime_matches_pytorch(export, op, dtype):
 
 @each_op
 def test_onnx_runtime_opens_the_fallbacks_with_fixed_shapes(tmp_path, op):
-    """It then folds more of them away."""
+    """With fixed shapes, ONNX Runtime folds more of each function away while it loads."""
     model, path = AllOptions(op, torch.float32), tmp_path / "model.onnx"
     example = model.example(4, 3)
     fixed = [{}] * len(example)
@@ -80,7 +80,7 @@ def test_onnx_runtime_opens_the_fallbacks_with_fixed_shapes(tmp_path, op):
 
 
 @pytest.mark.parametrize("layer", ["SRU", "QRNN", "LSTM", "GRU"])
-def test_a_hidden_size_of_one_leaves_every_idle_branch_valid(tmp_path, layer):
+def test_a_hidden_size_of_one_leaves_every_untaken_branch_valid(tmp_path, layer):
     model = getattr(trtrnn.nn, layer)(3, 1)
     trtrnn.export.to_onnx(model, torch.randn(5, 2, 3), tmp_path / "model.onnx")
     assert_file_matches(tmp_path / "model.onnx", model, [(torch.randn(7, 3, 3),)])
@@ -124,14 +124,15 @@ def test_tensorrt_builds_the_fallback_functions(export, op, dtype):
 
 
 @each_op
-def test_tensorrt_finds_one_shape_in_both_branches_of_each_if(export, op):
-    """Whatever the condition, it takes the shape of the first branch for the result."""
+def test_tensorrt_finds_one_shape_in_both_branches_of_each_if(export, op, tmp_path):
+    """TensorRT gives the result the first branch's shape, whatever the condition is."""
     model, path = export(op, torch.float32)
     proto, trt = onnx.load(path), tensorrt("rtx")
     for value, tensor in zip(proto.graph.input, example := model.example(7, 3), strict=True):
         for dim, size in zip(value.type.tensor_type.shape.dim, tensor.shape, strict=True):
             dim.dim_value = size
-    network = Network(trt, trt.Builder(errors(trt).logger), proto, path, native=False)
+    onnx.save(proto, fixed := tmp_path / "fixed.onnx")
+    network = Network(trt, trt.Builder(errors(trt).logger), fixed, native=False)
     for layer in map(network.definition.get_layer, range(network.definition.num_layers)):
         if layer.type == trt.LayerType.CONDITIONAL_OUTPUT:
             assert tuple(layer.get_input(0).shape) == tuple(layer.get_input(1).shape), layer.name

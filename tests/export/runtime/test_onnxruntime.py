@@ -1,4 +1,4 @@
-"""The custom-op library and the runner."""
+"""Tests of the custom-op library for ONNX Runtime, and of the runner that `load` returns."""
 
 from concurrent.futures import ThreadPoolExecutor
 

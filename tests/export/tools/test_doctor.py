@@ -6,7 +6,7 @@ import os
 import subprocess
 from pathlib import Path
 
-import onnx
+import onnx_ir as ir
 import torch
 
 from tests.simt.emulator import Emulator
@@ -82,7 +82,7 @@ def test_the_check_passes_on_the_cuda_kernels_and_reaches_each_dense_schedule(mo
 
 
 def test_engines_are_run_where_there_is_a_gpu(tmp_path, monkeypatch):
-    onnx.save(as_model(make_cases(DType.FLOAT32)), tmp_path / "model.onnx")
+    ir.save(as_model(make_cases(DType.FLOAT32)), tmp_path / "model.onnx")
     state = install_engine(monkeypatch, Gpu(monkeypatch), tmp_path / "model.onnx")
     assert ROUTES["TensorRT-RTX, run"].obstacle() is None
     result = check_route(ROUTES["TensorRT-RTX, run"], DType.FLOAT32)

@@ -1,4 +1,4 @@
-"""Real engines, built by TensorRT-RTX with no GPU."""
+"""Tests of `build_engine` on real engines, which TensorRT-RTX builds without a GPU."""
 
 import signal
 
@@ -147,7 +147,8 @@ def test_ctrl_c_stops_tensorrt_and_keeps_the_old_engine(exported, tmp_path, monk
     monkeypatch.setattr(trt.Builder, "build_serialized_network", lambda *a: plans.append(build(*a)))
     monkeypatch.setattr(Plugin, "configure_plugin", lambda *_: signal.raise_signal(signal.SIGINT))
     engine.write_bytes(b"old")
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    # A job in the background starts with SIGINT ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
             build_engine(exported.path, engine, shapes=exported.shapes)

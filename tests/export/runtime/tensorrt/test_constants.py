@@ -74,7 +74,7 @@ def test_a_branch_in_a_function_is_folded_and_external_weights_follow(tmp_path, 
     assert_same_results(path, parsed, rate=1)
 
 
-# As PyTorch writes `squeeze` of an axis that it cannot see, and then a test of the rank.
+# This is how PyTorch exports `squeeze` of an axis of unknown size, followed by a test of the rank.
 SQUEEZING = (
     "sizes = Shape(p)\n size = Gather(sizes, one)\n single = Equal(size, one)\n"
     + branch("q", "single", "q_ = Squeeze(p, second)", "q_ = Identity(p)")
@@ -110,7 +110,8 @@ def test_the_shapes_of_our_nodes_decide_branches_without_their_functions(tmp_pat
 def test_only_an_axis_with_one_size_in_all_profiles_decides(tmp_path, parsed, times, layers):
     test = "n = Neg(x)\n sizes = Shape(n)\n steps = Gather(sizes, zero)\n"
     path = write(tmp_path / "m.onnx", test + "chosen = Greater(steps, three)\n" + CHOICE, "")
-    model = onnx.load(path)  # it declares the shape that it was traced with, which must not count
+    # The file declares the shape that it was traced with, which must not decide the branch.
+    model = onnx.load(path)
     model.graph.value_info.append(onnx.helper.make_tensor_value_info("n", 1, [1, 2, 4]))
     onnx.save(model, traced := tmp_path / "traced.onnx")
     shapes = [SHAPES | {"time": time} for time in times]

@@ -32,7 +32,7 @@ SCAN = f"""xs = Unsqueeze(x, first)\n pair = Concat <axis = 0> (xs, xs)
             sum = Add(state, frame)\n {gru("result", "A", "sum")} next = Squeeze(result, second) }}>
     y = Unsqueeze(last, second)"""
 
-# The nodes, those that become plugins, and the reason for each that does not.
+# Each case has a graph's nodes, the names of those that become plugins, and the others' reasons.
 CASES = {
     "branches": (BRANCHED, ["gru_A", "gru_B"], {}),
     "stacked": (
@@ -121,7 +121,7 @@ def test_a_function_called_in_both_branches_gives_two_plugins(tmp_path, parsed, 
         Layer (x, W) => (y) {{ {gru("y", "W")} }}"""
     calls = branch("y", "is_wide", "y_ = mine.Layer(x, A)", "y_ = mine.Layer(x, B)")
     path = original = write(tmp_path / "m.onnx", BY_RATE + calls, functions=function)
-    if ours:  # the body of the function becomes a rewritten graph
+    if ours:  # The function's body is replaced with a rewritten graph.
         rewrite(
             write(tmp_path / "body.onnx", gru("y", "W"), "float[1, 12, 4] W"),
             tmp_path / "body.onnx",

@@ -1,4 +1,4 @@
-"""When TensorRT fails, the message leads with the node and the way out."""
+"""When TensorRT fails, the message starts with the node and what the user can do."""
 
 import pytest
 
@@ -42,7 +42,7 @@ SHAPED = "to = Constant <value_ints = [7, 3]> ()\n"
         ),
     ],
 )
-def test_the_node_and_the_way_out_come_first(tmp_path, nodes, start):
+def test_the_node_and_the_remedy_come_first(tmp_path, nodes, start):
     path = write(tmp_path / "m.onnx", nodes)
     assert refusal("build", path, *RANGES).startswith(
         f"error: TensorRT cannot build {path}: {start}"

@@ -1,0 +1,9 @@
+"""The fallback function of the node that repeats a tensor."""
+
+from onnx_ir import Value
+
+from trtrnn.export.graph.fallbacks.builder import Builder, Values
+
+
+def tile_copies(g: Builder, *, x: Value) -> Values:
+    return [g("Tile", x, g.attribute("reps", is_list=True))]

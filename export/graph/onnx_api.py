@@ -1,0 +1,102 @@
+"""Calling ONNX's version converter, shape inference and reference evaluator on `onnx_ir` models."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+import onnx.version_converter
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from trtrnn.export.base.specs import Arrays
+
+# A tensor with more elements is taken for a weight, whose values decide no shape or condition.
+# A higher limit would copy and compute more, and a lower one would leave more shapes unknown.
+MOST_SHAPE_ELEMENTS = 4096
+
+
+def convert_version(model: ir.Model, opset: int) -> ir.Model:
+    """Return a copy at another opset, or raise a ValueError. The copy loses all functions."""
+    try:
+        return _transformed(model, lambda p: onnx.version_converter.convert_version(p, opset))
+    except (RuntimeError, onnx.version_converter.ConvertError) as error:
+        raise ValueError(str(error)) from error
+
+
+def infer_shapes(model: ir.Model, *, strict: bool = False) -> ir.Model:
+    """Return a copy with inferred types and shapes. If `strict`, raise a TypeError on a conflict.
+
+    `ShapeInferencePass` would change the model itself, and only log a conflict.
+    """
+
+    def infer(proto: onnx.ModelProto) -> onnx.ModelProto:
+        return onnx.shape_inference.infer_shapes(proto, check_type=strict, strict_mode=strict)
+
+    try:
+        return _transformed(model, infer)
+    except onnx.shape_inference.InferenceError as error:
+        raise (TypeError if strict else ValueError)(str(error)) from error
+
+
+def _transformed(
+    model: ir.Model, function: Callable[[onnx.ModelProto], onnx.ModelProto]
+) -> ir.Model:
+    """Apply `function` to the model, and return a new model that shares the large weights.
+
+    ONNX is given references in place of those weights, since it would copy them several times, and
+    takes no message over 2 GiB.
+    """
+    weights: dict[str, tuple[ir.Value, ir.TensorProtocol]] = {}
+    for value in _initializers(model):
+        if (tensor := value.const_value) is not None and tensor.size > MOST_SHAPE_ELEMENTS:
+            weights[key := f"trtrnn-withheld-{len(weights)}"] = value, tensor
+            shape = ir.Shape(tensor.shape.numpy())
+            value.const_value = ir.ExternalTensor(key, 0, 0, tensor.dtype, shape=shape, name=key)
+    try:
+        proto = ir.serde.serialize_model(model)
+    finally:
+        for value, tensor in weights.values():
+            value.const_value = tensor
+    result = ir.serde.deserialize_model(function(proto))
+    if (folder := _weight_folder(model)) is not None:
+        ir.external_data.set_base_dir(result.graph, folder)
+    for value in _initializers(result):
+        if (
+            isinstance(tensor := value.const_value, ir.ExternalTensor)
+            and tensor.location in weights
+        ):
+            _, value.const_value = weights[str(tensor.location)]
+    return result
+
+
+def _initializers(model: ir.Model) -> list[ir.Value]:
+    return [value for graph in model.graphs() for value in graph.initializers.values()]
+
+
+def _weight_folder(model: ir.Model) -> Any:
+    """Return the folder to which external tensors are relative, which a proto does not record."""
+    attributes = (a.value for node in model.graph.all_nodes() for a in node.attributes.values())
+    tensors = (*(value.const_value for value in _initializers(model)), *attributes)
+    return next((t.base_dir for t in tensors if type(t) is ir.ExternalTensor), None)
+
+
+def evaluate_node(node: ir.Node, inputs: Mapping[str, Any], opset: int) -> list[NDArray[Any]]:
+    """Compute the outputs of a standard node in NumPy, from its inputs by name."""
+    evaluator = _evaluator(ir.serde.serialize_node(node), opsets={"": opset})
+    return [np.asarray(result) for result in evaluator.run(None, dict(inputs))]
+
+
+def evaluate_model(model: ir.Model, inputs: Arrays, new_ops: Sequence[type]) -> Arrays:
+    """Compute a model's outputs in NumPy. The classes in `new_ops` replace ONNX's operators."""
+    # The evaluator would not use `new_ops` inside a function.
+    proto = onnx.inliner.inline_local_functions(ir.serde.serialize_model(model))
+    evaluator = _evaluator(proto, new_ops=list(new_ops))
+    return dict(zip(evaluator.output_names, evaluator.run(None, inputs), strict=True))
+
+
+def _evaluator(proto: onnx.ModelProto | onnx.NodeProto, **options: Any) -> Any:
+    from onnx.reference import ReferenceEvaluator  # This import takes a second.
+
+    return ReferenceEvaluator(proto, **options)

@@ -1,0 +1,102 @@
+"""Finding nodes and values in a model, and reading them, without changing anything."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from trtrnn.native import DOMAIN, Attributes, Op
+
+# These operators only rearrange the elements of their first input, or for Concat, of all inputs.
+LAYOUT_OPS = frozenset(
+    [
+        "Concat",
+        "Expand",
+        "Gather",
+        "Identity",
+        "Reshape",
+        "Slice",
+        "Squeeze",
+        "Transpose",
+        "Unsqueeze",
+    ]
+)
+
+
+def default_opset(model: ir.Model) -> int:
+    """Return the version of ONNX's own operators that the model imports, or 0 if there is none."""
+    return max(model.opset_imports.get(domain, 0) for domain in ("", "ai.onnx"))
+
+
+def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    """Yield the nodes of the main graph and of every function, with those of their subgraphs."""
+    yield from model.graph.all_nodes()
+    for function in model.functions.values():
+        yield from function.all_nodes()
+
+
+def custom_nodes(model: ir.Model) -> list[ir.Node]:
+    """Return trtrnn's nodes, including those in subgraphs and functions."""
+    return [node for node in all_nodes(model) if node.domain == DOMAIN]
+
+
+def all_values(model: ir.Model) -> Iterator[ir.Value]:
+    """Yield the inputs, initializers and node outputs of the main graph and its subgraphs."""
+    for graph in model.graphs():
+        yield from values_of(graph)
+
+
+def values_of(graph: ir.Graph) -> list[ir.Value]:
+    """Return the values that this graph defines, without those of its subgraphs."""
+    computed = (value for node in graph for value in node.outputs)
+    return [*graph.inputs, *graph.initializers.values(), *computed]
+
+
+def functions_containing(
+    model: ir.Model,
+    wanted: Callable[[ir.Node], bool],
+    *,
+    skip: Callable[[ir.Function], bool] = lambda function: False,
+) -> set[ir.Function]:
+    """Return the functions that hold a wanted node, directly or through the functions they call.
+
+    A function that `skip` accepts is neither returned nor searched.
+    """
+    searched = {key: function for key, function in model.functions.items() if not skip(function)}
+    found: dict[ir.OperatorIdentifier, ir.Function] = {}
+    while more := {
+        key: function
+        for key, function in searched.items()
+        if key not in found
+        and any(wanted(node) or node.op_identifier() in found for node in function.all_nodes())
+    }:
+        found |= more
+    return set(found.values())
+
+
+def is_onnx_op(node: ir.Node, *op_types: str) -> bool:
+    """Return whether the node is one of these operators of ONNX's default domain."""
+    return node.domain == "" and node.op_type in op_types
+
+
+def constant(value: ir.Value | None) -> NDArray[Any] | None:
+    """Return the elements of an initializer or a Constant, or None if a run can change them."""
+    if value is None or value.is_graph_input():
+        return None
+    tensor = ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+def attributes_of(node: ir.Node, op: Op) -> Attributes:
+    """Return the attributes of one of trtrnn's nodes, in the order of the op table.
+
+    An attribute that is missing, or has the wrong type, is an empty tuple.
+    """
+
+    def value(name: str, is_list: bool) -> Any:
+        found = node.attributes.get(name)
+        kind = ir.AttributeType.INTS if is_list else ir.AttributeType.INT
+        return found.value if found is not None and found.type == kind else ()
+
+    return tuple(value(spec.name, spec.is_list) for spec in op.attributes)
