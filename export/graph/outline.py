@@ -93,8 +93,8 @@ def _nodes(
 
 def _attributes(node: onnx.NodeProto) -> Iterator[ir.Attr]:
     for attribute in node.attribute:
-        if attribute.ref_attr_name or attribute.type in _PLAIN_ATTRIBUTES:
+        if attribute.type in _PLAIN_ATTRIBUTES:
             yield ir.serde.deserialize_attribute(attribute)
-        elif attribute.type == onnx.AttributeProto.STRING:
+        elif attribute.type == onnx.AttributeProto.STRING and not attribute.ref_attr_name:
             # A custom operator may keep arbitrary bytes in a string.
             yield ir.AttrString(attribute.name, attribute.s.decode(errors="replace"))

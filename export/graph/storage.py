@@ -49,7 +49,11 @@ def read_outline(path: Path, keep: Callable[[str], bool] = STOCK.__contains__) -
     So an outline cannot be edited, run or saved.
     """
     proto, files = _parse(path)
-    outline, graph = deserialize_outline(proto, keep), proto.graph
+    try:
+        outline = deserialize_outline(proto, keep)
+    except TypeError as error:  # Protobuf gives bytes for a name that is not valid UTF-8.
+        raise ValueError(f"{path} is not a valid ONNX model: {error}") from error
+    graph = proto.graph
     values = (*graph.input, *graph.value_info, *graph.output)
     dtypes = {value.type.tensor_type.elem_type for value in values}
     outline.meta[_DTYPES] = dtypes | {tensor.data_type for tensor in graph.initializer}

@@ -145,9 +145,8 @@ def gru(
 
     steps = [partial(step, linear_before_reset=flag) for flag in (False, True)]
     parameters = [g("CastLike", weight_hh, h0), bias_hh]
-    y, h = _recurrence(
-        g, "linear_before_reset", steps, _biased(g, gates, bias_ih), parameters, [h0], pad
-    )
+    biased = _biased(g, gates, bias_ih)
+    y, h = _recurrence(g, "linear_before_reset", steps, biased, parameters, [h0], pad)
     return g("CastLike", y, gates), h
 
 

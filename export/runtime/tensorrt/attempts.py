@@ -91,9 +91,8 @@ class Attempts(Generic[_Built]):
         except Exception as error:  # Whatever went wrong, the original file may still build.
             failure = error
         if report is None:
-            stock = [
-                layer_name(n) for n in all_nodes(read_outline(self.source)) if is_onnx_op(n, *STOCK)
-            ]
+            nodes = all_nodes(read_outline(self.source))
+            stock = [layer_name(node) for node in nodes if is_onnx_op(node, *STOCK)]
             kept = dict.fromkeys(stock, f"the file cannot be rewritten: {failure}")
         else:
             reason = f"TensorRT cannot build the rewritten file: {failure}"
@@ -113,14 +112,8 @@ class Attempts(Generic[_Built]):
             except Refusal as error:
                 # The traceback would keep the network and its weights during the next attempt.
                 refusal = error.with_traceback(None)
-        raise _AllRefused(
-            diagnose(
-                read_model(candidate.path),
-                refusal,
-                self.workspace,
-                rewrite_tried=bool(candidate.kept),
-            )
-        )
+        model, tried = read_model(candidate.path), bool(candidate.kept)
+        raise _AllRefused(diagnose(model, refusal, self.workspace, rewrite_tried=tried))
 
     def _plain_candidates(self, kept: Mapping[str, str]) -> Iterator[Candidate]:
         """Yield the candidates that are not rewritten, starting with the source if possible."""

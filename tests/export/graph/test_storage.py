@@ -50,6 +50,13 @@ def test_rewriting_an_invalid_graph_names_the_fault(tmp_path):
         rewrite(write_model(tmp_path / "m.onnx", text), tmp_path / "fast.onnx")
 
 
+def test_a_corrupt_attribute_name_is_refused(exported, tmp_path):
+    corrupt = exported.path.read_bytes().replace(b"hidden_size", b"hidden\xffsize")
+    (path := tmp_path / "m.onnx").write_bytes(corrupt)
+    with pytest.raises(ValueError, match=r"m\.onnx is not a valid ONNX model"):
+        load(path)
+
+
 def test_an_input_that_is_not_a_tensor_is_named(tmp_path):
     text = "g (seq(float[2]) x) => (int64 y) { y = SequenceLength(x) }"
     with pytest.raises(ValueError, match="input 'x' must be a tensor, got Sequence"):
