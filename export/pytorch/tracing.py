@@ -19,8 +19,8 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim
 
-from trtrnn.export.graph.editing import all_values
-from trtrnn.export.graph.ports import shape_of
+from trtrnn.export.graph.declarations import shape_of
+from trtrnn.export.graph.queries import all_values
 from trtrnn.export.pytorch.axis_names import substitute
 from trtrnn.export.pytorch.axis_probing import Axis
 from trtrnn.export.pytorch.packing import padded_packing
