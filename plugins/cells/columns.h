@@ -1,238 +1,92 @@
-// Column recurrences: each (batch row, unit) carries one number through time, on its own.
+// In a column cell, such as SRU or QRNN, each unit of each batch row is a recurrence of its own,
+// called a column. Its state is one number, and no matrix mixes the columns.
 //
-// A schedule runs a cell on a few neighbouring units at once, its `lanes`, which load and store
-// them as one value of type R. For each site it calls
+// A cell derives from `Columns`, names its arithmetic type `Scalar`, and provides these functions.
+// `lanes` loads and stores a few neighbouring columns, and `coord` says which.
 //
-//   constants(lanes, site)         what stays the same through time
-//   initial(lanes, site)           the number carried into the first step
-//   fetch(lanes, site, t)          loads alone, so that they can be issued far ahead
-//   prepare(constants, fetched)    all that does not depend on the carried number: a Step
-//   step.drive.apply(carried)      the recurrence itself
-//   emit(lanes, site, t, constants, step, before, after, sums)    or blank(...) where padded
-//   finish(lanes, site, carried)
+//   constants(lanes, coord)        loads what does not change over time, such as biases
+//   initial_state(lanes, coord)    loads the state before the first step
+//   fetch(lanes, coord, t)         loads a step's inputs and computes nothing, so that a schedule
+//                                  can call it many steps early
+//   prepare(constants, fetched)    computes all that does not depend on the state, and returns a
+//                                  step, whose `transition.apply(state)` gives the next state
+//   store(lanes, coord, t, constants, step, before, after, sums)
+//                                  stores a step's outputs, given the states before and after it
+//   store_zeros(lanes, coord, t)   takes the place of `store` at a padded step
+//   store_final_state(lanes, coord, state)
 //
-// A cell with kLinear has a drive that composes (`then`, `identity`), so time can be split. Its
-// `refine(carried, applied)` gives what to carry on, from the result of plain arithmetic. One
-// with kSums > 0 adds to `sums` in emit; the schedule totals each over time and batch into
-// total(k, column), in a fixed order. One with kPackable interleaves no planes, so a GPU thread
-// can load several units at once. One with kMemoryBound does too little arithmetic to hide its
-// loads.
+// `ColumnTraits` in column_contract.h refuses to compile a cell that breaks this contract.
 #pragma once
 
-#include "cells/math.h"
-#include "core/plan.h"
+#include "cells/sequence.h"
+#include "cells/transitions.h"
+#include "core/error.h"
 
 namespace trtrnn {
 
-enum class Direction { forward, reverse, both };
+// A cell redeclares any of these constants whose default does not suit it.
+struct Columns : TimeLoop {
+    // A linear cell's transitions compose, as `Affine` and `Leaky` do, so a GPU can split time.
+    static constexpr bool kLinear = false;
+    // A packable cell interleaves no planes, so a GPU thread can load several columns at once.
+    static constexpr bool kPackable = false;
+    // A memory-bound cell does too little arithmetic to hide its loads.
+    static constexpr bool kMemoryBound = false;
+    // `store` adds to this many `sums` for each column. The schedule totals sum k over time and
+    // batch, in a fixed order, and writes it to `parameter_gradient(k, column)` unless that is
+    // null.
+    static constexpr int kParameterGradients = 0;
 
-inline int direction_count(const Rules& rules) {
-    return Direction(rules.attribute("direction")) == Direction::both ? 2 : 1;
-}
+    // `sequence` must be (time, batch, width) or (batch, time, width), and must not broadcast.
+    Columns(const Call& call, Name sequence, bool against_time)
+        : TimeLoop(call, sequence, call.shape_of(sequence).shape[2], against_time) {}
 
-inline int64_t column_width(const Rules& rules) {
-    return direction_count(rules) * rules.attribute("hidden_size");
-}
-
-// The time and batch axes of an op's sequences, which are those of its input `lead`.
-struct SequenceAxes {
-    bool batch_first;
-    Axis time, batch;
-
-    SequenceAxes(const Rules& rules, Name lead, bool is_batch_first)
-        : batch_first(is_batch_first),
-          time(rules.axis("time", lead, batch_first)),
-          batch(rules.axis("batch", lead, !batch_first)) {}
-
-    std::array<Axis, 3> with(Axis width) const {
-        return {batch_first ? batch : time, batch_first ? time : batch, width};
-    }
-};
-
-// The workspace of a cell with sums: (batch, sums, width), where `state` is (batch, width).
-inline size_t row_sums_bytes(const Plan& plan, Name state, int sums) {
-    const trtrnn_tensor& tensor = plan.shape_of(state);
-    return tensor.shape[0] * sums * tensor.shape[1] * size_of(tensor.dtype);
-}
-
-// What lanes of type L give for elements of type T. It converts to their R.
-template <class L, class T>
-using LoadedBy = decltype(std::declval<L>().load(std::declval<const T*>()));
-
-// Offsets from a site are worked out in its Index type. A GPU needs three or four instructions for
-// each operation on 64 bits, so its schedules use 32 wherever the tensors are small enough.
-template <class Index>
-struct SiteOf {
-    Index row, column;  // column = direction * hidden + unit
-    int direction;
-};
-
-using Site = SiteOf<int64_t>;
-
-// A tensor whose first two axes are time and batch, in the order that its rule gives. Either
-// broadcasts if its size is 1. The last axis is (width, planes), with the planes fastest.
-template <class T>
-struct Sequence {
-    T* data;
-    int64_t time_stride, row_stride;
-    int planes;
-
-    Sequence(const Call& call, Name name, int plane_count = 1)
-        : data(call.data<T>(name)),
-          time_stride(call.stride(name, "time")),
-          row_stride(call.stride(name, "batch")),
-          planes(plane_count) {}
-
-    template <class I>
-    TRTRNN_INLINE T* at(int64_t t, SiteOf<I> site) const {
-        return data + (I(t) * I(time_stride) + (site.row * I(row_stride) + site.column * planes));
-    }
-
-    template <class L>
-    TRTRNN_INLINE LoadedBy<L, T> load_or_zero(L lanes, int64_t t, auto site) const {
-        return data ? lanes.load(at(t, site)) : LoadedBy<L, T>{};
-    }
-
-    template <class L>
-    TRTRNN_INLINE void store_if_present(L lanes, int64_t t, auto site,
-                                        typename L::Real value) const {
-        if (data) lanes.store(at(t, site), value);
-    }
-};
-
-// A (batch, width) tensor, perhaps absent. A batch of 1 broadcasts.
-template <class T>
-struct Rows {
-    T* data;
-    int64_t stride;
-
-    Rows(const Call& call, Name name)
-        : data(call.data<T>(name)), stride(call.stride(name, "batch")) {}
-
-    TRTRNN_INLINE T* at(auto site) const { return data + site.row * stride + site.column; }
-
-    template <class L>
-    TRTRNN_INLINE typename L::Real load_or(L lanes, auto site, int fill) const {
-        using R = typename L::Real;
-        return data ? R(lanes.load(at(site))) : R(fill);
-    }
-};
-
-// What every column cell starts from: its extent, its order in time, and its padding.
-struct Columns {
-    static constexpr bool kLinear = false, kPackable = false, kMemoryBound = false;
-    static constexpr int kSums = 0;
-
-    int directions;
-    int64_t steps, batch, width, hidden;
-    bool first_descends;  // a second direction runs the other way
-    Sequence<const int32_t> pad;
-
-    // `whole` is a sequence of one plane that does not broadcast. A gradient runs `against_time`.
-    Columns(const Call& call, Name whole, bool against_time)
-        : Columns(call, whole, call.shape_of(whole).shape[2], against_time) {}
-
-    Columns(const Call& call, Name whole, int64_t columns, bool against_time)
-        : directions(direction_count(call)),
-          steps(call.size(whole, "time")),
-          batch(call.size(whole, "batch")),
-          width(columns),
-          hidden(width / directions),
-          first_descends((Direction(call.attribute("direction")) == Direction::reverse) !=
-                         against_time),
-          pad(call, "pad") {}
-
-    TRTRNN_INLINE bool descends(int direction) const { return first_descends != (direction == 1); }
-
-    template <class I>
-    TRTRNN_INLINE I time(I step, int direction) const {
-        return descends(direction) ? I(steps) - 1 - step : step;
-    }
-
-    // Left as the integer that was loaded, so that a GPU does not wait for it here.
-    template <class I>
-    TRTRNN_INLINE int32_t padded(int64_t t, I row) const {
-        return pad.data ? *pad.at(t, SiteOf<I>{row, 0, 0}) : 0;
-    }
-
-    // Whether this is the common case, for which cuda/prefetch.cuh has a loop of its own. Nothing
-    // is padded in it: the mask is absent, or is the single zero that an ONNX node has in its
-    // place.
-    TRTRNN_INLINE bool is_plain() const {
+    // Tells whether a GPU may use the loop that it compiles for the common case, in which no step
+    // is padded. The mask is then absent, or is the single zero that an ONNX node has in its place.
+    // A cell may add conditions, which the compiler can then assume in that loop.
+    TRTRNN_INLINE bool is_common_case() const {
         return !pad.data || (pad.time_stride == 0 && pad.row_stride == 0 && *pad.data == 0);
     }
 };
 
-template <class R>
-struct NoConstants {};
-
-// The drive carried -> gain * carried + offset.
-template <class R>
-struct Affine {
-    R gain, offset;
-
-    static TRTRNN_INLINE Affine identity() { return {1, 0}; }
-    TRTRNN_INLINE R apply(R carried) const { return gain * carried + offset; }
-    TRTRNN_INLINE R refine(R, R applied) const { return applied; }
-    TRTRNN_INLINE Affine then(Affine next) const { return {next.gain * gain, next.apply(offset)}; }
-};
-
-// A number, and what rounding has dropped from it.
-template <class R>
-struct Compensated {
-    R value, error;
-};
-
-template <class R>
-TRTRNN_INLINE R value_of(R carried) {
-    return carried;
-}
-
-template <class R>
-TRTRNN_INLINE R value_of(Compensated<R> carried) {
-    return carried.value;
-}
-
-// The drive carried -> (1 - leak) * carried + offset, for a leak that may be tiny. Rounding then
-// swallows a fixed share of each small step, which would add up to 1e-3 at a leak of 1e-4; so the
-// leak is never subtracted from 1, and the rounding error is carried along.
-template <class R>
-struct Leaky {
-    R leak, offset;
-
-    static TRTRNN_INLINE Leaky identity() { return {0, 0}; }
-
-    // Without compensation, which is accurate enough for a few hundred steps.
-    TRTRNN_INLINE R apply(R value) const { return (1 - leak) * value + offset; }
-
-    TRTRNN_INLINE Compensated<R> apply(Compensated<R> carried) const {
-        return refine(carried, apply(carried.value));
-    }
-
-    TRTRNN_INLINE Compensated<R> refine(Compensated<R> carried, R applied) const {
-        const R old = carried.value, change = (offset - leak * old) + (1 - leak) * carried.error;
-        const R sum = old + change, taken = sum - old;
-        const R error = (old - (sum - taken)) + (change - taken);
-        // From a leak of 1/2 the plain form loses nothing, and it is exact at 1.
-        return {if_less(leak, R(0.5), sum, applied), if_less(leak, R(0.5), error, R(0))};
-    }
-
-    TRTRNN_INLINE Leaky then(Leaky next) const {
-        return {(1 - next.leak) * leak + next.leak, next.apply(offset)};
-    }
-};
-
+// These are one column's parameter gradients, summed over the steps so far.
 template <class R, int N>
-struct Sums {
+struct GradientSums {
     R values[N];
 
-    TRTRNN_INLINE void add(const R (&terms)[N]) {
+    template <int kTerms>
+    TRTRNN_INLINE void add(const R (&terms)[kTerms]) {
+        static_assert(kTerms == N, "sums.add takes one term for each of kParameterGradients");
         TRTRNN_UNROLL
         for (int i = 0; i < N; ++i) values[i] = values[i] + terms[i];
     }
 };
 
 template <class R>
-struct Sums<R, 0> {};
+struct GradientSums<R, 0> {};
+
+// The workspace holds each batch row's sums, as (batch, kParameterGradients, width).
+template <std::derived_from<Columns> Cell>
+size_t workspace_bytes(CellType<Cell>, const Plan& plan) {
+    if constexpr (Cell::kParameterGradients == 0) return 0;
+    return plan.size(plan.first_input(), "batch") * Cell::kParameterGradients * column_width(plan) *
+           sizeof(typename Cell::Scalar);
+}
+
+template <std::derived_from<Columns> Cell>
+size_t prepared_bytes(CellType<Cell>, const Plan&) {
+    return 0;
+}
+
+// Returns the workspace as the rows' sums, after checking that it was sized for this cell.
+template <class Cell>
+typename Cell::Scalar* row_sums_of(const Cell& cell, const Call& call) {
+    if constexpr (Cell::kParameterGradients > 0)
+        if (cell.width != column_width(call) ||
+            cell.batch != call.size(call.first_input(), "batch"))
+            fail(TRTRNN_FAILED, "a cell with parameter gradients must have the batch of its first ",
+                 "input, and directions * hidden_size columns");
+    return static_cast<typename Cell::Scalar*>(call.workspace);
+}
 
 }  // namespace trtrnn

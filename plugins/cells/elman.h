@@ -1,4 +1,4 @@
-// The Elman network, as a dense cell: h' = activation(gates + biases + weight_hh h).
+// The Elman network is the dense cell h' = activation(gates + biases + weight_hh h).
 #pragma once
 
 #include "cells/dense.h"
@@ -13,15 +13,15 @@ struct ElmanForward : Phase<T, false, 1, 1, 1> {
     Outputs<T> outputs;
 
     explicit ElmanForward(const Call& call)
-        : ElmanForward::Phase(call, Matrix<T>::of(call, "weight_hh", 1), {{"h0", "h"}}),
+        : ElmanForward::Phase(call, Matrix<T>::of(call, "weight_hh", 1), kOnlyH),
           activation(Activation(call.attribute("activation"))),
           gates(call, "gates"),
           biases(call, 1),
           outputs(call) {}
 
     template <class L>
-    TRTRNN_INLINE auto constants(L lanes, auto site) const {
-        return biases.both(lanes, site, 0);
+    TRTRNN_INLINE auto constants(L lanes, auto coord) const {
+        return biases.load_sum(lanes, coord, 0);
     }
 
     template <class L>
@@ -30,16 +30,16 @@ struct ElmanForward : Phase<T, false, 1, 1, 1> {
     }
 
     template <class R>
-    using Result = Transition<R>;
+    using Result = HiddenUpdate<R>;
 
     template <class R, class Fetched>
-    TRTRNN_INLINE Result<R> step(R bias, Fetched in, const Values<R, 1>& sums,
-                                 Values<R, 1>& carried, Values<R, 1>&) const {
-        return replace(carried[0], activate(activation, R(in) + bias + sums[0]));
+    TRTRNN_INLINE Result<R> step(R bias, Fetched in, const Values<R, 1>& products,
+                                 Values<R, 1>& states, Values<R, 1>&) const {
+        return update_h(states[0], activate(activation, R(in) + bias + products[0]));
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void emit(L lanes, auto position, Result<R> h) const {
+    TRTRNN_INLINE void store(L lanes, auto position, Result<R> h) const {
         outputs.store(lanes, position, h);
     }
 };
@@ -52,7 +52,7 @@ struct ElmanBackward : Phase<T, true, 1, 1, 1> {
 
     explicit ElmanBackward(const Call& call)
         : ElmanBackward::Phase(call, Matrix<T>::of(call, "weight_hh", 1).transposed(1),
-                               {{"d_h", "d_h0"}}),
+                               kOnlyHGradient),
           activation(Activation(call.attribute("activation"))),
           y(call, "y"),
           d_y(call, "d_y"),
@@ -68,27 +68,24 @@ struct ElmanBackward : Phase<T, true, 1, 1, 1> {
 
     template <class R, class Fetched>
     TRTRNN_INLINE R step(NoConstants<R>, const Fetched& in, const Values<R, 1>&,
-                         Values<R, 1>& carried, Values<R, 1>& sent) const {
-        sent[0] = (carried[0] + R(in[1])) * slope(activation, R(in[0]));
-        carried[0] = 0;
-        return sent[0];
+                         Values<R, 1>& states, Values<R, 1>& exchanged) const {
+        exchanged[0] = (states[0] + R(in[1])) * slope(activation, R(in[0]));
+        states[0] = 0;
+        return exchanged[0];
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void emit(L lanes, auto position, R gradient) const {
+    TRTRNN_INLINE void store(L lanes, auto position, R gradient) const {
         lanes.store(d_gates.at(position), gradient);
     }
 };
 
-template <template <class> class Only>
-struct ElmanKernel {
-    template <class Schedule>
-    static void with_cell(const Call& call, Schedule&& schedule) {
-        with_type(call.dtype(), [&]<class T>(T) { schedule(phases(Only<T>(call))); });
-    }
-};
+template <class T>
+using ElmanForwardCell = Phases<ElmanForward<T>>;
+template <class T>
+using ElmanBackwardCell = Phases<ElmanBackward<T>>;
 
-struct ElmanForwardKernel : ElmanKernel<ElmanForward> {};
-struct ElmanBackwardKernel : ElmanKernel<ElmanBackward> {};
+struct ElmanForwardKernel : KernelFor<ElmanForwardCell> {};
+struct ElmanBackwardKernel : KernelFor<ElmanBackwardCell> {};
 
 }  // namespace trtrnn

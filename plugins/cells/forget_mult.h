@@ -1,4 +1,4 @@
-// ForgetMult, as a column cell: h' = f x + (1 - f) h.
+// ForgetMult is the column cell h' = f x + (1 - f) h.
 #pragma once
 
 #include "cells/columns.h"
@@ -10,22 +10,24 @@ TRTRNN_INLINE Leaky<R> forget_mult(R x, R f) {
     return {f, f * x};
 }
 
-// One step of the gradient, which is ForgetMult run the other way.
+// This is one step of the backward pass, which is itself a ForgetMult that runs against time.
 template <class R>
 struct ForgetMultGradient {
-    Leaky<R> drive;
-    R direct;  // what the step's own output adds to the gradient of h'
-    R gap;     // x - h
+    Leaky<R> transition;
+    // The step's own output adds this to the gradient of h'.
+    R direct;
+    R x_minus_h;
 
     static TRTRNN_INLINE ForgetMultGradient of(R x, R f, R h, R direct) {
         return {{f, direct - f * direct}, direct, x - h};
     }
     // `later` is the gradient of h' from the steps after this one.
-    TRTRNN_INLINE R d_x(R later) const { return drive.leak * (later + direct); }
-    TRTRNN_INLINE R d_f(R later) const { return gap * (later + direct); }
+    TRTRNN_INLINE R d_x(R later) const { return transition.leak * (later + direct); }
+    TRTRNN_INLINE R d_f(R later) const { return x_minus_h * (later + direct); }
 };
 
-// What ForgetMult and QRNN share in either direction: a compensated number, from `first` to `last`.
+// ForgetMult and QRNN share this base in both passes. Their state is a compensated number, which
+// starts from `first` and ends in `last`.
 template <class T>
 struct LeakyColumns : Columns {
     using Scalar = State<T>;
@@ -33,22 +35,23 @@ struct LeakyColumns : Columns {
 
     Rows<const Scalar> first;
     Rows<Scalar> last;
-    Sequence<Scalar> entering;  // the state before each step; absent in inference
+    // Training keeps the state before each step here. In inference it is absent.
+    Sequence<Scalar> entering;
 
     LeakyColumns(const Call& call, Name from, Name to, bool against_time)
-        : Columns(call, against_time ? "entering" : "h", against_time),
+        : Columns(call, against_time ? Name("entering") : Name("h"), against_time),
           first(call, from),
           last(call, to),
           entering(call, "entering") {}
 
     template <class L>
-    TRTRNN_INLINE Compensated<typename L::Real> initial(L lanes, auto site) const {
-        return {first.load_or(lanes, site, 0), 0};
+    TRTRNN_INLINE Compensated<typename L::Real> initial_state(L lanes, auto coord) const {
+        return {first.load_or(lanes, coord, 0), 0};
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void finish(L lanes, auto site, Compensated<R> carried) const {
-        lanes.store(last.at(site), carried.value);
+    TRTRNN_INLINE void store_final_state(L lanes, auto coord, Compensated<R> state) const {
+        lanes.store(last.at(coord), state.value);
     }
 };
 
@@ -69,7 +72,7 @@ struct ForgetMultForward : LeakyColumns<T> {
 
     template <class R>
     struct Step {
-        Leaky<R> drive;
+        Leaky<R> transition;
     };
 
     template <class L>
@@ -78,8 +81,8 @@ struct ForgetMultForward : LeakyColumns<T> {
     }
 
     template <class L>
-    TRTRNN_INLINE Fetched<LoadedBy<L, T>> fetch(L lanes, auto site, int64_t t) const {
-        return {lanes.load(x.at(t, site)), lanes.load(f.at(t, site))};
+    TRTRNN_INLINE Fetched<LoadedBy<L, T>> fetch(L lanes, auto coord, int64_t t) const {
+        return {lanes.load(x.at(t, coord)), lanes.load(f.at(t, coord))};
     }
 
     template <class R, class Loaded>
@@ -88,16 +91,16 @@ struct ForgetMultForward : LeakyColumns<T> {
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void emit(L lanes, auto site, int64_t t, NoConstants<R>, const Step<R>&, R before,
-                            R after, Sums<R, 0>&) const {
-        lanes.store(h.at(t, site), after);
-        this->entering.store_if_present(lanes, t, site, before);
+    TRTRNN_INLINE void store(L lanes, auto coord, int64_t t, NoConstants<R>, const Step<R>&,
+                             R before, R after, GradientSums<R, 0>&) const {
+        lanes.store(h.at(t, coord), after);
+        this->entering.store_if_present(lanes, t, coord, before);
     }
 
     template <class L>
-    TRTRNN_INLINE void blank(L lanes, auto site, int64_t t) const {
-        lanes.store(h.at(t, site), 0);
-        this->entering.store_if_present(lanes, t, site, 0);
+    TRTRNN_INLINE void store_zeros(L lanes, auto coord, int64_t t) const {
+        lanes.store(h.at(t, coord), 0);
+        this->entering.store_if_present(lanes, t, coord, 0);
     }
 };
 
@@ -128,9 +131,9 @@ struct ForgetMultBackward : LeakyColumns<T> {
     }
 
     template <class L>
-    TRTRNN_INLINE Fetched<L> fetch(L lanes, auto site, int64_t t) const {
-        return {lanes.load(x.at(t, site)), lanes.load(f.at(t, site)),
-                d_h.load_or_zero(lanes, t, site), lanes.load(this->entering.at(t, site))};
+    TRTRNN_INLINE Fetched<L> fetch(L lanes, auto coord, int64_t t) const {
+        return {lanes.load(x.at(t, coord)), lanes.load(f.at(t, coord)),
+                d_h.load_or_zero(lanes, t, coord), lanes.load(this->entering.at(t, coord))};
     }
 
     template <class R, class L>
@@ -139,17 +142,21 @@ struct ForgetMultBackward : LeakyColumns<T> {
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void emit(L lanes, auto site, int64_t t, NoConstants<R>,
-                            const ForgetMultGradient<R>& step, R later, R, Sums<R, 0>&) const {
-        lanes.store(d_x.at(t, site), step.d_x(later));
-        lanes.store(d_f.at(t, site), step.d_f(later));
+    TRTRNN_INLINE void store(L lanes, auto coord, int64_t t, NoConstants<R>,
+                             const ForgetMultGradient<R>& step, R later, R,
+                             GradientSums<R, 0>&) const {
+        lanes.store(d_x.at(t, coord), step.d_x(later));
+        lanes.store(d_f.at(t, coord), step.d_f(later));
     }
 
     template <class L>
-    TRTRNN_INLINE void blank(L lanes, auto site, int64_t t) const {
-        lanes.store(d_x.at(t, site), 0);
-        lanes.store(d_f.at(t, site), 0);
+    TRTRNN_INLINE void store_zeros(L lanes, auto coord, int64_t t) const {
+        lanes.store(d_x.at(t, coord), 0);
+        lanes.store(d_f.at(t, coord), 0);
     }
 };
+
+struct ForgetMultForwardKernel : KernelFor<ForgetMultForward> {};
+struct ForgetMultBackwardKernel : KernelFor<ForgetMultBackward> {};
 
 }  // namespace trtrnn

@@ -1,5 +1,5 @@
-// The GRU, as a dense cell. With [r, z, n] = gates + bias_ih, and W and b the blocks of weight_hh
-// and bias_hh:
+// The GRU is a dense cell. With [r, z, n] = gates + bias_ih, and with W and b the blocks of
+// weight_hh and bias_hh, a step computes
 //
 //   r = sigmoid(r + W_r h + b_r)        z = sigmoid(z + W_z h + b_z)        h' = n + z (h - n)
 //   n = tanh(n + r (W_n h + b_n)) with linear_before_reset, else tanh(n + W_n (r h) + b_n)
@@ -8,37 +8,36 @@
 #pragma once
 
 #include "cells/dense.h"
-#include "cells/dense_workspace.h"
 
 namespace trtrnn {
 
 constexpr int kGruGates = 3;
 
-// What every forward phase has.
-template <class T, int kSums, bool kHoldsH>
-struct GruForwardPhase : Phase<T, false, kSums, 1, 1, kHoldsH> {
+// This base holds the tensors that the forward phases share.
+template <class T, int kGates, bool kOwnsH>
+struct GruForwardPhase : Phase<T, false, kGates, 1, 1, kOwnsH> {
     Gates<const T, kGruGates> gates;
     Biases<State<T>> biases;
     Outputs<T> outputs;
     Gates<T, kGruGates> activated;
-    Units<T> recurrent_n;  // what W_n gave, with linear_before_reset; otherwise what it took
-    State<T>* scratch;
+    // The backward pass needs W_n h + b_n with linear_before_reset, and r h without it.
+    Units<T> recurrent_n;
+    static constexpr int kScratch = 1;
+    Scratch<State<T>, kScratch> scratch;
 
     GruForwardPhase(const Call& call, int first_gate)
         : GruForwardPhase::Phase(call, Matrix<T>::of(call, "weight_hh", kGruGates, first_gate),
-                                 {{"h0", "h"}}),
+                                 kOnlyH),
           gates(call, "gates"),
           biases(call, kGruGates),
           outputs(call),
           activated(call, "activated"),
           recurrent_n(call, "recurrent_n"),
-          scratch(DenseWorkspace::at<State<T>>(call.workspace, 0)) {}
-
-    TRTRNN_INLINE State<T>* handed(auto position) const { return scratch + position.state; }
+          scratch(this, call) {}
 
     template <class R>
-    static TRTRNN_INLINE Transition<R> update(R& h, R z, R n) {
-        return replace(h, n + z * (h - n));
+    static TRTRNN_INLINE HiddenUpdate<R> update(R& h, R z, R n) {
+        return update_h(h, n + z * (h - n));
     }
 };
 
@@ -47,10 +46,10 @@ struct GruForward : GruForwardPhase<T, 3, true> {
     explicit GruForward(const Call& call) : GruForward::GruForwardPhase(call, 0) {}
 
     template <class L>
-    TRTRNN_INLINE Values<typename L::Real, 4> constants(L lanes, auto site) const {
+    TRTRNN_INLINE Values<typename L::Real, 4> constants(L lanes, auto coord) const {
         const auto& b = this->biases;
-        return {b.both(lanes, site, 0), b.both(lanes, site, 1), b.one(lanes, b.input, site, 2),
-                b.one(lanes, b.recurrent, site, 2)};
+        return {b.load_sum(lanes, coord, 0), b.load_sum(lanes, coord, 1),
+                b.load(lanes, b.input, coord, 2), b.load(lanes, b.recurrent, coord, 2)};
     }
 
     template <class L>
@@ -62,35 +61,35 @@ struct GruForward : GruForwardPhase<T, 3, true> {
     struct Result {
         Values<R, 3> activated;
         R recurrent_n;
-        Transition<R> h;
+        HiddenUpdate<R> h;
     };
 
     template <class R, class Fetched>
     TRTRNN_INLINE Result<R> step(const Values<R, 4>& bias, const Fetched& in,
-                                 const Values<R, 3>& sums, Values<R, 1>& carried,
+                                 const Values<R, 3>& products, Values<R, 1>& states,
                                  Values<R, 1>&) const {
-        const R r = sigmoid(R(in[0]) + bias[0] + sums[0]),
-                z = sigmoid(R(in[1]) + bias[1] + sums[1]);
-        const R recurrent = sums[2] + bias[3], n = tanh(R(in[2]) + bias[2] + r * recurrent);
-        return {{r, z, n}, recurrent, this->update(carried[0], z, n)};
+        const R r = sigmoid(R(in[0]) + bias[0] + products[0]),
+                z = sigmoid(R(in[1]) + bias[1] + products[1]);
+        const R recurrent = products[2] + bias[3], n = tanh(R(in[2]) + bias[2] + r * recurrent);
+        return {{r, z, n}, recurrent, this->update(states[0], z, n)};
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void emit(L lanes, auto position, const Result<R>& result) const {
+    TRTRNN_INLINE void store(L lanes, auto position, const Result<R>& result) const {
         this->activated.store(lanes, position, result.activated);
         this->recurrent_n.store_if_present(lanes, position, result.recurrent_n);
         this->outputs.store(lanes, position, result.h);
     }
 };
 
-// Sends r h, and hands z on.
+// Without linear_before_reset, this first phase exchanges r h, and leaves z in the scratch tensor.
 template <class T>
 struct GruResetForward : GruForwardPhase<T, 2, false> {
     explicit GruResetForward(const Call& call) : GruResetForward::GruForwardPhase(call, 0) {}
 
     template <class L>
-    TRTRNN_INLINE Values<typename L::Real, 2> constants(L lanes, auto site) const {
-        return {this->biases.both(lanes, site, 0), this->biases.both(lanes, site, 1)};
+    TRTRNN_INLINE Values<typename L::Real, 2> constants(L lanes, auto coord) const {
+        return {this->biases.load_sum(lanes, coord, 0), this->biases.load_sum(lanes, coord, 1)};
     }
 
     template <class L>
@@ -105,30 +104,31 @@ struct GruResetForward : GruForwardPhase<T, 2, false> {
 
     template <class R, class Fetched>
     TRTRNN_INLINE Result<R> step(const Values<R, 2>& bias, const Fetched& in,
-                                 const Values<R, 2>& sums, Values<R, 1>& carried,
-                                 Values<R, 1>& sent) const {
-        const R r = sigmoid(R(in[0]) + bias[0] + sums[0]),
-                z = sigmoid(R(in[1]) + bias[1] + sums[1]);
-        sent[0] = r * carried[0];
-        return {r, z, sent[0]};
+                                 const Values<R, 2>& products, Values<R, 1>& states,
+                                 Values<R, 1>& exchanged) const {
+        const R r = sigmoid(R(in[0]) + bias[0] + products[0]),
+                z = sigmoid(R(in[1]) + bias[1] + products[1]);
+        exchanged[0] = r * states[0];
+        return {r, z, exchanged[0]};
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void emit(L lanes, auto position, const Result<R>& result) const {
+    TRTRNN_INLINE void store(L lanes, auto position, const Result<R>& result) const {
         this->activated.template store<2>(lanes, position, {result.r, result.z});
         this->recurrent_n.store_if_present(lanes, position, result.reset_h);
-        lanes.store(this->handed(position), result.z);
+        lanes.store(this->scratch.at(position), result.z);
     }
 };
 
+// This second phase computes the candidate n, and then h.
 template <class T>
 struct GruCandidateForward : GruForwardPhase<T, 1, true> {
     explicit GruCandidateForward(const Call& call)
         : GruCandidateForward::GruForwardPhase(call, 2) {}
 
     template <class L>
-    TRTRNN_INLINE auto constants(L lanes, auto site) const {
-        return this->biases.both(lanes, site, 2);
+    TRTRNN_INLINE auto constants(L lanes, auto coord) const {
+        return this->biases.load_sum(lanes, coord, 2);
     }
 
     template <class L>
@@ -139,52 +139,52 @@ struct GruCandidateForward : GruForwardPhase<T, 1, true> {
 
     template <class L>
     TRTRNN_INLINE Fetched<L> fetch(L lanes, auto position) const {
-        return {lanes.load(this->gates.at(position, 2)), lanes.load(this->handed(position))};
+        return {lanes.load(this->gates.at(position, 2)), lanes.load(this->scratch.at(position))};
     }
 
     template <class R>
     struct Result {
         R n;
-        Transition<R> h;
+        HiddenUpdate<R> h;
     };
 
     template <class L, class R>
-    TRTRNN_INLINE Result<R> step(R bias, const Fetched<L>& in, const Values<R, 1>& sums,
-                                 Values<R, 1>& carried, Values<R, 1>&) const {
-        const R n = tanh(R(in.n) + bias + sums[0]);
-        return {n, this->update(carried[0], R(in.z), n)};
+    TRTRNN_INLINE Result<R> step(R bias, const Fetched<L>& in, const Values<R, 1>& products,
+                                 Values<R, 1>& states, Values<R, 1>&) const {
+        const R n = tanh(R(in.n) + bias + products[0]);
+        return {n, this->update(states[0], R(in.z), n)};
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void emit(L lanes, auto position, const Result<R>& result) const {
+    TRTRNN_INLINE void store(L lanes, auto position, const Result<R>& result) const {
         this->activated.template store<1>(lanes, position, {result.n}, 2);
         this->outputs.store(lanes, position, result.h);
     }
 };
 
-// What every backward phase has.
-template <class T, int kSent, bool kHoldsH>
-struct GruBackwardPhase : Phase<T, true, 1, kSent, 1, kHoldsH> {
+// This base holds the tensors that the backward phases share.
+template <class T, int kExchanged, bool kOwnsH>
+struct GruBackwardPhase : Phase<T, true, 1, kExchanged, 1, kOwnsH> {
     Gates<const T, kGruGates> activated;
     Units<const T> recurrent_n, entering, d_y;
     Gates<T, kGruGates> d_gates;
-    Units<T> d_product_n;  // the gradient of what W_n gave
-    State<T>* scratch;
+    // This receives the gradient of the product with W_n.
+    Units<T> d_product_n;
+    static constexpr int kScratch = 1;
+    Scratch<State<T>, kScratch> scratch;
 
-    // A second phase finds the gradient of h where the first has left it.
+    // A phase that does not own h starts from the gradient that the owner has left in d_h0.
     GruBackwardPhase(const Call& call, int first_gate, int gates)
         : GruBackwardPhase::Phase(
               call, Matrix<T>::of(call, "weight_hh", kGruGates, first_gate).transposed(gates),
-              {{kHoldsH ? "d_h" : "d_h0", "d_h0"}}),
+              kOwnsH ? kOnlyHGradient : std::array{StatePorts{"d_h0", "d_h0"}}),
           activated(call, "activated"),
           recurrent_n(call, "recurrent_n"),
           entering(call, "entering_h"),
           d_y(call, "d_y"),
           d_gates(call, "d_gates"),
           d_product_n(call, "d_product_n"),
-          scratch(DenseWorkspace::at<State<T>>(call.workspace, 0)) {}
-
-    TRTRNN_INLINE State<T>* handed(auto position) const { return scratch + position.state; }
+          scratch(this, call) {}
 
     template <class L>
     struct Fetched {
@@ -198,12 +198,13 @@ struct GruBackwardPhase : Phase<T, true, 1, kSent, 1, kHoldsH> {
                 lanes.load(entering.at(position)), d_y.load_or_zero(lanes, position)};
     }
 
-    // Through h' = n + z (h - n): the gradients of z's and n's inputs, and in `d_h` that of h.
+    // Differentiates h' = n + z (h - n). Returns the gradients of z and n before their activations,
+    // and replaces the gradient of h' in `d_h` with that of h.
     template <class L, class R>
-    static TRTRNN_INLINE Values<R, 2> through_update(const Fetched<L>& in, R& d_h) {
-        const R z = in.gates[1], n = in.gates[2], whole = d_h + R(in.d_y);
-        d_h = whole * z;
-        return {d_h * (R(in.h) - n) * (1 - z), whole * (1 - z) * (1 - n * n)};
+    static TRTRNN_INLINE Values<R, 2> update_gradients(const Fetched<L>& in, R& d_h) {
+        const R z = in.gates[1], n = in.gates[2], d_next = d_h + R(in.d_y);
+        d_h = d_next * z;
+        return {d_h * (R(in.h) - n) * (1 - z), d_next * (1 - z) * (1 - n * n)};
     }
 };
 
@@ -219,21 +220,22 @@ struct GruBackward : GruBackwardPhase<T, 3, true> {
 
     template <class R, class Fetched>
     TRTRNN_INLINE Result<R> step(NoConstants<R>, const Fetched& in, const Values<R, 1>&,
-                                 Values<R, 1>& carried, Values<R, 3>& sent) const {
-        const auto d = this->through_update(in, carried[0]);
+                                 Values<R, 1>& states, Values<R, 3>& exchanged) const {
+        const auto d = this->update_gradients(in, states[0]);
         const R r = in.gates[0], d_z = d[0], d_n = d[1];
-        sent = {d_n * R(in.recurrent_n) * r * (1 - r), d_z, d_n * r};
-        return {{sent[0], d_z, d_n}, sent[2]};
+        exchanged = {d_n * R(in.recurrent_n) * r * (1 - r), d_z, d_n * r};
+        return {{exchanged[0], d_z, d_n}, exchanged[2]};
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void emit(L lanes, auto position, const Result<R>& result) const {
+    TRTRNN_INLINE void store(L lanes, auto position, const Result<R>& result) const {
         this->d_gates.store(lanes, position, result.d_gates);
         lanes.store(this->d_product_n.at(position), result.d_product_n);
     }
 };
 
-// Sends the gradient of n's input, and hands on that of z's.
+// Without linear_before_reset, this first phase exchanges the gradient of n, and leaves that of z
+// in the scratch tensor.
 template <class T>
 struct GruCandidateBackward : GruBackwardPhase<T, 1, true> {
     explicit GruCandidateBackward(const Call& call)
@@ -244,20 +246,21 @@ struct GruCandidateBackward : GruBackwardPhase<T, 1, true> {
 
     template <class R, class Fetched>
     TRTRNN_INLINE Result<R> step(NoConstants<R>, const Fetched& in, const Values<R, 1>&,
-                                 Values<R, 1>& carried, Values<R, 1>& sent) const {
-        const auto d = this->through_update(in, carried[0]);
-        sent[0] = d[1];
+                                 Values<R, 1>& states, Values<R, 1>& exchanged) const {
+        const auto d = this->update_gradients(in, states[0]);
+        exchanged[0] = d[1];
         return d;
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void emit(L lanes, auto position, const Result<R>& d) const {
+    TRTRNN_INLINE void store(L lanes, auto position, const Result<R>& d) const {
         this->d_gates.store(lanes, position, d, 1);
-        lanes.store(this->handed(position), d[0]);
+        lanes.store(this->scratch.at(position), d[0]);
         lanes.store(this->d_product_n.at(position), d[1]);
     }
 };
 
+// This second phase differentiates r h, and exchanges the gradients of r and z.
 template <class T>
 struct GruResetBackward : GruBackwardPhase<T, 2, false> {
     explicit GruResetBackward(const Call& call) : GruResetBackward::GruBackwardPhase(call, 2, 1) {}
@@ -271,34 +274,34 @@ struct GruResetBackward : GruBackwardPhase<T, 2, false> {
     template <class L>
     TRTRNN_INLINE Fetched<L> fetch(L lanes, auto position) const {
         return {lanes.load(this->activated.at(position, 0)),
-                lanes.load(this->entering.at(position)), lanes.load(this->handed(position))};
+                lanes.load(this->entering.at(position)), lanes.load(this->scratch.at(position))};
     }
 
     template <class R>
     using Result = R;
 
     template <class L, class R>
-    TRTRNN_INLINE R step(NoConstants<R>, const Fetched<L>& in, const Values<R, 1>& sums,
-                         Values<R, 1>& carried, Values<R, 2>& sent) const {
+    TRTRNN_INLINE R step(NoConstants<R>, const Fetched<L>& in, const Values<R, 1>& products,
+                         Values<R, 1>& states, Values<R, 2>& exchanged) const {
         const R r = in.r;
-        carried[0] = carried[0] + sums[0] * r;
-        sent = {sums[0] * R(in.h) * r * (1 - r), in.d_z};
-        return sent[0];
+        states[0] = states[0] + products[0] * r;
+        exchanged = {products[0] * R(in.h) * r * (1 - r), in.d_z};
+        return exchanged[0];
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void emit(L lanes, auto position, R d_r) const {
+    TRTRNN_INLINE void store(L lanes, auto position, R d_r) const {
         lanes.store(this->d_gates.at(position, 0), d_r);
     }
 };
 
-template <template <class> class Whole, template <class> class First, template <class> class Second>
+template <template <class> class Only, template <class> class First, template <class> class Second>
 struct GruKernel {
-    template <class Schedule>
-    static void with_cell(const Call& call, Schedule&& schedule) {
-        with_type(call.dtype(), [&]<class T>(T) {
-            if (call.attribute("linear_before_reset")) return schedule(phases(Whole<T>(call)));
-            schedule(phases(First<T>(call), Second<T>(call)));
+    template <class Visit>
+    static void with_cell(const Plan& plan, Visit&& visit) {
+        with_type(plan.dtype(), [&]<class T>(T) {
+            if (plan.attribute("linear_before_reset")) return visit(CellType<Phases<Only<T>>>{});
+            visit(CellType<Phases<First<T>, Second<T>>>{});
         });
     }
 };

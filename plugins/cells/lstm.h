@@ -1,6 +1,8 @@
-// The LSTM, as a dense cell. With [i, f, g, o] = gates + biases + weight_hh h:
+// The LSTM is a dense cell. With [i, f, g, o] = gates + biases + weight_hh h, a step computes
 //
-//   c' = sigmoid(f) c + sigmoid(i) tanh(g)        h' = sigmoid(o) tanh(c'), or its projection
+//   c' = sigmoid(f) c + sigmoid(i) tanh(g)        h' = sigmoid(o) tanh(c')
+//
+// With proj_size, a second phase then multiplies h' by weight_hr.
 #pragma once
 
 #include "cells/dense.h"
@@ -8,6 +10,16 @@
 namespace trtrnn {
 
 constexpr int kLstmGates = 4;
+
+// With a projection, h belongs to the projection's phase, and the gates' phase has only c.
+template <bool kProjected>
+constexpr auto lstm_states(StatePorts h, StatePorts c) {
+    if constexpr (kProjected) {
+        return std::array{c};
+    } else {
+        return std::array{h, c};
+    }
+}
 
 template <class T, bool kProjected>
 struct LstmForward : Phase<T, false, kLstmGates, 1, kProjected ? 1 : 2, !kProjected> {
@@ -19,8 +31,9 @@ struct LstmForward : Phase<T, false, kLstmGates, 1, kProjected ? 1 : 2, !kProjec
     Gates<T, kLstmGates> activated;
     Units<State<T>> entering_c;
 
-    LstmForward(const Call& call, CarriedNames carried)
-        : Base(call, Matrix<T>::of(call, "weight_hh", kLstmGates), carried),
+    explicit LstmForward(const Call& call)
+        : Base(call, Matrix<T>::of(call, "weight_hh", kLstmGates),
+               lstm_states<kProjected>({"h0", "h"}, {"c0", "c"})),
           gates(call, "gates"),
           biases(call, kLstmGates),
           outputs(call),
@@ -28,9 +41,9 @@ struct LstmForward : Phase<T, false, kLstmGates, 1, kProjected ? 1 : 2, !kProjec
           entering_c(call, "entering_c") {}
 
     template <class L>
-    TRTRNN_INLINE Values<typename L::Real, 4> constants(L lanes, auto site) const {
-        return {biases.both(lanes, site, 0), biases.both(lanes, site, 1),
-                biases.both(lanes, site, 2), biases.both(lanes, site, 3)};
+    TRTRNN_INLINE Values<typename L::Real, 4> constants(L lanes, auto coord) const {
+        return {biases.load_sum(lanes, coord, 0), biases.load_sum(lanes, coord, 1),
+                biases.load_sum(lanes, coord, 2), biases.load_sum(lanes, coord, 3)};
     }
 
     template <class L>
@@ -42,25 +55,26 @@ struct LstmForward : Phase<T, false, kLstmGates, 1, kProjected ? 1 : 2, !kProjec
     struct Result {
         Values<R, 4> activated;
         R entering_c;
-        Transition<R> h;
+        HiddenUpdate<R> h;
     };
 
     template <class R, class Fetched>
     TRTRNN_INLINE Result<R> step(const Values<R, 4>& bias, const Fetched& in,
-                                 const Values<R, 4>& sums, Values<R, Base::kCarried>& carried,
-                                 Values<R, 1>& sent) const {
-        const auto gate = [&](int k) { return R(in[k]) + bias[k] + sums[k]; };
+                                 const Values<R, 4>& products, Values<R, Base::kStates>& states,
+                                 Values<R, 1>& exchanged) const {
+        const auto gate = [&](int k) { return R(in[k]) + bias[k] + products[k]; };
         const R i = sigmoid(gate(0)), f = sigmoid(gate(1)), g = tanh(gate(2)), o = sigmoid(gate(3));
-        R& c = carried[Base::kCarried - 1];
+        R& c = states[Base::kStates - 1];
         const R entering = c;
         c = f * c + i * g;
-        sent[0] = o * tanh(c);
-        return {
-            {i, f, g, o}, entering, kProjected ? Transition<R>{} : replace(carried[0], sent[0])};
+        exchanged[0] = o * tanh(c);
+        return {{i, f, g, o},
+                entering,
+                kProjected ? HiddenUpdate<R>{} : update_h(states[0], exchanged[0])};
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void emit(L lanes, auto position, const Result<R>& result) const {
+    TRTRNN_INLINE void store(L lanes, auto position, const Result<R>& result) const {
         activated.store(lanes, position, result.activated);
         entering_c.store_if_present(lanes, position, result.entering_c);
         if constexpr (!kProjected) outputs.store(lanes, position, result.h);
@@ -71,8 +85,10 @@ template <class T>
 struct ProjectionForward : Phase<T, false, 1, 1, 1> {
     Outputs<T> outputs;
 
+    static int64_t unit_count(const Plan& plan) { return plan.attribute("proj_size"); }
+
     explicit ProjectionForward(const Call& call)
-        : ProjectionForward::Phase(call, Matrix<T>::of(call, "weight_hr", 1), {{"h0", "h"}}),
+        : ProjectionForward::Phase(call, Matrix<T>::of(call, "weight_hr", 1), kOnlyH),
           outputs(call) {}
 
     template <class L>
@@ -81,16 +97,16 @@ struct ProjectionForward : Phase<T, false, 1, 1, 1> {
     }
 
     template <class R>
-    using Result = Transition<R>;
+    using Result = HiddenUpdate<R>;
 
     template <class R>
-    TRTRNN_INLINE Result<R> step(NoConstants<R>, int, const Values<R, 1>& sums,
-                                 Values<R, 1>& carried, Values<R, 1>&) const {
-        return replace(carried[0], sums[0]);
+    TRTRNN_INLINE Result<R> step(NoConstants<R>, int, const Values<R, 1>& products,
+                                 Values<R, 1>& states, Values<R, 1>&) const {
+        return update_h(states[0], products[0]);
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void emit(L lanes, auto position, Result<R> h) const {
+    TRTRNN_INLINE void store(L lanes, auto position, Result<R> h) const {
         outputs.store(lanes, position, h);
     }
 };
@@ -104,8 +120,11 @@ struct LstmBackward : Phase<T, true, 1, kLstmGates, kProjected ? 1 : 2, !kProjec
     Units<const T> d_y;
     Gates<T, kLstmGates> d_gates;
 
-    LstmBackward(const Call& call, Matrix<T> weights, CarriedNames carried)
-        : Base(call, weights, carried),
+    explicit LstmBackward(const Call& call)
+        : Base(call,
+               kProjected ? Matrix<T>::of(call, "weight_hr", 1).transposed(1)
+                          : Matrix<T>::of(call, "weight_hh", kLstmGates).transposed(kLstmGates),
+               lstm_states<kProjected>({"d_h", "d_h0"}, {"d_c", "d_c0"})),
           activated(call, "activated"),
           entering_c(call, "entering_c"),
           d_y(call, "d_y"),
@@ -128,20 +147,22 @@ struct LstmBackward : Phase<T, true, 1, kLstmGates, kProjected ? 1 : 2, !kProjec
     using Result = Values<R, 4>;
 
     template <class L, class R>
-    TRTRNN_INLINE Result<R> step(NoConstants<R>, const Fetched<L>& in, const Values<R, 1>& sums,
-                                 Values<R, Base::kCarried>& carried, Values<R, 4>& sent) const {
+    TRTRNN_INLINE Result<R> step(NoConstants<R>, const Fetched<L>& in, const Values<R, 1>& products,
+                                 Values<R, Base::kStates>& states, Values<R, 4>& exchanged) const {
         const R i = in.gates[0], f = in.gates[1], g = in.gates[2], o = in.gates[3], c = in.c;
-        const R d_h = kProjected ? sums[0] : carried[0] + R(in.d_y), squashed = tanh(f * c + i * g);
-        const R d_c = carried[Base::kCarried - 1] + d_h * o * (1 - squashed * squashed);
-        sent = {d_c * g * i * (1 - i), d_c * c * f * (1 - f), d_c * i * (1 - g * g),
-                d_h * squashed * o * (1 - o)};
-        carried[0] = 0;  // h reaches the next step through the matrix alone
-        carried[Base::kCarried - 1] = d_c * f;
-        return sent;
+        const R d_h = kProjected ? products[0] : states[0] + R(in.d_y),
+                tanh_c = tanh(f * c + i * g);
+        const R d_c = states[Base::kStates - 1] + d_h * o * (1 - tanh_c * tanh_c);
+        exchanged = {d_c * g * i * (1 - i), d_c * c * f * (1 - f), d_c * i * (1 - g * g),
+                     d_h * tanh_c * o * (1 - o)};
+        // Unlike c, h affects the next step only through the matrix, so no gradient carries over.
+        states[0] = 0;
+        states[Base::kStates - 1] = d_c * f;
+        return exchanged;
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void emit(L lanes, auto position, const Result<R>& gradients) const {
+    TRTRNN_INLINE void store(L lanes, auto position, const Result<R>& gradients) const {
         d_gates.store(lanes, position, gradients);
     }
 };
@@ -151,8 +172,12 @@ struct ProjectionBackward : Phase<T, true, 1, 1, 1> {
     Units<const T> d_y;
     Units<T> d_projected;
 
-    ProjectionBackward(const Call& call, Matrix<T> weights)
-        : ProjectionBackward::Phase(call, weights, {{"d_h", "d_h0"}}),
+    static int64_t unit_count(const Plan& plan) { return plan.attribute("proj_size"); }
+
+    explicit ProjectionBackward(const Call& call)
+        : ProjectionBackward::Phase(
+              call, Matrix<T>::of(call, "weight_hh", kLstmGates).transposed(kLstmGates),
+              kOnlyHGradient),
           d_y(call, "d_y"),
           d_projected(call, "d_projected") {}
 
@@ -165,43 +190,37 @@ struct ProjectionBackward : Phase<T, true, 1, 1, 1> {
     using Result = R;
 
     template <class R, class Fetched>
-    TRTRNN_INLINE R step(NoConstants<R>, Fetched in, const Values<R, 1>&, Values<R, 1>& carried,
-                         Values<R, 1>& sent) const {
-        sent[0] = carried[0] + R(in);
-        carried[0] = 0;
-        return sent[0];
+    TRTRNN_INLINE R step(NoConstants<R>, Fetched in, const Values<R, 1>&, Values<R, 1>& states,
+                         Values<R, 1>& exchanged) const {
+        exchanged[0] = states[0] + R(in);
+        states[0] = 0;
+        return exchanged[0];
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void emit(L lanes, auto position, R gradient) const {
+    TRTRNN_INLINE void store(L lanes, auto position, R gradient) const {
         lanes.store(d_projected.at(position), gradient);
     }
 };
 
 struct LstmForwardKernel {
-    template <class Schedule>
-    static void with_cell(const Call& call, Schedule&& schedule) {
-        with_type(call.dtype(), [&]<class T>(T) {
-            if (call.attribute("proj_size"))
-                return schedule(
-                    phases(LstmForward<T, true>(call, {{"c0", "c"}}), ProjectionForward<T>(call)));
-            schedule(phases(LstmForward<T, false>(call, {{"h0", "h"}, {"c0", "c"}})));
+    template <class Visit>
+    static void with_cell(const Plan& plan, Visit&& visit) {
+        with_type(plan.dtype(), [&]<class T>(T) {
+            if (plan.attribute("proj_size"))
+                return visit(CellType<Phases<LstmForward<T, true>, ProjectionForward<T>>>{});
+            visit(CellType<Phases<LstmForward<T, false>>>{});
         });
     }
 };
 
 struct LstmBackwardKernel {
-    template <class Schedule>
-    static void with_cell(const Call& call, Schedule&& schedule) {
-        with_type(call.dtype(), [&]<class T>(T) {
-            const auto recurrent =
-                Matrix<T>::of(call, "weight_hh", kLstmGates).transposed(kLstmGates);
-            if (!call.attribute("proj_size"))
-                return schedule(phases(
-                    LstmBackward<T, false>(call, recurrent, {{"d_h", "d_h0"}, {"d_c", "d_c0"}})));
-            const auto projection = Matrix<T>::of(call, "weight_hr", 1).transposed(1);
-            schedule(phases(ProjectionBackward<T>(call, recurrent),
-                            LstmBackward<T, true>(call, projection, {{"d_c", "d_c0"}})));
+    template <class Visit>
+    static void with_cell(const Plan& plan, Visit&& visit) {
+        with_type(plan.dtype(), [&]<class T>(T) {
+            if (plan.attribute("proj_size"))
+                return visit(CellType<Phases<ProjectionBackward<T>, LstmBackward<T, true>>>{});
+            visit(CellType<Phases<LstmBackward<T, false>>>{});
         });
     }
 };

@@ -1,5 +1,5 @@
-// Activations, written once for cpu::Vec and cuda::Pack. Either supplies arithmetic, exp2,
-// reciprocal and if_less(a, b, then, otherwise).
+// The activations are written once, for both cpu::Vec and cuda::Pack. Each of those types supplies
+// arithmetic, exp2, reciprocal and if_less(a, b, then, otherwise).
 #pragma once
 
 #if defined(__CUDACC__)
@@ -7,7 +7,7 @@
 #define TRTRNN_UNROLL _Pragma("unroll")
 #define TRTRNN_UNROLL_16 _Pragma("unroll 16")
 #define TRTRNN_KEEP_LOOP _Pragma("unroll 1")
-#elif defined(TRTRNN_QUICK_BUILD)  // for tests, where compiling takes longer than running
+#elif defined(TRTRNN_QUICK_BUILD)  // Tests set this, since compiling dominates their time.
 #define TRTRNN_INLINE inline
 #define TRTRNN_FLATTEN
 #define TRTRNN_UNROLL
@@ -35,7 +35,8 @@ TRTRNN_INLINE R sigmoid(R x) {
     return base2_sigmoid(R(kSigmoidScale) * x);
 }
 
-// Near 0 the exponential form cancels, and the Taylor series takes over.
+// Computes tanh from the exponential, except near 0, where that form loses precision and the Taylor
+// series is used.
 template <class R>
 TRTRNN_INLINE R tanh(R x) {
     constexpr double kSeriesBelow = sizeof(typename R::Scalar) == 8 ? 0.02 : 0.3;
@@ -54,7 +55,7 @@ TRTRNN_INLINE R activate(Activation activation, R x) {
     return activation == Activation::tanh ? tanh(x) : if_less(x, R(0), R(0), x);
 }
 
-// The derivative, from the activation's output.
+// Returns the activation's derivative, given its output y.
 template <class R>
 TRTRNN_INLINE R slope(Activation activation, R y) {
     if (activation == Activation::identity) return 1;

@@ -1,4 +1,5 @@
-// The pooling of a quasi-recurrent network, as a column cell. With [z, f, o] = gates + bias:
+// The pooling of a quasi-recurrent network is a column cell. With [z, f, o] = gates + bias, a step
+// computes
 //
 //   c' = ForgetMult(tanh(z), forget_scale * sigmoid(f))        h = sigmoid(o) c', or c' without o
 #pragma once
@@ -14,7 +15,7 @@ struct QrnnGates {
     R z, f, o;
 };
 
-// What the forward and the backward pass both read.
+// This base loads what both the forward and the backward pass read.
 template <class T>
 struct QrnnInputs : LeakyColumns<T> {
     using Scalar = State<T>;
@@ -31,18 +32,19 @@ struct QrnnInputs : LeakyColumns<T> {
           bias(call.data<Scalar>("bias")),
           forget_scale(call, "forget_scale") {}
 
-    // Gates run (direction, gate, unit). This is the distance from a site's column to its gate k.
+    // Returns the distance from a column's index to that of its gate k. The gates are laid out as
+    // (direction, gate, unit).
     TRTRNN_INLINE int64_t shift(int direction, int k) const {
         return (direction * (output_gate ? 2 : 1) + k) * this->hidden;
     }
 
     // Without an output gate, f is loaded in its place and ignored.
     template <class L, class Element>
-    TRTRNN_INLINE QrnnGates<LoadedBy<L, Element>> load_gates(L lanes, auto site,
+    TRTRNN_INLINE QrnnGates<LoadedBy<L, Element>> load_gates(L lanes, auto coord,
                                                              const Element* at) const {
-        return {lanes.load(at + shift(site.direction, 0)),
-                lanes.load(at + shift(site.direction, 1)),
-                lanes.load(at + shift(site.direction, output_gate ? 2 : 1))};
+        return {lanes.load(at + shift(coord.direction, 0)),
+                lanes.load(at + shift(coord.direction, 1)),
+                lanes.load(at + shift(coord.direction, output_gate ? 2 : 1))};
     }
 
     template <class L>
@@ -52,15 +54,15 @@ struct QrnnInputs : LeakyColumns<T> {
     };
 
     template <class L>
-    TRTRNN_INLINE QrnnGates<typename L::Real> constants(L lanes, auto site) const {
-        const auto [z, f, o] = load_gates(lanes, site, bias + site.column);
+    TRTRNN_INLINE QrnnGates<typename L::Real> constants(L lanes, auto coord) const {
+        const auto [z, f, o] = load_gates(lanes, coord, bias + coord.column);
         return {z, f, o};
     }
 
     template <class L>
-    TRTRNN_INLINE Fetched<L> fetch(L lanes, auto site, int64_t t) const {
-        return {load_gates(lanes, site, gates.at(t, site)),
-                forget_scale.load_or_zero(lanes, t, site)};
+    TRTRNN_INLINE Fetched<L> fetch(L lanes, auto coord, int64_t t) const {
+        return {load_gates(lanes, coord, gates.at(t, coord)),
+                forget_scale.load_or_zero(lanes, t, coord)};
     }
 
     template <class R, class L>
@@ -83,7 +85,7 @@ struct QrnnForward : QrnnInputs<T> {
 
     template <class R>
     struct Step {
-        Leaky<R> drive;
+        Leaky<R> transition;
         R o;
     };
 
@@ -94,16 +96,16 @@ struct QrnnForward : QrnnInputs<T> {
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void emit(L lanes, auto site, int64_t t, const QrnnGates<R>&, const Step<R>& step,
-                            R before, R after, Sums<R, 0>&) const {
-        lanes.store(h.at(t, site), step.o * after);
-        this->entering.store_if_present(lanes, t, site, before);
+    TRTRNN_INLINE void store(L lanes, auto coord, int64_t t, const QrnnGates<R>&,
+                             const Step<R>& step, R before, R after, GradientSums<R, 0>&) const {
+        lanes.store(h.at(t, coord), step.o * after);
+        this->entering.store_if_present(lanes, t, coord, before);
     }
 
     template <class L>
-    TRTRNN_INLINE void blank(L lanes, auto site, int64_t t) const {
-        lanes.store(h.at(t, site), 0);
-        this->entering.store_if_present(lanes, t, site, 0);
+    TRTRNN_INLINE void store_zeros(L lanes, auto coord, int64_t t) const {
+        lanes.store(h.at(t, coord), 0);
+        this->entering.store_if_present(lanes, t, coord, 0);
     }
 };
 
@@ -111,7 +113,8 @@ template <class T>
 struct QrnnBackward : QrnnInputs<T> {
     using Inputs = QrnnInputs<T>;
     using Scalar = State<T>;
-    static constexpr int kSums = kQrnnGates;  // the bias's gradient
+    // The only parameter is the bias, which has a value for each gate.
+    static constexpr int kParameterGradients = kQrnnGates;
 
     Sequence<const T> d_h;
     Sequence<T> d_gates;
@@ -136,9 +139,9 @@ struct QrnnBackward : QrnnInputs<T> {
     };
 
     template <class L>
-    TRTRNN_INLINE Fetched<L> fetch(L lanes, auto site, int64_t t) const {
-        return {Inputs::fetch(lanes, site, t), d_h.load_or_zero(lanes, t, site),
-                lanes.load(this->entering.at(t, site))};
+    TRTRNN_INLINE Fetched<L> fetch(L lanes, auto coord, int64_t t) const {
+        return {Inputs::fetch(lanes, coord, t), d_h.load_or_zero(lanes, t, coord),
+                lanes.load(this->entering.at(t, coord))};
     }
 
     template <class R, class L>
@@ -150,33 +153,37 @@ struct QrnnBackward : QrnnInputs<T> {
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void emit(L lanes, auto site, int64_t t, const QrnnGates<R>&, const Step<R>& step,
-                            R later, R, Sums<R, kSums>& sums) const {
-        const R terms[kSums] = {step.d_x(later) * step.z_slope, step.d_f(later) * step.f_slope,
-                                step.d_o};
-        store(lanes, site, t, terms);
+    TRTRNN_INLINE void store(L lanes, auto coord, int64_t t, const QrnnGates<R>&,
+                             const Step<R>& step, R later, R,
+                             GradientSums<R, kParameterGradients>& sums) const {
+        const R terms[kParameterGradients] = {step.d_x(later) * step.z_slope,
+                                              step.d_f(later) * step.f_slope, step.d_o};
+        store_gradients(lanes, coord, t, terms);
         sums.add(terms);
     }
 
     template <class L>
-    TRTRNN_INLINE void blank(L lanes, auto site, int64_t t) const {
-        store(lanes, site, t, {0, 0, 0});
+    TRTRNN_INLINE void store_zeros(L lanes, auto coord, int64_t t) const {
+        store_gradients(lanes, coord, t, {0, 0, 0});
     }
 
-    TRTRNN_INLINE Scalar* total(int k, int64_t column) const {
+    TRTRNN_INLINE Scalar* parameter_gradient(int k, int64_t column) const {
         if (k == 2 && !this->output_gate) return nullptr;
         return d_bias + column + this->shift(column >= this->hidden, k);
     }
 
 private:
     template <class L>
-    TRTRNN_INLINE void store(L lanes, auto site, int64_t t,
-                             const typename L::Real (&values)[kQrnnGates]) const {
+    TRTRNN_INLINE void store_gradients(L lanes, auto coord, int64_t t,
+                                       const typename L::Real (&values)[kQrnnGates]) const {
         TRTRNN_UNROLL
         for (int k = 0; k < kQrnnGates; ++k)
             if (k < 2 || this->output_gate)
-                lanes.store(d_gates.at(t, site) + this->shift(site.direction, k), values[k]);
+                lanes.store(d_gates.at(t, coord) + this->shift(coord.direction, k), values[k]);
     }
 };
+
+struct QrnnForwardKernel : KernelFor<QrnnForward> {};
+struct QrnnBackwardKernel : KernelFor<QrnnBackward> {};
 
 }  // namespace trtrnn

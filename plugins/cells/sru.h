@@ -1,7 +1,9 @@
-// The Simple Recurrent Unit, as a column cell:
+// The Simple Recurrent Unit is a column cell. A step computes
 //
 //   f = sigmoid(u1 + v_f c + b_f)        r = sigmoid(u2 + v_r c + b_r)
 //   c' = f c + (1 - f) u0                h = s + m r (g(c') - s)
+//
+// where s is the skip connection, m the dropout mask and g the activation.
 #pragma once
 
 #include "cells/columns.h"
@@ -10,14 +12,13 @@ namespace trtrnn {
 
 enum class SruSkip { none, input, projected };
 
-constexpr int kSruSums = 4;  // the gradients of v_f, v_r, b_f and b_r
-
 template <class R>
 struct SruConstants {
     R v_forget, v_reset, b_forget, b_reset, mask, scale;
 };
 
-// A gate as a function of the state, with the sigmoid's scale folded in.
+// This computes a gate from the state. The sigmoid's scale is folded into its operands beforehand,
+// which shortens the serial path from one step to the next.
 template <class R>
 struct SruGate {
     R weight, offset;
@@ -29,7 +30,7 @@ struct SruGate {
 };
 
 template <class R>
-struct SruDrive {
+struct SruTransition {
     R candidate;
     SruGate<R> forget;
 
@@ -39,7 +40,7 @@ struct SruDrive {
 
 template <class R>
 struct SruStep {
-    SruDrive<R> drive;
+    SruTransition<R> transition;
     SruGate<R> reset;
     R skip, v_forget, v_reset;
 };
@@ -49,7 +50,7 @@ struct SruFetched {
     Loaded u[3], skip, v[2];
 };
 
-// What the forward and the backward pass both read.
+// This base loads what both the forward and the backward pass read.
 template <class T, bool kPerStepV>
 struct SruInputs : Columns {
     using Scalar = State<T>;
@@ -61,7 +62,7 @@ struct SruInputs : Columns {
     Rows<const Scalar> mask;
 
     SruInputs(const Call& call, bool against_time)
-        : Columns(call, against_time ? "entering" : "h", against_time),
+        : Columns(call, against_time ? Name("entering") : Name("h"), against_time),
           activation(Activation(call.attribute("activation"))),
           skip_form(SruSkip(call.attribute("skip"))),
           u(call, "u", skip_form == SruSkip::projected ? 4 : 3),
@@ -73,23 +74,23 @@ struct SruInputs : Columns {
           scale(skip_form == SruSkip::input ? call.data<Scalar>("scale") : nullptr),
           mask(call, "dropout_mask") {}
 
-    TRTRNN_INLINE bool is_plain() const {
-        return activation == Activation::identity && Columns::is_plain();
+    TRTRNN_INLINE bool is_common_case() const {
+        return activation == Activation::identity && Columns::is_common_case();
     }
 
     template <class L>
-    TRTRNN_INLINE SruConstants<typename L::Real> constants(L lanes, auto site) const {
-        const int64_t forget = site.column, reset = width + site.column;
-        return {lanes.load(v + forget),   lanes.load(v + reset),        lanes.load(bias + forget),
-                lanes.load(bias + reset), mask.load_or(lanes, site, 1), scale ? *scale : 1};
+    TRTRNN_INLINE SruConstants<typename L::Real> constants(L lanes, auto coord) const {
+        const int64_t forget = coord.column, reset = width + coord.column;
+        return {lanes.load(v + forget),   lanes.load(v + reset),         lanes.load(bias + forget),
+                lanes.load(bias + reset), mask.load_or(lanes, coord, 1), scale ? *scale : 1};
     }
 
     template <class L>
-    TRTRNN_INLINE auto fetch(L lanes, auto site, int64_t t) const {
+    TRTRNN_INLINE auto fetch(L lanes, auto coord, int64_t t) const {
         SruFetched<LoadedBy<L, T>> in{};
-        lanes.unzip(u.at(t, site), u.planes, in.u);
-        in.skip = lanes.load_last(skip.at(t, site), skip.planes);
-        if constexpr (kPerStepV) lanes.unzip(v_step.at(t, site), 2, in.v);
+        lanes.unzip(u.at(t, coord), u.planes, in.u);
+        in.skip = lanes.load_last(skip.at(t, coord), skip.planes);
+        if constexpr (kPerStepV) lanes.unzip(v_step.at(t, coord), 2, in.v);
         return in;
     }
 
@@ -112,7 +113,8 @@ struct SruForward : SruInputs<T, kPerStepV> {
     Rows<const Scalar> c0;
     Sequence<T> h;
     Rows<Scalar> c;
-    Sequence<Scalar> entering;  // absent in inference
+    // Training keeps the state before each step here. In inference it is absent.
+    Sequence<Scalar> entering;
 
     explicit SruForward(const Call& call)
         : SruInputs<T, kPerStepV>(call, false),
@@ -122,38 +124,40 @@ struct SruForward : SruInputs<T, kPerStepV> {
           entering(call, "entering") {}
 
     template <class L>
-    TRTRNN_INLINE auto initial(L lanes, auto site) const {
-        return c0.load_or(lanes, site, 0);
+    TRTRNN_INLINE auto initial_state(L lanes, auto coord) const {
+        return c0.load_or(lanes, coord, 0);
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void emit(L lanes, auto site, int64_t t, const SruConstants<R>& k,
-                            const SruStep<R>& step, R before, R after, Sums<R, 0>&) const {
-        const R squashed = activate(this->activation, after);
-        lanes.store(h.at(t, site),
-                    step.skip + k.mask * step.reset(before) * (squashed - step.skip));
-        entering.store_if_present(lanes, t, site, before);
+    TRTRNN_INLINE void store(L lanes, auto coord, int64_t t, const SruConstants<R>& k,
+                             const SruStep<R>& step, R before, R after, GradientSums<R, 0>&) const {
+        const R activated_c = activate(this->activation, after);
+        lanes.store(h.at(t, coord),
+                    step.skip + k.mask * step.reset(before) * (activated_c - step.skip));
+        entering.store_if_present(lanes, t, coord, before);
     }
 
     template <class L>
-    TRTRNN_INLINE void blank(L lanes, auto site, int64_t t) const {
-        lanes.store(h.at(t, site), 0);
-        entering.store_if_present(lanes, t, site, 0);
+    TRTRNN_INLINE void store_zeros(L lanes, auto coord, int64_t t) const {
+        lanes.store(h.at(t, coord), 0);
+        entering.store_if_present(lanes, t, coord, 0);
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void finish(L lanes, auto site, R state) const {
-        lanes.store(c.at(site), state);
+    TRTRNN_INLINE void store_final_state(L lanes, auto coord, R state) const {
+        lanes.store(c.at(coord), state);
     }
 };
 
-// Carries the gradient of the state, in which the recurrence is linear once the states are known.
+// The state of the backward pass is the gradient of c. With c itself known from the forward pass,
+// that recurrence is linear.
 template <class T, bool kPerStepV>
 struct SruBackward : SruInputs<T, kPerStepV> {
     using Inputs = SruInputs<T, kPerStepV>;
     using Scalar = State<T>;
     static constexpr bool kLinear = true;
-    static constexpr int kSums = kSruSums;
+    // The parameters are v_f, v_r, b_f and b_r, in that order.
+    static constexpr int kParameterGradients = 4;
 
     Sequence<const Scalar> entering;
     Sequence<const T> d_h;
@@ -183,84 +187,88 @@ struct SruBackward : SruInputs<T, kPerStepV> {
 
     template <class R>
     struct Step {
-        Affine<R> drive;
+        Affine<R> transition;
         R c, d_reset, d_skip;
-        R through_h;                // what this step's output adds to the gradient of c'
-        R to_candidate, to_forget;  // the derivatives of c' by u0 and u1
+        // This step's output adds this to the gradient of c'.
+        R through_h;
+        // These are the derivatives of c' by u0 and by u1.
+        R to_candidate, to_forget;
     };
 
     template <class L>
-    TRTRNN_INLINE auto initial(L lanes, auto site) const {
-        return d_c.load_or(lanes, site, 0);
+    TRTRNN_INLINE auto initial_state(L lanes, auto coord) const {
+        return d_c.load_or(lanes, coord, 0);
     }
 
     template <class L>
-    TRTRNN_INLINE Fetched<L> fetch(L lanes, auto site, int64_t t) const {
-        return {Inputs::fetch(lanes, site, t), lanes.load(entering.at(t, site)),
-                d_h.load_or_zero(lanes, t, site)};
+    TRTRNN_INLINE Fetched<L> fetch(L lanes, auto coord, int64_t t) const {
+        return {Inputs::fetch(lanes, coord, t), lanes.load(entering.at(t, coord)),
+                d_h.load_or_zero(lanes, t, coord)};
     }
 
     template <class R, class L>
     TRTRNN_INLINE Step<R> prepare(const SruConstants<R>& k, const Fetched<L>& in) const {
         const SruStep<R> step = Inputs::prepare(k, in.inputs);
         const R c = in.c, dh = in.d_h;
-        const R f = step.drive.forget(c), r = step.reset(c);
-        const R squashed = activate(this->activation, step.drive.blend(f, c));
-        const R d_squashed = dh * k.mask * r;
-        const R d_reset = d_squashed * (squashed - step.skip) * (1 - r);
-        const R through_h = d_squashed * slope(this->activation, squashed);
-        const R to_forget = (c - step.drive.candidate) * f * (1 - f);
+        const R f = step.transition.forget(c), r = step.reset(c);
+        const R activated_c = activate(this->activation, step.transition.blend(f, c));
+        const R d_activated_c = dh * k.mask * r;
+        const R d_reset = d_activated_c * (activated_c - step.skip) * (1 - r);
+        const R through_h = d_activated_c * slope(this->activation, activated_c);
+        const R to_forget = (c - step.transition.candidate) * f * (1 - f);
         const R gain = f + to_forget * step.v_forget;
-        return {.drive = {gain, gain * through_h + d_reset * step.v_reset},
+        return {.transition = {gain, gain * through_h + d_reset * step.v_reset},
                 .c = c,
                 .d_reset = d_reset,
-                .d_skip = k.scale * (dh - d_squashed),
+                .d_skip = k.scale * (dh - d_activated_c),
                 .through_h = through_h,
                 .to_candidate = 1 - f,
                 .to_forget = to_forget};
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void emit(L lanes, auto site, int64_t t, const SruConstants<R>&,
-                            const Step<R>& step, R before, R, Sums<R, kSums>& sums) const {
+    TRTRNN_INLINE void store(L lanes, auto coord, int64_t t, const SruConstants<R>&,
+                             const Step<R>& step, R before, R,
+                             GradientSums<R, kParameterGradients>& sums) const {
         const R d_state = before + step.through_h, d_forget = d_state * step.to_forget;
         const R d_vs[2] = {d_forget * step.c, step.d_reset * step.c};
-        store(lanes, site, t, {d_state * step.to_candidate, d_forget, step.d_reset, step.d_skip},
-              d_vs);
+        store_gradients(lanes, coord, t,
+                        {d_state * step.to_candidate, d_forget, step.d_reset, step.d_skip}, d_vs);
         sums.add({d_vs[0], d_vs[1], d_forget, step.d_reset});
     }
 
     template <class L>
-    TRTRNN_INLINE void blank(L lanes, auto site, int64_t t) const {
-        store(lanes, site, t, {0, 0, 0, 0}, {0, 0});
+    TRTRNN_INLINE void store_zeros(L lanes, auto coord, int64_t t) const {
+        store_gradients(lanes, coord, t, {0, 0, 0, 0}, {0, 0});
     }
 
     template <class L, class R>
-    TRTRNN_INLINE void finish(L lanes, auto site, R gradient) const {
-        lanes.store(d_c0.at(site), gradient);
+    TRTRNN_INLINE void store_final_state(L lanes, auto coord, R gradient) const {
+        lanes.store(d_c0.at(coord), gradient);
     }
 
-    TRTRNN_INLINE Scalar* total(int k, int64_t column) const {
+    TRTRNN_INLINE Scalar* parameter_gradient(int k, int64_t column) const {
         return (k < 2 ? d_v : d_bias) + k % 2 * this->width + column;
     }
 
 private:
     template <class L>
-    TRTRNN_INLINE void store(L lanes, auto site, int64_t t, const typename L::Real (&d_us)[4],
-                             const typename L::Real (&d_vs)[2]) const {
-        lanes.zip(d_u.at(t, site), d_u.planes, d_us);
-        d_x.store_if_present(lanes, t, site, d_us[3]);
-        if constexpr (kPerStepV) lanes.zip(d_v_step.at(t, site), 2, d_vs);
+    TRTRNN_INLINE void store_gradients(L lanes, auto coord, int64_t t,
+                                       const typename L::Real (&d_us)[4],
+                                       const typename L::Real (&d_vs)[2]) const {
+        lanes.zip(d_u.at(t, coord), d_u.planes, d_us);
+        d_x.store_if_present(lanes, t, coord, d_us[3]);
+        if constexpr (kPerStepV) lanes.zip(d_v_step.at(t, coord), 2, d_vs);
     }
 };
 
 template <template <class, bool> class Cell>
 struct SruKernel {
-    template <class Schedule>
-    static void with_cell(const Call& call, Schedule&& schedule) {
-        with_type(call.dtype(), [&]<class T>(T) {
-            if (call.attribute("per_step_v")) return schedule(Cell<T, true>(call));
-            schedule(Cell<T, false>(call));
+    template <class Visit>
+    static void with_cell(const Plan& plan, Visit&& visit) {
+        with_type(plan.dtype(), [&]<class T>(T) {
+            if (plan.attribute("per_step_v")) return visit(CellType<Cell<T, true>>{});
+            visit(CellType<Cell<T, false>>{});
         });
     }
 };

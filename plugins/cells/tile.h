@@ -1,20 +1,23 @@
-// Tile: y[j] = x[j mod shape]. Its gradient sums the copies.
+// Tile computes y[j] = x[j mod shape]. Its backward pass sums the copies.
 #pragma once
 
 #include <algorithm>
 
+#include "cells/kernel.h"
 #include "cells/math.h"
-#include "core/plan.h"
 
 namespace trtrnn {
 
-// The tiled tensor as a series of blocks. A block is `repeats` copies, side by side, of one row of
-// the input; the row has `run` elements. Axes are merged where they can be, to make both long.
+// This describes the tiled tensor as a series of blocks. A block is `repeats` adjacent copies of
+// one row of the input, and a row has `run` elements. Axes are merged wherever possible, to make
+// rows and blocks long.
 struct Tiling {
-    int outer = 0;  // the axes before the last
+    // `sizes` and `reps` describe the `outer` axes that come before the last.
+    int outer = 0;
     int64_t sizes[TRTRNN_MAX_RANK], reps[TRTRNN_MAX_RANK];
     int64_t run = 1, repeats = 1;
-    int64_t rows = 1, copies = 1;  // in all
+    // The input has this many rows, and the output has this many copies of each.
+    int64_t rows = 1, copies = 1;
 
     Tiling(std::span<const int64_t> shape, std::span<const int64_t> times) {
         for (size_t a = 0; a < shape.size(); ++a) {
@@ -33,7 +36,7 @@ struct Tiling {
     explicit Tiling(const Plan& plan)
         : Tiling({plan.shape_of("x").shape, plan.list("reps").size()}, plan.list("reps")) {}
 
-    // The row of the input that a block repeats.
+    // Returns the row of the input that a block repeats.
     TRTRNN_INLINE int64_t row_of(int64_t block) const {
         int64_t row = 0, stride = 1;
         for (int a = outer - 1; a >= 0; stride *= sizes[a--]) {
@@ -43,12 +46,12 @@ struct Tiling {
         return row;
     }
 
-    // A row's first block, and the distance from there to its nth.
+    // These return the index of a row's first block, and the distance from there to its nth.
     TRTRNN_INLINE int64_t first_block(int64_t row) const { return spread(row, sizes, nullptr); }
     TRTRNN_INLINE int64_t block_distance(int64_t n) const { return spread(n, reps, sizes); }
 
-    // How many rows from this one on have their blocks side by side.
-    int64_t neighbours(int64_t row) const {
+    // Returns how many rows, from this one on, have adjacent blocks.
+    int64_t adjacent_rows(int64_t row) const {
         return outer == 0 ? 1 : sizes[outer - 1] - row % sizes[outer - 1];
     }
 
@@ -79,12 +82,13 @@ private:
     }
 };
 
-// Into how many parts the copies are split when the sums alone are too few to fill the machine.
-// It depends on the shapes alone, so the workspace does too, and so do the bits of the result.
+// Returns the number of parts into which the backward pass splits the copies, which is above 1 when
+// the sums alone are too few to fill the machine. It depends only on the shapes, so the workspace
+// and the exact result do too.
 inline int64_t tile_parts(const Plan& plan) {
     const Tiling tiling(plan);
     const bool gpu = plan.device() == TRTRNN_CUDA;
-    // The sums that fill the machine, and the least work that is worth a part.
+    // `enough` sums fill the machine, and the work repays at most `worthwhile` parts.
     const int64_t enough = gpu ? 64 << 10 : 4 << 10,
                   sums = std::max<int64_t>(tiling.rows * tiling.run, 1);
     const int64_t worthwhile = gpu ? tiling.copies / 32 : tiling.copies * sums >> 15;
@@ -100,7 +104,8 @@ struct TileForward : Tiling {
         : Tiling(call), x(call.data<T>("x")), y(call.data<T>("y")) {}
 };
 
-// One pass: `sums` is (parts, rows, run), and each part covers its share of the copies.
+// This describes one pass of the summation. `sums` is (parts, rows, run), and each part adds up its
+// share of the copies.
 template <class In, class Out>
 struct TileSum : Tiling {
     const In* tiled;
@@ -126,5 +131,8 @@ struct TileBackward {
         pass(TileSum<State<T>, T>{Tiling({&size, 1}, {&parts, 1}), partial, d_x, 1});
     }
 };
+
+struct TileForwardKernel : KernelFor<TileForward> {};
+struct TileBackwardKernel : KernelFor<TileBackward> {};
 
 }  // namespace trtrnn

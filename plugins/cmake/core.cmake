@@ -1,4 +1,4 @@
-# The core's sources and flags, shared with the emulator's build in tests/simt.
+# Sets the core's sources and flags. The emulator's build in tests/simt includes this too.
 get_filename_component(TRTRNN_PLUGINS "${CMAKE_CURRENT_LIST_DIR}" DIRECTORY)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -12,8 +12,40 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-psabi;-ffp-con
 add_link_options("LINKER:--no-undefined")
 
 file(GLOB_RECURSE TRTRNN_CORE_SOURCES CONFIGURE_DEPENDS "${TRTRNN_PLUGINS}/core/*.cpp")
-file(GLOB TRTRNN_CPU_SOURCES CONFIGURE_DEPENDS "${TRTRNN_PLUGINS}/cpu/kernels/*.cpp")
-file(GLOB TRTRNN_CUDA_SOURCES CONFIGURE_DEPENDS "${TRTRNN_PLUGINS}/cuda/kernels/*.cu")
+
+# Writes kernels/<cell>.cpp and kernels/<cell>.cu into the build folder for each header that
+# declares kernels, and lists them in the two variables. Each instantiates that header's kernels, so
+# the cells compile in parallel.
+function(trtrnn_generate_kernels cpu_sources cuda_sources)
+  set(declaration "^struct ([A-Za-z0-9]+(Forward|Backward)Kernel) ")
+  foreach(header IN LISTS ARGN)
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${header}")
+    file(STRINGS "${header}" lines REGEX "${declaration}")
+    set(cpu "")
+    set(cuda "")
+    foreach(line IN LISTS lines)
+      string(REGEX MATCH "${declaration}" line "${line}")
+      string(APPEND cpu "template void run_on_cpu<${CMAKE_MATCH_1}, cpu::kLevel>(const Call&);\n")
+      string(APPEND cuda "template void run_on_cuda<${CMAKE_MATCH_1}>(const Call&);\n")
+    endforeach()
+    if(lines)
+      cmake_path(GET header STEM cell)
+      set(stem "${CMAKE_CURRENT_BINARY_DIR}/kernels/${cell}")
+      file(CONFIGURE OUTPUT "${stem}.cpp" CONTENT
+        "#include \"${header}\"\n#include \"cpu/launch.h\"\nnamespace trtrnn {\n${cpu}}\n")
+      file(CONFIGURE OUTPUT "${stem}.cu" CONTENT
+        "#include \"${header}\"\n#include \"cuda/launch.cuh\"\nnamespace trtrnn {\n${cuda}}\n")
+      list(APPEND stems "${stem}")
+    endif()
+  endforeach()
+  list(TRANSFORM stems APPEND .cpp OUTPUT_VARIABLE ${cpu_sources})
+  list(TRANSFORM stems APPEND .cu OUTPUT_VARIABLE ${cuda_sources})
+  return(PROPAGATE ${cpu_sources} ${cuda_sources})
+endfunction()
+
+file(GLOB cell_headers CONFIGURE_DEPENDS "${TRTRNN_PLUGINS}/cells/*.h")
+trtrnn_generate_kernels(TRTRNN_CPU_SOURCES TRTRNN_CUDA_SOURCES ${cell_headers})
+list(APPEND TRTRNN_CUDA_SOURCES "${TRTRNN_PLUGINS}/cuda/version.cu")
 
 # Adds one build of the CPU kernels to a library. Further arguments are compiler flags. Add the
 # lowest level first: of an inline function that several levels emit, the linker keeps the first.

@@ -37,15 +37,6 @@ void launch(const Call& call) {
     }
 }
 
-// The Kernel of a cell whose only template argument is the element type.
-template <template <class> class Cell>
-struct KernelOf {
-    template <class Schedule>
-    static void with_cell(const Call& call, Schedule&& schedule) {
-        with_type(call.dtype(), [&]<class T>(T) { schedule(Cell<T>(call)); });
-    }
-};
-
 inline size_t no_workspace(const Plan&) { return 0; }
 
 struct Op : trtrnn_op {
@@ -92,8 +83,8 @@ struct RecurrenceSpec {
     std::span<const trtrnn_port> backward_inputs, backward_outputs;
     std::span<const trtrnn_attribute_spec> attributes;
     void (*shapes)(Rules&);
-    void (*forward)(const Call&);
-    void (*backward)(const Call&);
+    void (*forward)(const Call&) = nullptr;
+    void (*backward)(const Call&) = nullptr;
     size_t (*workspace)(const Plan&) = no_workspace;
     size_t (*backward_workspace)(const Plan&) = workspace;
     // For a node that can prepare its inputs named weight* once, ahead of its calls.

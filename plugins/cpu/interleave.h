@@ -1,4 +1,5 @@
-// Between P vectors that hold P planes interleaved (a0 b0 c0 a1 b1 c1 ...) and one for each plane.
+// These functions convert between P vectors that hold P interleaved planes (a0 b0 c0 a1 b1 c1 ...)
+// and one vector for each plane.
 #pragma once
 
 #include "cpu/vec.h"
@@ -16,11 +17,11 @@ struct Alternating {
     static constexpr unsigned lane(int i) { return i % 2 * N + kUpperHalf * N / 2 + i / 2; }
 };
 
-// 3 and the lane count N share no factor, so the elements of one plane out of three sit in N
-// different lanes. Blends, which are cheap, collect them, and one permutation sorts them.
+// This handles three planes. Since 3 and the lane count N share no factor, the elements of one
+// plane sit in N different lanes. Cheap blends collect them, and one permutation sorts them.
 template <int N>
 struct Thirds {
-    // Which of the three vectors holds this plane in this lane.
+    // Returns which of the three vectors holds this plane in this lane.
     static constexpr int holder(int plane, int lane) {
         int vector = 0;
         while ((vector * N + lane) % 3 != plane) ++vector;
@@ -57,6 +58,7 @@ struct Thirds {
 
 template <int P, class V>
 TRTRNN_INLINE std::array<V, P> separate(const std::array<V, P>& mixed) {
+    static_assert(P >= 1 && P <= 4, "a tensor may interleave at most four planes");
     if constexpr (P == 1) {
         return mixed;
     } else if constexpr (P == 2) {
@@ -77,6 +79,7 @@ TRTRNN_INLINE std::array<V, P> separate(const std::array<V, P>& mixed) {
 
 template <int P, class V>
 TRTRNN_INLINE std::array<V, P> interleave(const std::array<V, P>& planes) {
+    static_assert(P >= 1 && P <= 4, "a tensor may interleave at most four planes");
     if constexpr (P == 1) {
         return planes;
     } else if constexpr (P == 2) {
@@ -95,7 +98,8 @@ TRTRNN_INLINE std::array<V, P> interleave(const std::array<V, P>& planes) {
     }
 }
 
-// Interleaving the two halves rotates each element's index by a bit; enough of that transposes.
+// Transposes a square of vectors. Interleaving the two halves rotates each element's index by one
+// bit, and log2(N) such rotations swap its row and column.
 template <class V, size_t N>
 TRTRNN_INLINE void transpose(std::array<V, N>& square) {
     TRTRNN_UNROLL

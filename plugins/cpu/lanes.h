@@ -1,4 +1,5 @@
-// How a cell reaches memory on the CPU: a vector of neighbouring units at a time.
+// On the CPU a cell loads and stores through these lanes, one SIMD vector of neighbouring units at
+// a time.
 #pragma once
 
 #include <algorithm>
@@ -9,8 +10,8 @@
 namespace trtrnn::cpu {
 inline namespace TRTRNN_LEVEL {
 
-// Unless kWhole, only the first `count` lanes exist in memory, and the others read as 0.
-template <class S, bool kWhole>
+// Without kFull, only the first `count` lanes exist in memory, and the others read as 0.
+template <class S, bool kFull>
 struct Lanes {
     using Real = Vec<S>;
     static constexpr int N = Real::kLanes;
@@ -27,21 +28,21 @@ struct Lanes {
         store_planes<1>(to, &value);
     }
 
-    // The first M of `planes` interleaved planes, which is M or 4.
+    // Loads the first M of `planes` interleaved planes. `planes` must be M or 4.
     template <class T, int M>
     TRTRNN_INLINE void unzip(const T* from, int planes, Real (&out)[M]) const {
         if (planes == M) return keep_first<M>(load_planes<M>(from), out);
         keep_first<M>(load_planes<4>(from), out);
     }
 
-    // The last of 1, 3 or 4 interleaved planes.
+    // Loads the last of `planes` interleaved planes. `planes` must be 1, 3 or 4.
     template <class T>
     TRTRNN_INLINE Real load_last(const T* from, int planes) const {
         if (planes == 1) return load(from);
         return planes == 3 ? load_planes<3>(from)[2] : load_planes<4>(from)[3];
     }
 
-    // Interleaves the first `planes` values: all M, or all but the last.
+    // Stores the first `planes` values interleaved. `planes` must be M or M - 1.
     template <class T, int M>
     TRTRNN_INLINE void zip(T* to, int planes, const Real (&values)[M]) const {
         if (planes == M) return store_planes<M>(to, values);
@@ -60,7 +61,7 @@ private:
         std::array<Real, P> mixed;
         TRTRNN_UNROLL
         for (int i = 0; i < P; ++i)
-            mixed[i] = kWhole ? cpu::load(from + i * N) : load_first(from + i * N, present(P, i));
+            mixed[i] = kFull ? cpu::load(from + i * N) : load_first(from + i * N, present(P, i));
         return separate<P, Real>(mixed);
     }
 
@@ -71,11 +72,11 @@ private:
         const auto mixed = interleave<P, Real>(planes);
         TRTRNN_UNROLL
         for (int i = 0; i < P; ++i)
-            kWhole ? cpu::store(to + i * N, mixed[i])
-                   : store_first(to + i * N, mixed[i], present(P, i));
+            kFull ? cpu::store(to + i * N, mixed[i])
+                  : store_first(to + i * N, mixed[i], present(P, i));
     }
 
-    // How many lanes of the i-th vector of interleaved planes exist.
+    // Returns how many lanes of the ith vector of interleaved planes exist in memory.
     TRTRNN_INLINE int present(int planes, int i) const {
         return std::clamp(planes * count - i * N, 0, N);
     }

@@ -1,4 +1,5 @@
-// Joins kernels to the CPU schedules. Each kernel's file instantiates this for the level at hand.
+// This file connects kernels to the CPU schedules. The build instantiates `run_on_cpu` for each
+// kernel and each instruction set.
 #pragma once
 
 #include "core/op.h"
@@ -10,7 +11,7 @@ namespace trtrnn {
 
 template <class Kernel, CpuLevel level>
 void run_on_cpu(const Call& call) {
-    Kernel::with_cell(call, [&](const auto& cell) { cpu::run(cell, call); });
+    Kernel::with_cell(call, [&]<class Cell>(CellType<Cell>) { cpu::run(Cell(call), call); });
 }
 
 }  // namespace trtrnn

@@ -1,4 +1,4 @@
-// Unaligned loads and stores of vectors, with the conversion of 16-bit types.
+// These functions load and store vectors at any alignment, and convert the 16-bit types.
 #pragma once
 
 #ifdef __F16C__
@@ -17,7 +17,8 @@ using Floats = Vec<float>;
 using Words = Floats::Bits;
 using HalfWords = Native<uint16_t, Floats::kLanes>;
 
-// Typed rather than memcpy, which would alias every pointer and stride that a loop holds.
+// Accesses use this type instead of memcpy, which could alias every pointer and stride that a loop
+// holds, and so force them to be reloaded.
 template <class T, int N>
 struct UnalignedOf {
     typedef T type __attribute__((vector_size(sizeof(T) * N), aligned(sizeof(T))));
@@ -38,7 +39,8 @@ constexpr int kLineBytes = 64;
 template <class T>
 TRTRNN_INLINE void prefetch(const T* from, int64_t count) {
     for (int64_t i = 0; i < count; i += kLineBytes / sizeof(T)) __builtin_prefetch(from + i);
-    asm volatile("");  // or GCC deletes a caller that does nothing else
+    // Without this, GCC deletes a caller that does nothing but prefetch.
+    asm volatile("");
 }
 
 template <class S>
@@ -61,7 +63,8 @@ TRTRNN_INLINE void store(BFloat16* to, Floats x) {
     write<Floats::kLanes>(&to->bits, __builtin_convertvector(rounded, HalfWords));
 }
 
-// 127 - 15 in a float's exponent field: the difference of the two formats' biases.
+// This is the difference between the exponent biases of float32 and float16, 127 - 15, placed in a
+// float's exponent field.
 constexpr uint32_t kRebias = 112 << 23;
 
 TRTRNN_INLINE Floats load(const Half* from) {
@@ -87,7 +90,8 @@ TRTRNN_INLINE void store(Half* to, Floats x) {
     const auto packed = HalfWords(_mm256_cvtps_ph(x.values, _MM_FROUND_TO_NEAREST_INT));
 #else
     const Words bits = Words(x.values), magnitude = bits & 0x7FFFFFFF;
-    // Beside 0.5 a float's last place is 2^-24, a subnormal half's: the addition does the rounding.
+    // The last place of a float near 0.5 is 2^-24, the same as a subnormal float16's, so adding 0.5
+    // does the rounding.
     const Words tiny = Words(Floats::Values(magnitude) + 0.5f) - 0x3F000000;
     const Words normal = (magnitude - kRebias + 0xFFF + (magnitude >> 13 & 1)) >> 13;
     const Words beyond = magnitude > 0x7F800000 ? Words{} + 0x7E00 : Words{} + 0x7C00;
@@ -97,7 +101,8 @@ TRTRNN_INLINE void store(Half* to, Floats x) {
     write<Floats::kLanes>(&to->bits, packed);
 }
 
-// AddressSanitizer does not see masked instructions.
+// AddressSanitizer does not check masked instructions, so its builds use the portable versions
+// below.
 #if defined(__AVX512F__) && TRTRNN_VECTOR_BYTES == 64 && !defined(__SANITIZE_ADDRESS__)
 TRTRNN_INLINE Floats load_first(const float* from, int count) {
     return Floats::Values(_mm512_maskz_loadu_ps((1 << count) - 1, from));
@@ -120,7 +125,7 @@ TRTRNN_INLINE void store_first(float* to, Floats x, int count) {
 }
 #endif
 
-// Of a vector of which only `count` lanes, perhaps none, exist in memory. The others read as 0.
+// Loads a vector of which only `count` lanes, perhaps none, exist in memory. The others read as 0.
 template <class T>
 __attribute__((noinline)) Vec<State<T>> load_first(const T* from, int count) {
     T staged[Vec<State<T>>::kLanes] = {};

@@ -1,5 +1,5 @@
-// A trtrnn_executor::parallel_for on OpenMP, which shares PyTorch's threads. It is a library of
-// its own so that the core, and so serving, needs no OpenMP runtime.
+// This implements trtrnn_executor::parallel_for on OpenMP, and so shares PyTorch's threads. It is a
+// separate library so that the core, and therefore serving, needs no OpenMP runtime.
 #include <pthread.h>
 
 #include "core/trtrnn.h"
@@ -14,7 +14,8 @@ bool forked = false;
 
 extern "C" TRTRNN_API int32_t trtrnn_openmp_for(void*, int32_t threads, trtrnn_task task,
                                                 void* closure, size_t count) {
-    // Static, so that a task meets the data that its thread left in the cache at the last call.
+    // With a static schedule, a task finds the data that its thread left in the cache in the last
+    // call.
 #pragma omp parallel for schedule(static) num_threads(threads) if (!forked)
     for (size_t i = 0; i < count; ++i) task(closure, i);
     return 0;

@@ -1,5 +1,6 @@
-// Two neighbouring vectors as one value. A step's activations are one long chain of dependent
-// instructions, and this interleaves two such chains, which also share their address arithmetic.
+// A Pair treats two neighbouring vectors as one value. A step's activations are one long chain of
+// dependent instructions. A pair interleaves two such chains, which hides their latency and shares
+// their address arithmetic.
 #pragma once
 
 #include "cpu/lanes.h"

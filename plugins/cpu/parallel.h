@@ -1,4 +1,4 @@
-// Running tasks on the host's threads.
+// This file runs tasks on the host's threads.
 #pragma once
 
 #ifdef __SSE__
@@ -13,8 +13,9 @@
 namespace trtrnn::cpu {
 inline namespace TRTRNN_LEVEL {
 
-// Decaying states and gradients pass through the denormals, on which x86 can be a hundred times
-// slower. The thread belongs to the host, so its mode is put back.
+// This flushes denormal numbers to zero within a scope. Decaying states and gradients pass through
+// them, and x86 can be a hundred times slower there. The thread belongs to the host, so its mode is
+// restored afterwards.
 class FlushDenormals {
 #ifdef __SSE__
 public:
@@ -27,7 +28,7 @@ private:
 #endif
 };
 
-// How many threads `work` keeps busy, if each needs `grain` of it to repay its waking.
+// Returns how many threads `work` keeps busy, if it takes `grain` of it to repay waking one.
 inline int64_t useful_threads(const trtrnn_executor& executor, int64_t work, int64_t grain) {
     const int64_t available = executor.parallel_for ? std::max(executor.threads, 1) : 1;
     return std::clamp<int64_t>(work / grain, 1, available);

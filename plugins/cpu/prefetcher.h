@@ -1,5 +1,5 @@
-// Lanes that only ask the cache for what they are told to load or store. A cell's `fetch` and
-// `blank`, or a dense cell's `emit`, on them request all that one of its steps will touch.
+// These lanes prefetch every address that they are asked to load or store. Calling a cell's loading
+// and storing functions with them requests all the memory that one step will touch.
 #pragma once
 
 #include "cpu/memory.h"
@@ -23,7 +23,8 @@ struct Prefetcher {
         prefetch(to, N);
     }
 
-    // Interleaved planes, by their least count: a fixed loop costs less than the line it may miss.
+    // `unzip` and `zip` prefetch the smallest possible number of planes, because a loop of fixed
+    // length saves more than a missed cache line costs.
     template <class T, int M>
     TRTRNN_INLINE void unzip(const T* from, int, Real (&)[M]) const {
         prefetch(from, M * N);

@@ -1,4 +1,4 @@
-// The CPU schedules of Tile.
+// These are the CPU schedules of Tile and of its backward pass.
 #pragma once
 
 #include "cells/tile.h"
@@ -8,9 +8,9 @@
 namespace trtrnn::cpu {
 inline namespace TRTRNN_LEVEL {
 
-// Elements that repay waking a thread.
+// Waking a thread pays off from this many elements.
 constexpr int64_t kTileGrain = 32 << 10;
-// The most that is copied or summed as one piece: it stays in L1, and is long enough to stream.
+// At most this much is copied or summed as one piece. It fits in L1, yet is long enough to stream.
 constexpr int64_t kTileStripBytes = 8 << 10;
 
 // Calls task(begin, end) for even shares of `count` items that come to `elements` in all.
@@ -31,7 +31,8 @@ void run(const TileForward<T>& tile, const Call& call) {
             const int64_t count = std::min(tile.repeats - begin % tile.repeats, end - begin);
             T* const to = tile.y + begin * run;
             std::memcpy(to, tile.x + tile.row_of(begin / tile.repeats) * run, run * sizeof(T));
-            // Doubling what is there keeps the calls few when rows are short.
+            // Each call copies all the copies made so far, which keeps the calls few when rows are
+            // short.
             for (int64_t done = 1, more; done < count; done += more) {
                 more = std::min({done, count - done, most});
                 std::memcpy(to + done * run, to, more * run * sizeof(T));
@@ -41,10 +42,11 @@ void run(const TileForward<T>& tile, const Call& call) {
     });
 }
 
-// sums[i] += from[i + k * stride], for i < length and k < kCount.
+// Adds from[i + k * stride] to sums[i], for each i < length and k < kCount.
 template <int kCount, class S, class In>
 TRTRNN_INLINE void add_pieces(S* sums, const In* from, int64_t length, int64_t stride) {
-    // The next pieces, or the next page: the hardware prefetcher stops at each page's end.
+    // The prefetch reaches the next pieces, or at least the next page, since the hardware
+    // prefetcher stops at each page's end.
     const int64_t ahead = std::max<int64_t>(kCount * stride, 4096 / sizeof(In));
     const auto add = [&](auto lanes, int64_t i) {
         Vec<S> sum = lanes.load(from + i);
@@ -57,7 +59,7 @@ TRTRNN_INLINE void add_pieces(S* sums, const In* from, int64_t length, int64_t s
     for_vectors<S>(0, length, add);
 }
 
-// Sums one part's copies of `rows` neighbouring rows, over `length` elements from `first`.
+// This runs one pass of the backward sum, in strips that fit in L1.
 template <class In, class Out>
 struct Strips {
     using S = State<In>;
@@ -68,6 +70,7 @@ struct Strips {
     const int64_t group = tile.run < 4 * N && tile.run % N != 0 ? N : 1;
     const int64_t pitch = divide_up(group * std::min(tile.run, kSize), N) * N;
 
+    // Sums one part's copies of `rows` adjacent rows, over `length` elements from `first` on.
     TRTRNN_FLATTEN void sum(int64_t part, int64_t row, int64_t rows, int64_t first,
                             int64_t length) const {
         S sums[kSize];
@@ -104,7 +107,7 @@ struct Strips {
                 for (int64_t i = begin, rows; i < end; i += rows) {
                     const int64_t line = i / strips, row = line % tile.rows,
                                   first = i % strips * kSize;
-                    rows = std::min({tile.neighbours(row), kSize / pitch, end - i});
+                    rows = std::min({tile.adjacent_rows(row), kSize / pitch, end - i});
                     sum(line / tile.rows, row, rows, first, std::min(kSize, tile.run - first));
                 }
             });

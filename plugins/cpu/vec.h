@@ -1,7 +1,7 @@
-// A SIMD register of floats or doubles, on compiler vector extensions.
+// Vec is a SIMD register of floats or doubles, built on compiler vector extensions.
 //
-// Everything under cpu/ is compiled once for each level, with TRTRNN_LEVEL naming it. The inline
-// namespace keeps the linker from serving one level's code to another.
+// Everything under cpu/ is compiled once for each instruction set, which TRTRNN_LEVEL names. The
+// inline namespace keeps the linker from mixing up the code of different sets.
 #pragma once
 
 #include <array>
@@ -39,7 +39,8 @@ struct Vec {
     Vec() = default;
     TRTRNN_INLINE Vec(S value) : values(value - Values{}) {}
     TRTRNN_INLINE Vec(Values native) : values(native) {}
-    // Were these trivial, GCC would copy structs of vectors through the stack, 16 bytes at a time.
+    // If copying were trivial, GCC would copy structs of vectors through the stack, 16 bytes at a
+    // time.
     TRTRNN_INLINE Vec(const Vec& other) : values(other.values) {}
     TRTRNN_INLINE Vec& operator=(const Vec& other) {
         values = other.values;
@@ -56,7 +57,7 @@ struct Vec {
     friend TRTRNN_INLINE Vec shift_bits(Vec a, int left) { return Values(Bits(a.values) << left); }
 };
 
-// The Taylor coefficients of 2^x, enough for full precision where |x| <= 1/2.
+// These Taylor coefficients of 2^x give full precision where |x| <= 1/2.
 template <class S>
 constexpr auto kExp2Series = [] {
     std::array<S, sizeof(S) == 8 ? 13 : 7> series{};
@@ -66,7 +67,7 @@ constexpr auto kExp2Series = [] {
     return series;
 }();
 
-// Saturates at the ends of the normal range, and keeps NaN.
+// Computes 2^x. The result saturates at the ends of the normal range, and NaN stays NaN.
 template <class V, class S = typename V::Scalar>
 TRTRNN_INLINE V exp2(V x) {
     constexpr int kFraction = std::numeric_limits<S>::digits - 1;
@@ -85,7 +86,7 @@ TRTRNN_INLINE V exp2(V x) {
     return power * shift_bits(shifted, kFraction);
 }
 
-// Lane i of the result is lane From::lane(i) of a and b laid end to end.
+// Returns the vector whose lane i is lane From::lane(i) of a followed by b.
 template <class From, class S>
 TRTRNN_INLINE Vec<S> shuffle(Vec<S> a, Vec<S> b) {
     return [&]<int... I>(std::integer_sequence<int, I...>) __attribute__((always_inline)) {

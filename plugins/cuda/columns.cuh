@@ -1,5 +1,5 @@
-// Chooses the GPU schedule of a column cell. The thresholds come from measurements of prototype
-// kernels on an H200, scaled by the number of multiprocessors.
+// This file chooses the GPU schedule of a column cell. The thresholds come from measurements of
+// prototype kernels on an H200, scaled by the number of multiprocessors.
 #pragma once
 
 #include "cuda/device.cuh"
@@ -9,12 +9,13 @@
 
 namespace trtrnn::cuda {
 
-// With this many columns to a multiprocessor, bandwidth matters more than the chain's latency.
+// From this many columns for each multiprocessor, bandwidth matters more than the latency of a
+// step.
 constexpr int64_t kPrefetchFromColumns = 120;
 // A shorter sequence does not repay filling and draining the pipeline.
 constexpr int64_t kPipelineFromSteps = 32;
-// With fewer loads than this across a step for each multiprocessor, a scan needs more of its
-// threads along time: one figure for loads of one unit, and one for those of a pack.
+// If one step has fewer loads than this for each multiprocessor, a scan spreads more of its threads
+// along time. The first number applies to loads of one unit, and the second to loads of several.
 constexpr int64_t kWideScanFromUnits = 64, kWideScanFromPacks = 4;
 
 // float64 is for checking gradients, and slow on most GPUs whatever the schedule. It gets only the
@@ -27,27 +28,32 @@ Grid column_grid(const Cell& cell, int columns_in_block) {
     return {divide_up(cell.batch * cell.hidden, columns_in_block), cell.directions};
 }
 
+// Runs the steps in order, as a cell that is not linear requires. Returns false if the call only
+// asked which schedule it would get.
 template <class Cell>
-void run_chain(const Cell& cell, const Call& call) {
+bool run_serial(const Cell& cell, const Call& call) {
     auto kernel = prefetch<Cell, int64_t, 2>;
     if constexpr (kTuned<Cell>) {
         if (cell.steps >= kPipelineFromSteps &&
             cell.batch * cell.width < kPrefetchFromColumns * multiprocessors()) {
-            if (call.only_asks("pipeline")) return;
-            return enqueue(pipeline<Cell, 4>, column_grid(cell, kWarp), kPipelineThreads, call,
-                           cell);
+            if (call.only_asks("pipeline")) return false;
+            enqueue(pipeline<Cell>, column_grid(cell, kWarp), kPipelineThreads, call, cell,
+                    row_sums_of(cell, call));
+            return true;
         }
         if (call.most_elements() <= kMost32BitElements) kernel = prefetch<Cell, uint32_t, 8>;
     }
-    if (call.only_asks("prefetch")) return;
-    enqueue(kernel, column_grid(cell, kPrefetchThreads), kPrefetchThreads, call, cell);
+    if (call.only_asks("prefetch")) return false;
+    enqueue(kernel, column_grid(cell, kPrefetchThreads), kPrefetchThreads, call, cell,
+            row_sums_of(cell, call));
+    return true;
 }
 
 template <class Index, int N, int kLanes, int kChunks, class Cell>
 void enqueue_scan(const Cell& cell, const Call& call) {
     constexpr int kSteps = 16 / sizeof(typename Cell::Scalar);
     enqueue(scan<Cell, Index, N, kLanes, kChunks, kSteps>, column_grid(cell, kLanes * N),
-            kLanes * kChunks, call, cell, static_cast<typename Cell::Scalar*>(call.workspace));
+            kLanes * kChunks, call, cell, row_sums_of(cell, call));
 }
 
 template <class Cell>
@@ -74,22 +80,32 @@ void choose_scan(const Cell& cell, const Call& call) {
     enqueue_scan<int64_t, 1, 32, 4>(cell, call);
 }
 
+constexpr int kSumRowsThreads = 128;
+
+// Sums the parameter gradients over the batch. The grid is (blocks of columns, gradients).
 template <class Cell>
-void run_scan(const Cell& cell, const Call& call) {
-    if (call.only_asks("scan")) return;
-    choose_scan(cell, call);
-    if constexpr (Cell::kSums > 0)
-        enqueue(total<Cell>, {divide_up(cell.width, kTotalThreads), Cell::kSums}, kTotalThreads,
-                call, cell, static_cast<const typename Cell::Scalar*>(call.workspace));
+__global__ void __launch_bounds__(kSumRowsThreads)
+    sum_rows(const Cell cell, const typename Cell::Scalar* row_sums) {
+    const int64_t column = int64_t(blockIdx.x) * kSumRowsThreads + threadIdx.x;
+    if (column >= cell.width) return;
+    typename Cell::Scalar sum = 0;
+    for (int64_t row = 0; row < cell.batch; ++row)
+        sum += row_sums[(row * Cell::kParameterGradients + blockIdx.y) * cell.width + column];
+    if (auto* const result = cell.parameter_gradient(blockIdx.y, column)) *result = sum;
 }
 
-template <std::derived_from<Columns> Cell>
+template <class Cell>
 void run(const Cell& cell, const Call& call) {
+    static_assert(check_column_cell<Cell>());
     if constexpr (Cell::kLinear) {
-        run_scan(cell, call);
+        if (call.only_asks("scan")) return;
+        choose_scan(cell, call);
     } else {
-        run_chain(cell, call);
+        if (!run_serial(cell, call)) return;
     }
+    if constexpr (Cell::kParameterGradients > 0)
+        enqueue(sum_rows<Cell>, {divide_up(cell.width, kSumRowsThreads), Cell::kParameterGradients},
+                kSumRowsThreads, call, cell, row_sums_of(cell, call));
 }
 
 }  // namespace trtrnn::cuda

@@ -1,4 +1,4 @@
-// Chooses the GPU schedule of a dense cell, from what the device can hold.
+// This file chooses the GPU schedule of a dense cell, by what the device can hold.
 #pragma once
 
 #include "cuda/one_block.cuh"
@@ -7,98 +7,131 @@
 
 namespace trtrnn::cuda {
 
-template <class First, class... Rest>
-void run_stepwise(const Phases<First, Rest...>& cell, const Call& call,
-                  const DenseWorkspace& layout) {
+// Launches a kernel for each phase of each iteration. They write to two exchange buffers
+// alternately.
+template <class... P>
+void run_stepwise(const Phases<P...>& cell, const Call& call, const DenseWorkspace& layout) {
     if (call.only_asks("stepwise")) return;
-    using T = typename First::Element;
-    const First& lead = cell.first;
-    T* room = DenseWorkspace::at<T>(call.workspace, layout.matrices);
-    std::tuple<Weights<First>, Weights<Rest>...> weights;
-    cell.each([&]<class P>(const P& phase, int) {
-        std::get<Weights<P>>(weights) = weights_for(phase, call, phase.steps, room);
+    const auto& first = cell.first();
+    using T = typename Phases<P...>::First::Element;
+    T* packed_weights = DenseWorkspace::at<T>(call.workspace, layout.weights);
+    Weights<T, Phases<P...>::First::kBackward> weights[sizeof...(P)];
+    cell.each([&](const auto& phase, int index) {
+        weights[index] = weights_for(phase, call, phase.steps, packed_weights);
     });
-    T* message_out = DenseWorkspace::at<T>(call.workspace, layout.messages);
-    T* message_in = message_out + lead.directions * lead.batch * layout.message_pitch;
-    for (int64_t round = 0; round <= lead.steps; ++round)
-        cell.each([&]<class P>(const P& phase, int) {
-            const int64_t tiles = divide_up(phase.batch, StepwiseProduct<P>::kRows) *
+    T* h_out = DenseWorkspace::at<T>(call.workspace, layout.exchange);
+    T* h_in = h_out + first.directions * first.batch * layout.exchange_pitch;
+    for (int64_t iteration = 0; iteration <= first.steps; ++iteration)
+        cell.each([&]<class Current>(const Current& phase, int index) {
+            const int64_t tiles = divide_up(phase.batch, StepwiseProduct<Current>::kRows) *
                                   divide_up(phase.hidden, kStepwiseUnits);
-            enqueue(stepwise<P>, {tiles, phase.directions}, kStepwiseThreads, call, phase,
-                    std::get<Weights<P>>(weights), round, message_in, message_out,
-                    int(layout.message_pitch));
-            std::swap(message_in, message_out);
+            enqueue(stepwise<Current>, {tiles, phase.directions}, kStepwiseThreads, call, phase,
+                    weights[index], iteration, h_in, h_out, int(layout.exchange_pitch));
+            std::swap(h_in, h_out);
         });
 }
 
-// Returns false if the blocks cannot all be on the device at once. The weights take
-// 16 * kGroups * kDepth registers in each thread of an LSTM.
+// Launches the polling kernel, or returns false if its blocks cannot all run at once.
 template <int kGroups, int kDepth, class P, class T>
-bool try_polling(const P& phase, const Call& call, const DenseWorkspace& layout, T* room) {
-    constexpr auto kernel = polling<P, kGroups, kDepth * P::kSent>;
-    const int64_t across = padded_units(phase.hidden) / (8 * kGroups);
+bool try_polling(const P& phase, const Call& call, const DenseWorkspace& layout,
+                 T* packed_weights) {
+    constexpr auto kernel = polling<P, kGroups, kDepth * P::kExchanged>;
+    const int64_t unit_blocks = padded_units(phase.hidden) / (8 * kGroups);
     const int64_t capacity = cooperative_capacity(kernel, kPollingThreads);
-    if (across > capacity) return false;
+    if (unit_blocks > capacity) return false;
     if (call.only_asks("polling")) return true;
 
-    const int together = across * phase.directions <= capacity ? phase.directions : 1;
-    const int64_t blocks = across * together;
-    // A turn is shortest with 8 rows, and a multiprocessor to itself. A batch that is too large for
-    // that goes through in as few turns as possible.
-    const int64_t unshared =
+    const int directions_at_once =
+        unit_blocks * phase.directions <= capacity ? phase.directions : 1;
+    const int64_t blocks = unit_blocks * directions_at_once;
+    // A step is fastest when a block has 8 rows, and a multiprocessor to itself. If the batch is
+    // too large for that, blocks take 16 rows at a time.
+    const int64_t unshared_row_blocks =
         std::max<int64_t>(std::min<int64_t>(multiprocessors(), capacity) / blocks, 1);
-    const int rows = phase.batch <= unshared * kMmaRows ? kMmaRows : kPollingRows;
-    const int64_t down = std::min(capacity / blocks, divide_up(phase.batch, rows));
+    const int rows = phase.batch <= unshared_row_blocks * kMmaRows ? kMmaRows : kPollingRows;
+    const int64_t row_blocks = std::min(capacity / blocks, divide_up(phase.batch, rows));
 
-    const Weights<P> weights = weights_for(phase, call, 1, room);
-    T* const exchange = DenseWorkspace::at<T>(call.workspace, layout.messages);
-    const int64_t messages = phase.directions * (phase.steps + 1) * phase.batch;
+    const WeightsOf<P> weights = weights_for(phase, call, 1, packed_weights);
+    T* const exchange = DenseWorkspace::at<T>(call.workspace, layout.exchange);
+    const int64_t buffer_rows = phase.directions * (phase.steps + 1) * phase.batch;
     check(cudaMemsetAsync(exchange, kUnwritten & 0xFF,
-                          messages * weights.message_length() * sizeof(T), stream_of(call)));
-    for (int first = 0; first < phase.directions; first += together)
-        if (!enqueue_cooperative(kernel, {across, down, together}, kPollingThreads, call, phase,
-                                 weights, exchange, first, uint32_t(rows)))
+                          buffer_rows * weights.padded_inputs() * sizeof(T), stream_of(call)));
+    for (int first = 0; first < phase.directions; first += directions_at_once)
+        if (!enqueue_cooperative(kernel, {unit_blocks, row_blocks, directions_at_once},
+                                 kPollingThreads, call, phase, weights, exchange, first,
+                                 uint32_t(rows)))
             return false;
     return true;
 }
 
+// A phase has this many weights for each pair of units: 4 in an LSTM, forward or backward.
+template <class P>
+constexpr int kWeightBlocks = P::kGates * P::kExchanged;
+
+// The persistent kernels are sized for an LSTM. With more weights than that, a polling block takes
+// half as many units, and the one-block kernel is not used.
+template <class P>
+constexpr bool kWiderThanLstm = kWeightBlocks<P> > 4;
+
+// Tries polling with kDepth slices in each warp for each exchanged value. Returns false if a thread
+// would then need more than 128 registers for its weights, or more than 96 for its inputs.
+template <int kMostGroups, int kDepth, class P, class T>
+bool try_polling_at_depth(const P& phase, const Call& call, const DenseWorkspace& layout,
+                          T* packed_weights) {
+    constexpr int kGroups = kWiderThanLstm<P> ? 1 : kMostGroups;
+    if constexpr (4 * kGroups * kWeightBlocks<P> * kDepth <= 128 &&
+                  4 * P::kExchanged * kDepth <= 96) {
+        return try_polling<kGroups, kDepth>(phase, call, layout, packed_weights);
+    } else {
+        return false;
+    }
+}
+
+// Runs the whole sequence in one launch that keeps the weights in registers, or returns false.
 template <class P>
 bool try_persistent(const P& phase, const Call& call, const DenseWorkspace& layout) {
     using T = typename P::Element;
-    T* room = DenseWorkspace::at<T>(call.workspace, layout.matrices);
+    T* packed_weights = DenseWorkspace::at<T>(call.workspace, layout.weights);
     const int64_t units = padded_units(phase.hidden), bytes = units * sizeof(T);
-    // The kernel's own target decides, since a newer GPU also runs what was compiled for an older.
-    if (compiled_for(one_block<P>) < kMmaFrom<T>) return false;
-    const int64_t exchanged = phase.directions * (phase.steps + 1) * phase.batch * P::kSent * units;
+    // What the kernels were compiled for decides, since a newer GPU also runs code for an older
+    // one.
+    if (compiled_for(stepwise<P>) < kMmaFrom<T>) return false;
+    const int64_t exchanged =
+        phase.directions * (phase.steps + 1) * phase.batch * P::kExchanged * units;
     if (std::max(call.most_elements(), exchanged) > kMost32BitElements) return false;
 
-    if (units <= OneBlock<P>::kMostUnits) {
-        if (!call.only_asks("one_block"))
-            enqueue(one_block<P>, {divide_up(phase.batch, kOneBlockRows), phase.directions},
-                    int(units / OneBlock<P>::kUnitsInWarp * kWarp), call, phase,
-                    weights_for(phase, call, 1, room));
-        return true;
-    }
-    // One slice for each warp covers 512 bytes of units.
-    if (bytes <= 512) return try_polling<2, 1>(phase, call, layout, room);
-    if (bytes <= 1024) return try_polling<2, 2>(phase, call, layout, room);
-    // 768 units are too common to multiply by a quarter of zeros.
+    if constexpr (!kWiderThanLstm<P>)
+        if (units <= OneBlock<P>::kMostUnits) {
+            if (!call.only_asks("one_block"))
+                enqueue(one_block<P>, {divide_up(phase.batch, kOneBlockRows), phase.directions},
+                        int(units / OneBlock<P>::kUnitsInWarp * kWarp), call, phase,
+                        weights_for(phase, call, 1, packed_weights));
+            return true;
+        }
+    // Each step of depth gives the 8 warps one more slice of 64 bytes, and so covers 512 bytes of
+    // h.
+    if (bytes <= 512) return try_polling_at_depth<2, 1>(phase, call, layout, packed_weights);
+    if (bytes <= 1024) return try_polling_at_depth<2, 2>(phase, call, layout, packed_weights);
+    // 768 units are common enough to get a depth of their own. At depth 4, a quarter of the product
+    // would be zeros.
     if constexpr (sizeof(T) == 2)
-        if (bytes <= 1536) return try_polling<2, 3>(phase, call, layout, room);
-    if (bytes <= 2048) return try_polling<2, 4>(phase, call, layout, room);
+        if (bytes <= 1536) return try_polling_at_depth<2, 3>(phase, call, layout, packed_weights);
+    if (bytes <= 2048) return try_polling_at_depth<2, 4>(phase, call, layout, packed_weights);
     if constexpr (sizeof(T) == 4)
         if (bytes <= DenseWorkspace::kMostResidentBytes)
-            return try_polling<1, 6>(phase, call, layout, room);
+            return try_polling_at_depth<1, 6>(phase, call, layout, packed_weights);
     return false;
 }
 
-template <class First, class... Rest>
-void run(const Phases<First, Rest...>& cell, const Call& call) {
-    if (cell.first.batch == 0) return void(call.only_asks("none"));
-    const DenseWorkspace layout(call);
-    if constexpr (sizeof...(Rest) == 0 && sizeof(typename First::Element) <= 4)
-        if (try_persistent(cell.first, call, layout)) return;
-    // Every schedule starts from the initial state, so one that was refused halfway does no harm.
+template <class... P>
+void run(const Phases<P...>& cell, const Call& call) {
+    static_assert(check_dense_cell<P...>());
+    if (cell.first().batch == 0) return void(call.only_asks("none"));
+    const DenseWorkspace layout = cell.workspace_layout(call);
+    if constexpr (sizeof...(P) == 1 && sizeof(typename Phases<P...>::First::Element) <= 4)
+        if (try_persistent(cell.first(), call, layout)) return;
+    // Every schedule starts from the initial state, so it does no harm if polling ran one direction
+    // before a launch was refused.
     run_stepwise(cell, call, layout);
 }
 

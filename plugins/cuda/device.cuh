@@ -1,4 +1,4 @@
-// Host-side calls of the CUDA runtime, on the calling thread's current device.
+// These functions call the CUDA runtime from the host, on the calling thread's current device.
 #pragma once
 
 #include "core/error.h"
@@ -27,7 +27,7 @@ inline int device_attribute(cudaDeviceAttr attribute) {
 
 inline int multiprocessors() { return device_attribute(cudaDevAttrMultiProcessorCount); }
 
-// The compute capability that the kernel's code was written for, such as 75.
+// Returns the compute capability that the kernel was compiled for, such as 75.
 template <class Kernel>
 int compiled_for(Kernel kernel) {
     cudaFuncAttributes attributes;
@@ -52,7 +52,7 @@ inline cudaLaunchConfig_t configuration(Grid grid, int threads, const Call& call
     return config;
 }
 
-// An empty grid launches nothing.
+// Launches a kernel on the call's stream. An empty grid launches nothing.
 template <class... Parameters, class... Arguments>
 void enqueue(void (*kernel)(Parameters...), Grid grid, int threads, const Call& call,
              const Arguments&... arguments) {
@@ -61,7 +61,7 @@ void enqueue(void (*kernel)(Parameters...), Grid grid, int threads, const Call& 
     check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
-// How many blocks of this kernel can be promised to run at once.
+// Returns how many blocks of this kernel are certain to run at once.
 template <class Kernel>
 int64_t cooperative_capacity(Kernel kernel, int threads) {
     if (!device_attribute(cudaDevAttrCooperativeLaunch)) return 0;
@@ -70,8 +70,8 @@ int64_t cooperative_capacity(Kernel kernel, int threads) {
     return int64_t(each) * multiprocessors();
 }
 
-// Returns false if the launch is refused, as it is when the process may use only part of the
-// device.
+// Launches a kernel whose blocks all run at once. Returns false if the launch is refused, as it is
+// when the process may use only part of the device.
 template <class... Parameters, class... Arguments>
 bool enqueue_cooperative(void (*kernel)(Parameters...), Grid grid, int threads, const Call& call,
                          const Arguments&... arguments) {

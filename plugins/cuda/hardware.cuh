@@ -1,4 +1,5 @@
-// The primitives that only a GPU has. tests/simt/include/cuda/hardware.cuh is this file's twin.
+// This file holds the primitives that only a GPU has. The emulator replaces it with
+// tests/simt/include/cuda/hardware.cuh, so change both together.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -10,7 +11,7 @@
 
 namespace trtrnn::cuda {
 
-// The block's one instance of Layout, uninitialized.
+// Returns the block's one instance of Layout, which is not initialized.
 template <class Layout>
 TRTRNN_INLINE Layout& shared_memory() {
     __shared__ Layout layout;
@@ -40,11 +41,12 @@ constexpr int kTarget = __CUDA_ARCH__ / 10;
 constexpr int kTarget = 0;
 #endif
 
-// The compute capability that this code is compiled for, such as 75.
+// Returns the compute capability that this code is compiled for, such as 75.
 TRTRNN_INLINE constexpr int target() { return kTarget; }
 
-// sums (16 x 8) += a (16 x k) b (k x 8), by a whole warp; k is 16 for 16-bit types and 8 for TF32.
-// With row = lane / 4 and word = lane % 4, in 32-bit words along k:
+// Computes sums (16 x 8) += a (16 x k) b (k x 8) with a whole warp, where k is 16 for 16-bit types
+// and 8 for TF32. With row = lane / 4 and word = lane % 4, counting 32-bit words along k, a lane
+// has
 //   a = {a[row][word], a[row + 8][word], a[row][word + 4], a[row + 8][word + 4]}
 //   b = {b[word][row], b[word + 4][row]}
 //   sums = {[row][2 word], [row][2 word + 1], [row + 8][2 word], [row + 8][2 word + 1]}
@@ -57,7 +59,7 @@ TRTRNN_INLINE void mma(float (&sums)[4], uint4 a, uint2 b) {
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
     if constexpr (kTarget < 80) {
-        // Compute capability 7.5 has float16 alone, with k = 8.
+        // Compute capability 7.5 multiplies only float16, and only with k = 8.
         const auto half = [&](uint32_t top, uint32_t bottom, uint32_t right) {
             asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
                 "{%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
@@ -76,14 +78,15 @@ TRTRNN_INLINE void mma(float (&sums)[4], uint4 a, uint2 b) {
 #undef TRTRNN_MMA
 }
 
-// What TF32 drops from a float. Volatile, or the compiler would keep a second copy of the weights.
+// Returns the part of a float that TF32 drops. Without `volatile`, the compiler would compute this
+// once for all the weights, and keep the results in as many registers again.
 TRTRNN_INLINE uint32_t tf32_rest(uint32_t x) {
     uint32_t kept;
     asm volatile("and.b32 %0, %1, 0xFFFFE000;" : "=r"(kept) : "r"(x));
     return __float_as_uint(__uint_as_float(x) - __uint_as_float(kept));
 }
 
-// Words that another block writes or polls while the kernel runs.
+// These two access words that another block writes or polls while the kernel runs.
 TRTRNN_INLINE uint4 load_relaxed(const void* from) {
     uint4 words;
     asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"

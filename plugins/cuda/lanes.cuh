@@ -1,4 +1,5 @@
-// How a cell computes and reaches memory on the GPU: N neighbouring units in one thread.
+// On a GPU a cell computes with these types, and loads and stores through these lanes. One thread
+// handles N neighbouring units.
 #pragma once
 
 #include <cmath>
@@ -9,6 +10,8 @@
 namespace trtrnn::cuda {
 
 constexpr int kWarp = 32;
+// A kernel may declare this much shared memory on every GPU.
+constexpr size_t kMostSharedBytes = 48 << 10;
 
 template <std::floating_point S>
 TRTRNN_INLINE S widen(S x) {
@@ -23,13 +26,15 @@ TRTRNN_INLINE void narrow(S& to, S x) {
 TRTRNN_INLINE double fast_exp2(double x) { return ::exp2(x); }
 TRTRNN_INLINE double fast_reciprocal(double x) { return 1 / x; }
 
-// Elements as they lie in memory. Converting one waits for its load, so that is left to its use.
+// This holds elements in the type that they have in memory. A conversion would wait for the load,
+// so it is put off until they are used.
 template <class T, int N>
 struct alignas(sizeof(T) * N) Raw {
     T values[N];
 };
 
-// Aligned so that shared memory takes it in one instruction.
+// A pack holds N numbers for arithmetic. It is aligned so that one instruction moves it to or from
+// shared memory.
 template <class S, int N>
 struct alignas(sizeof(S) * N) Pack {
     using Scalar = S;
@@ -71,7 +76,7 @@ struct alignas(sizeof(S) * N) Pack {
     }
 };
 
-// With N above 1, every address must be aligned to N elements. cpu/lanes.h describes the calls.
+// With N above 1, every address must be aligned to N elements.
 template <class S, int N = 1>
 struct Lanes {
     using Real = Pack<S, N>;
@@ -89,18 +94,21 @@ struct Lanes {
         *reinterpret_cast<Raw<T, N>*>(to) = raw;
     }
 
-    // Interleaved planes are read one unit to a thread; a warp's loads share their cache lines.
+    // Loads the first M interleaved planes. A thread handles only one unit of such a tensor, and
+    // the loads of a warp share their cache lines.
     template <class T, int M>
     TRTRNN_INLINE void unzip(const T* from, int, Raw<T, 1> (&out)[M]) const {
         TRTRNN_UNROLL
         for (int i = 0; i < M; ++i) out[i] = load(from + i);
     }
 
+    // Loads the last of `planes` interleaved planes.
     template <class T>
     TRTRNN_INLINE Raw<T, 1> load_last(const T* from, int planes) const {
         return load(from + (planes - 1));
     }
 
+    // Stores the first `planes` values interleaved. `planes` must be M or M - 1.
     template <class T, int M>
     TRTRNN_INLINE void zip(T* to, int planes, const Pack<S, 1> (&values)[M]) const {
         TRTRNN_UNROLL

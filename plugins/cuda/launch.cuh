@@ -1,4 +1,5 @@
-// Joins kernels to the GPU schedules. Each kernel's file instantiates this.
+// This file connects kernels to the GPU schedules. The build instantiates `run_on_cuda` for each
+// kernel.
 #pragma once
 
 #include "core/op.h"
@@ -10,7 +11,7 @@ namespace trtrnn {
 
 template <class Kernel>
 void run_on_cuda(const Call& call) {
-    Kernel::with_cell(call, [&](const auto& cell) { cuda::run(cell, call); });
+    Kernel::with_cell(call, [&]<class Cell>(CellType<Cell>) { cuda::run(Cell(call), call); });
 }
 
 }  // namespace trtrnn

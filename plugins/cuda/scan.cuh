@@ -1,7 +1,12 @@
-// For linear cells: a one-pass scan. A block owns kLanes packs of N columns and walks time in
-// tiles of kChunks * kSteps. Each thread keeps its steps in registers, and folds their drives into
-// one. A thread for each column then passes its value down the chunks, and all replay their steps.
-// Only what goes from tile to tile is compensated, since only there can rounding errors pile up.
+// The scan schedule runs a linear column cell in parallel over time, in one pass. A block owns
+// kLanes * N columns, and goes through time in tiles of kChunks chunks of kSteps steps.
+//
+// For each tile, every thread first combines the transitions of its chunk into one. Then one thread
+// for each column applies those in order, which gives the state that enters each chunk. Finally
+// every thread runs its own steps, which are still in its registers, from that state.
+//
+// Only the state that passes from tile to tile is compensated, since rounding errors can accumulate
+// only there.
 #pragma once
 
 #include "cuda/column.cuh"
@@ -10,12 +15,12 @@ namespace trtrnn::cuda {
 
 template <class Cell, int kWidth, int kChunks>
 struct ScanShared {
-    alignas(16) typename Column<Cell>::Drive folded[kChunks][kWidth];
+    alignas(16) typename Column<Cell>::Transition folded[kChunks][kWidth];
     alignas(16) typename Cell::Scalar entering[kChunks][kWidth];
 };
 
-// `row_sums` is (batch, Cell::kSums, width). Left to choose how many blocks share a multiprocessor,
-// which a bound of 0 lets it, ptxas spills SRU's and QRNN's registers to fit one more.
+// `row_sums` is (batch, kParameterGradients, width). A bound of 0 blocks lets ptxas choose how many
+// share a multiprocessor. For SRU and QRNN it would spill registers to fit one more.
 template <class Cell, class Index, int N, int kLanes, int kChunks, int kSteps>
 __global__ void __launch_bounds__(kLanes* kChunks, Cell::kMemoryBound ? 0 : 1)
     scan(const Cell cell, typename Cell::Scalar* row_sums) {
@@ -25,81 +30,68 @@ __global__ void __launch_bounds__(kLanes* kChunks, Cell::kMemoryBound ? 0 : 1)
     auto& [folded, entering] = shared_memory<ScanShared<Cell, kWidth, kChunks>>();
     const int own = threadIdx.x % kLanes * N, chunk = threadIdx.x / kLanes;
     C column(cell, kWidth, own);
-    const bool passes = threadIdx.x < kWidth;
+    const bool is_serial = threadIdx.x < kWidth;
     const Single single(cell, kWidth, threadIdx.x % kWidth);
-    auto carried = single.initial();
+    auto state = single.initial_state();
 
     for (Index tile = 0; tile < column.steps; tile += kChunks * kSteps) {
         const auto first = tile + chunk * kSteps;
         typename C::Fetched fetched[kSteps];
         typename C::Step steps[kSteps];
-        auto whole = C::Drive::identity();
+        auto combined = C::Transition::identity();
         TRTRNN_UNROLL
         for (int s = 0; s < kSteps; ++s) fetched[s] = column.fetch(first + s);
         TRTRNN_UNROLL
         for (int s = 0; s < kSteps; ++s) {
             steps[s] = column.prepare(fetched[s]);
-            if (column.holds(first + s, fetched[s].padded)) steps[s].drive = C::Drive::identity();
-            whole = s == 0 ? steps[s].drive : whole.then(steps[s].drive);
+            if (column.skips(first + s, fetched[s].padded))
+                steps[s].transition = C::Transition::identity();
+            combined = s == 0 ? steps[s].transition : combined.then(steps[s].transition);
         }
-        const auto [factor, offset] = whole;
+        const auto [factor, offset] = combined;
         TRTRNN_UNROLL
         for (int i = 0; i < N; ++i) folded[chunk][own + i] = {factor[i], offset[i]};
         __syncthreads();
 
-        auto value = value_of(carried);
-        auto across = Single::Drive::identity();
-        if (passes) {
+        auto value = value_of(state);
+        auto over_tile = Single::Transition::identity();
+        if (is_serial) {
             TRTRNN_UNROLL_16
             for (int c = 0; c < kChunks; ++c) {
-                const auto drive = folded[c][threadIdx.x];
+                const auto transition = folded[c][threadIdx.x];
                 entering[c][threadIdx.x] = value[0];
-                value = drive.apply(value);
-                across = across.then(drive);
+                value = transition.apply(value);
+                over_tile = over_tile.then(transition);
             }
         }
         __syncthreads();
-        carried = across.refine(carried, value);
+        state = over_tile.compensate(state, value);
 
         typename C::R before = typename C::L{}.load(&entering[chunk][own]);
         TRTRNN_UNROLL
         for (int s = 0; s < kSteps; ++s) {
-            const auto after = steps[s].drive.apply(before);
-            column.emit(first + s, fetched[s].padded, steps[s], before, after);
+            const auto after = steps[s].transition.apply(before);
+            column.store(first + s, fetched[s].padded, steps[s], before, after);
             before = after;
         }
     }
-    if (passes) single.finish(carried);
+    if (is_serial) single.store_final_state(state);
 
-    if constexpr (Cell::kSums > 0) {
+    if constexpr (Cell::kParameterGradients > 0) {
         TRTRNN_UNROLL
-        for (int k = 0; k < Cell::kSums; ++k) {
-            typename C::L{}.store(&entering[chunk][own], column.sums.values[k]);  // free by now
+        for (int k = 0; k < Cell::kParameterGradients; ++k) {
+            // `entering` is free by now, so it collects the chunks' sums.
+            typename C::L{}.store(&entering[chunk][own], column.sums.values[k]);
             __syncthreads();
-            if (passes && single.exists) {
+            if (is_serial && single.exists) {
                 typename Cell::Scalar sum = 0;
                 TRTRNN_KEEP_LOOP
                 for (int c = 0; c < kChunks; ++c) sum += entering[c][threadIdx.x];
-                const int64_t row = single.site.row;
-                row_sums[(row * Cell::kSums + k) * cell.width + single.site.column] = sum;
+                *single.row_sum(row_sums, k) = sum;
             }
             __syncthreads();
         }
     }
-}
-
-constexpr int kTotalThreads = 128;
-
-// Adds up the rows' sums. The grid runs over columns in x and sums in y.
-template <class Cell>
-__global__ void __launch_bounds__(kTotalThreads)
-    total(const Cell cell, const typename Cell::Scalar* row_sums) {
-    const int64_t column = int64_t(blockIdx.x) * kTotalThreads + threadIdx.x;
-    if (column >= cell.width) return;
-    typename Cell::Scalar sum = 0;
-    for (int64_t row = 0; row < cell.batch; ++row)
-        sum += row_sums[(row * Cell::kSums + blockIdx.y) * cell.width + column];
-    if (auto* const result = cell.total(blockIdx.y, column)) *result = sum;
 }
 
 }  // namespace trtrnn::cuda

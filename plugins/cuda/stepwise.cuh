@@ -1,6 +1,6 @@
-// The schedule of dense cells that always works: a launch for each turn. A block multiplies a tile
-// of 16 units by 32 rows, on tensor cores where the GPU has them for the type, then steps that
-// tile.
+// The stepwise schedule runs any dense cell, with one launch for each phase of each step. A block
+// computes the products of a tile of 16 units and up to 32 batch rows, on tensor cores where the
+// GPU has them for the type. Then it updates those units.
 #pragma once
 
 #include "cuda/fragments.cuh"
@@ -9,66 +9,71 @@ namespace trtrnn::cuda {
 
 constexpr int kStepwiseWarps = 8, kStepwiseThreads = kWarp * kStepwiseWarps, kStepwiseUnits = 16;
 
-// One warp's share of a block's product: some of its units, all its rows, and every kParts-th slice
-// of the inputs.
+// This computes one warp's share of a block's product: some of its units, all its rows, and one of
+// kParts interleaved parts of the inputs.
 template <class P>
 struct StepwiseProduct {
     using T = typename P::Element;
     using S = typename P::Scalar;
-    // As many as shared memory holds the partial sums of.
-    static constexpr int kRows = 128 / sizeof(S), kTiles = kRows / kMmaRows;
-    // With few sums, a warp needs both groups of 8 units to fill its instructions.
-    static constexpr int kGroups = P::kSums <= 2 ? 2 : 1, kParts = kStepwiseWarps * kGroups / 2;
+
+    // With one or two gates, a warp needs both groups of 8 units to fill its instructions.
+    static constexpr int kGroups = P::kGates <= 2 ? 2 : 1, kParts = kStepwiseWarps * kGroups / 2;
     // Two slices at a time keep enough loads in flight to hide the cache's latency.
     static constexpr int kSlices = 2;
+    // A block takes as many rows as shared memory holds the partial sums of.
+    static constexpr int kRows = (P::kGates <= 4 ? 128 : 64) / sizeof(S), kTiles = kRows / kMmaRows;
     using F = Fragments<P, kGroups, kSlices>;
-    static constexpr int kBands = F::kBands;
-    using Partial = PartialSums<S, kParts, P::kSums, kRows, kStepwiseUnits>;
+    static constexpr int kPanels = F::kPanels;
+    using Partial = PartialSums<S, kParts, P::kGates, kRows, kStepwiseUnits>;
+    static_assert(sizeof(Partial) <= kMostSharedBytes);
 
-    const Weights<P>& weights;
-    const T* message;  // the block's first row
+    const WeightsOf<P>& weights;
+    // This points to the block's first batch row.
+    const T* h_in;
     int pitch, rows, direction, block_unit;
 
-    const int line = threadIdx.x % kWarp / 4, quad = threadIdx.x % 4;
+    const int lane_row = threadIdx.x % kWarp / 4, lane_column = threadIdx.x % 4;
     const int part = threadIdx.x / kWarp % kParts, own_unit = threadIdx.x / kWarp / kParts * 8;
 
     TRTRNN_INLINE void operator()(Partial& partial) const {
-        const T* bands[kBands];
+        const T* panels[kPanels];
         TRTRNN_UNROLL
-        for (int band = 0; band < kBands; ++band)
-            bands[band] = F::row(weights, direction, block_unit + own_unit, band);
+        for (int panel = 0; panel < kPanels; ++panel)
+            panels[panel] = F::row(weights, direction, block_unit + own_unit, panel);
         weights.with_loader([&](auto load) {
-            const auto load_band = [&](int band, int first) { return load(bands[band], first); };
+            const auto load_panel = [&](int panel, int first) {
+                return load(panels[panel], first);
+            };
             if constexpr (sizeof(T) <= 4)
-                if (has_mma<T>()) return on_tensor_cores(load_band, partial);
-            on_plain_cores(load_band, partial);
+                if (has_mma<T>()) return on_tensor_cores(load_panel, partial);
+            on_cuda_cores(load_panel, partial);
         });
     }
 
 private:
-    // A row past the last gets that one's message, so that loads need no test.
-    TRTRNN_INLINE const T* message_of(int row) const {
-        return message + int64_t(row < rows ? row : rows - 1) * pitch;
+    // Returns a row of h_in. A row past the end gets the last one, so that loads need no test.
+    TRTRNN_INLINE const T* input_row(int row) const {
+        return h_in + int64_t(row < rows ? row : rows - 1) * pitch;
     }
 
     template <class Load>
-    TRTRNN_INLINE void on_tensor_cores(Load load_band, Partial& partial) const {
+    TRTRNN_INLINE void on_tensor_cores(Load load_panel, Partial& partial) const {
         constexpr int kStride = kSlices * kPerSlice<T>;
-        const int length = weights.message_length();
+        const int length = weights.padded_inputs();
         typename F::Accumulators sums[kTiles];
         TRTRNN_KEEP_LOOP
         for (int first = part * kStride; first < length; first += kParts * kStride) {
             const auto column = [&](int slice) {
-                return first + slice * kPerSlice<T> + quad * kPerLane<T>;
+                return first + slice * kPerSlice<T> + lane_column * kPerLane<T>;
             };
             F fragments;
-            fragments.fill([&](int band, int slice) { return load_band(band, column(slice)); });
+            fragments.fill([&](int panel, int slice) { return load_panel(panel, column(slice)); });
             uint4 words[kTiles][kSlices];
             TRTRNN_UNROLL
             for (int i = 0; i < kTiles * kSlices; ++i) {
                 const int tile = i / kSlices, slice = i % kSlices;
                 words[tile][slice] =
-                    load_or_zero(message_of(tile * kMmaRows + line), column(slice), length);
+                    load_or_zero(input_row(tile * kMmaRows + lane_row), column(slice), length);
             }
             TRTRNN_UNROLL
             for (int tile = 0; tile < kTiles; ++tile)
@@ -77,92 +82,95 @@ private:
         }
         TRTRNN_UNROLL
         for (int tile = 0; tile < kTiles; ++tile)
-            sums[tile].read([&](int group, int sum, int n, float value) {
-                result(partial, tile, group, sum, n) = value;
+            sums[tile].read([&](int group, int gate, int n, float value) {
+                result(partial, tile, group, gate, n) = value;
             });
     }
 
-    // A lane has the results that the tensor cores would give it, and so needs no other lane.
+    // Multiplies without tensor cores. Each lane computes the results that they would give it, so
+    // it needs no other lane.
     template <class Load>
-    TRTRNN_INLINE void on_plain_cores(Load load_band, Partial& partial) const {
+    TRTRNN_INLINE void on_cuda_cores(Load load_panel, Partial& partial) const {
         using Elements = Raw<T, kPerLane<T>>;
         using Widened = Pack<S, kPerLane<T>>;
-        S sums[2 * kTiles][kBands] = {};
+        S sums[2 * kTiles][kPanels] = {};
         TRTRNN_KEEP_LOOP
         for (int first = part * kPerLane<T>; first < weights.inputs;
              first += kParts * kPerLane<T>) {
-            Widened bands[kBands];
+            Widened panels[kPanels];
             TRTRNN_UNROLL
-            for (int band = 0; band < kBands; ++band)
-                bands[band] = __builtin_bit_cast(Elements, load_band(band, first));
+            for (int panel = 0; panel < kPanels; ++panel)
+                panels[panel] = __builtin_bit_cast(Elements, load_panel(panel, first));
             TRTRNN_UNROLL
             for (int r = 0; r < 2 * kTiles; ++r) {
                 if (r >= 2 && r / 2 * kMmaRows >= rows) break;
-                const T* const row = message_of(r / 2 * kMmaRows + quad * 2 + r % 2);
+                const T* const row = input_row(r / 2 * kMmaRows + lane_column * 2 + r % 2);
                 const Widened in = *reinterpret_cast<const Elements*>(row + first);
                 TRTRNN_UNROLL
-                for (int i = 0; i < kBands * kPerLane<T>; ++i)
-                    sums[r][i % kBands] += bands[i % kBands][i / kBands] * in[i / kBands];
+                for (int i = 0; i < kPanels * kPerLane<T>; ++i)
+                    sums[r][i % kPanels] += panels[i % kPanels][i / kPanels] * in[i / kPanels];
             }
         }
         TRTRNN_UNROLL
-        for (int i = 0; i < 2 * kTiles * kBands; ++i) {
-            const int r = i / kBands, band = i % kBands;
-            result(partial, r / 2, band / P::kSums, band % P::kSums, r % 2) = sums[r][band];
+        for (int i = 0; i < 2 * kTiles * kPanels; ++i) {
+            const int r = i / kPanels, panel = i % kPanels;
+            result(partial, r / 2, panel / P::kGates, panel % P::kGates, r % 2) = sums[r][panel];
         }
     }
 
-    TRTRNN_INLINE S& result(Partial& partial, int tile, int group, int sum, int n) const {
-        return partial
-            .values[part][sum][tile * kMmaRows + quad * 2 + n][own_unit + group * 8 + line];
+    TRTRNN_INLINE S& result(Partial& partial, int tile, int group, int gate, int n) const {
+        return partial.values[part][gate][tile * kMmaRows + lane_column * 2 + n]
+                             [own_unit + group * 8 + lane_row];
     }
 };
 
-// The grid is (tiles, directions), with the tiles of one group of units adjacent, so that its
-// weights leave memory once. Messages are (direction, batch, pitch).
+// Runs one iteration of one phase. The grid is (tiles, directions). Tiles of the same units are
+// adjacent, so that their weights are read from memory only once. The exchange buffers h_in and
+// h_out are (directions, batch, pitch).
 template <class P, class T = typename P::Element>
 __global__ void __launch_bounds__(kStepwiseThreads, 1)
-    stepwise(const __grid_constant__ P phase, const Weights<P> weights, int64_t round,
-             const T* message_in, T* message_out, int pitch) {
+    stepwise(const __grid_constant__ P phase, const WeightsOf<P> weights, int64_t iteration,
+             const T* h_in, T* h_out, int pitch) {
     using Product = StepwiseProduct<P>;
     using L = Lanes<typename P::Scalar>;
     constexpr int kRowsAtOnce = kStepwiseThreads / kStepwiseUnits,
-                  kCells = Product::kRows / kRowsAtOnce;
+                  kOwned = divide_up(Product::kRows, kRowsAtOnce);
     auto& partial = shared_memory<typename Product::Partial>();
-    const uint32_t down = divide_up(phase.batch, Product::kRows);
-    const int direction = blockIdx.y, block_unit = blockIdx.x / down * kStepwiseUnits;
-    const int64_t first_row = int64_t(blockIdx.x % down) * Product::kRows;
+    const uint32_t row_tiles = divide_up(phase.batch, Product::kRows);
+    const int direction = blockIdx.y, block_unit = blockIdx.x / row_tiles * kStepwiseUnits;
+    const int64_t first_row = int64_t(blockIdx.x % row_tiles) * Product::kRows;
     const int64_t start = (direction * phase.batch + first_row) * pitch;
     const int rows = int(std::min<int64_t>(phase.batch - first_row, +Product::kRows));
 
     const int unit = block_unit + threadIdx.x % kStepwiseUnits;
-    const auto row = [&](int cell) {
-        return cell * kRowsAtOnce + int(threadIdx.x) / kStepwiseUnits;
-    };
-    const auto exists = [&](int cell) { return row(cell) < rows && unit < phase.hidden; };
-    // The cells' inputs arrive during the product.
-    UnitState<P, L> states[kCells];
-    Position<int64_t> positions[kCells];
+    const auto row = [&](int i) { return i * kRowsAtOnce + int(threadIdx.x) / kStepwiseUnits; };
+    const auto exists = [&](int i) { return row(i) < rows && unit < phase.hidden; };
+    // The states and inputs are loaded first, so that they arrive during the product.
+    UnitState<P, L> unit_states[kOwned];
+    Position<int64_t> positions[kOwned];
     TRTRNN_UNROLL
-    for (int i = 0; i < kCells; ++i) {
-        const Site site{first_row + row(i), direction * phase.hidden + unit, direction};
-        if (exists(i)) positions[i] = states[i].load(phase, L{}, site, round);
+    for (int i = 0; i < kOwned; ++i) {
+        const Coord coord{first_row + row(i), direction * phase.hidden + unit, direction};
+        if (exists(i)) positions[i] = unit_states[i].load(phase, L{}, coord, iteration);
     }
 
-    if (phase.multiplies(round))
-        Product{weights, message_in + start, pitch, rows, direction, block_unit}(partial);
+    if (phase.multiplies(iteration))
+        Product{weights, h_in + start, pitch, rows, direction, block_unit}(partial);
     __syncthreads();
+    // A float64 cell with many gates has fewer rows than the threads could update.
+    if constexpr (Product::kRows < kRowsAtOnce)
+        if (row(0) >= Product::kRows) return;
 
     TRTRNN_UNROLL
-    for (int i = 0; i < kCells; ++i) {
-        Values<typename L::Real, P::kSums> sums{};
-        if (phase.multiplies(round)) sums = partial.total(row(i), unit - block_unit);
-        const auto sent = states[i].step(phase, sums);
-        T* const to = message_out + start + int64_t(row(i)) * pitch + unit;
+    for (int i = 0; i < kOwned; ++i) {
+        Values<typename L::Real, P::kGates> products{};
+        if (phase.multiplies(iteration)) products = partial.total(row(i), unit - block_unit);
+        const auto exchanged = unit_states[i].step(phase, products);
+        T* const to = h_out + start + int64_t(row(i)) * pitch + unit;
         TRTRNN_UNROLL
-        for (int k = 0; k < P::kSent; ++k)
-            if (row(i) < rows) L{}.store(to + k * padded_units(phase.hidden), sent[k]);
-        if (exists(i)) states[i].store(phase, L{}, positions[i], round);
+        for (int k = 0; k < P::kExchanged; ++k)
+            if (row(i) < rows) L{}.store(to + k * padded_units(phase.hidden), exchanged[k]);
+        if (exists(i)) unit_states[i].store(phase, L{}, positions[i], iteration);
     }
 }
 

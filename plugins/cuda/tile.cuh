@@ -1,4 +1,5 @@
-// The GPU schedules of Tile. A thread moves N neighbouring elements of a row.
+// These are the GPU schedules of Tile and of its backward pass. A thread moves N neighbouring
+// elements of a row.
 #pragma once
 
 #include "cells/tile.h"
@@ -24,7 +25,8 @@ __global__ void __launch_bounds__(kTileThreads)
     *reinterpret_cast<Raw<T, N>*>(tile.y + at) = *reinterpret_cast<const Raw<T, N>*>(from);
 }
 
-// Left to choose how many blocks share a multiprocessor, ptxas spills to fit one more.
+// The bound of 3 blocks for each multiprocessor keeps ptxas from spilling registers to fit a
+// fourth.
 template <class In, class Out, int N>
 __global__ void __launch_bounds__(kTileThreads, 3)
     tile_sum(const __grid_constant__ TileSum<In, Out> tile) {
@@ -35,7 +37,7 @@ __global__ void __launch_bounds__(kTileThreads, 3)
     R sum = 0;
     const auto add = [&](int64_t offset, int64_t count) {
         const In* from = tile.tiled + offset + (at - line * tile.run);
-        // Four loads in flight for each thread.
+        // Each thread keeps four loads in flight.
         for (; count >= 4; count -= 4, from += 4 * tile.run)
             sum = sum + ((R(L{}.load(from)) + R(L{}.load(from + tile.run))) +
                          (R(L{}.load(from + 2 * tile.run)) + R(L{}.load(from + 3 * tile.run))));

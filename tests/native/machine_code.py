@@ -1,4 +1,4 @@
-"""Reading the installed kernels' machine code for compute capability 9.0."""
+"""Read the installed kernels' machine code for compute capability 9.0."""
 
 import importlib.metadata
 import os
@@ -12,11 +12,11 @@ INSTRUCTION_BYTES = 16
 
 class Instruction(NamedTuple):
     text: str
-    control: int  # the upper 64 bits
+    control: int  # The upper 64 bits hold the scheduling information.
 
     @property
     def counter(self):
-        """Of the six counters of results in flight, the one that this adds to."""
+        """Return which of the six scoreboard counters tracks this instruction's result."""
         return self.control >> 46 & 7
 
     def waits_for(self, counter):
@@ -24,7 +24,7 @@ class Instruction(NamedTuple):
 
 
 def readable(symbols):
-    """Such as `polling<LstmForward<float, false>, 2, 4, float>`."""
+    """Demangle symbols into names such as `polling<LstmForward<float, false>, 2, 4, float>`."""
     names = subprocess.check_output(["c++filt", "-p"], input="\n".join(symbols), text=True)
     return re.sub(r"trtrnn::(cuda::)?", "", names).splitlines()
 
@@ -35,7 +35,7 @@ def tool(name):
 
 
 def disassembled(library):
-    """The instructions of each kernel, by name."""
+    """Return the instructions of each kernel, by name."""
     environment = os.environ | {"NVDISASM_PATH": str(tool("nvdisasm").parent)}
     command = [tool("cuobjdump"), "-sass", "-arch=sm_90", library]
     text = subprocess.check_output(command, env=environment, text=True)
@@ -52,8 +52,8 @@ def places(code, pattern):
 
 
 def loops(code, containing):
-    """The bodies of the loops that have such an instruction, shortest first."""
-    # After the last exit lie the paths of diverged warps, which jump back but are no loops.
+    """Return the loop bodies with an instruction that matches `containing`, shortest first."""
+    # Code for diverged warps follows the last exit. It jumps backwards, but does not loop.
     main = code[: places(code, "EXIT")[-1] + 2]
     jumps = ((int(main[i].text.split("0x")[-1], 16), i) for i in places(main, r"\bBRA\b.*0x"))
     bodies = (main[address // INSTRUCTION_BYTES : end + 1] for address, end in jumps)

@@ -1,4 +1,4 @@
-"""What nvcc made of the kernels, from the reports that the build of `make install` keeps."""
+"""Check what nvcc made of the kernels, using the reports that `make install` keeps."""
 
 import os
 import re
@@ -12,7 +12,12 @@ from tests.native.machine_code import readable
 
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "build" / "native"
-SOURCES = sorted((ROOT / "plugins" / "cuda" / "kernels").glob("*.cu"))
+# The build generates one CUDA source for each header that declares kernels.
+CELLS = sorted(
+    header.stem
+    for header in (ROOT / "plugins" / "cells").glob("*.h")
+    if re.search(r"^struct \w+(Forward|Backward)Kernel ", header.read_text(), re.M)
+)
 
 pytestmark = pytest.mark.skipif(
     os.environ.get("TRTRNN_NO_CUDA", "0") not in ("", "0"), reason="built without CUDA"
@@ -22,7 +27,7 @@ pytestmark = pytest.mark.skipif(
 class Usage(NamedTuple):
     kernel: str
     architecture: str
-    stack_bytes: int  # spills and local arrays both lie there
+    stack_bytes: int  # Spilled registers and local arrays both count here.
 
 
 def usages(report):
@@ -33,18 +38,18 @@ def usages(report):
     return list(map(Usage, readable(symbols), architectures, map(int, stacks)))
 
 
-def report_of(source):
-    reports = list(BUILD.rglob(f"{source.name}.o.report"))
-    assert reports, f"{BUILD} has no report on {source.name}. Run: make install"
-    return reports[0]
+def report_of(cell):
+    report = BUILD / "CMakeFiles" / "trtrnn.dir" / "kernels" / f"{cell}.cu.o.report"
+    assert report.is_dir(), f"{BUILD} has no report on {cell}.cu. Run: make install"
+    return report
 
 
 @pytest.fixture(scope="module")
 def ptx():
-    """The body of each kernel by name. That for compute capability 7.5 lacks most tensor cores."""
+    """Return each kernel's PTX by name, skipping that for 7.5, which lacks most tensor cores."""
     bodies = {}
-    for source in SOURCES:
-        file = next(f for f in report_of(source).glob("*.ptx") if "compute_75" not in f.name)
+    for cell in CELLS:
+        file = next(f for f in report_of(cell).glob("*.ptx") if "compute_75" not in f.name)
         _, *parts = re.split(r"\.entry (\w+)", file.read_text())
         bodies |= zip(readable(parts[::2]), parts[1::2], strict=True)
     return bodies
@@ -57,14 +62,14 @@ def kernels(ptx, pattern):
 
 
 def access_bits(body, instruction):
-    """The width of each such load or store."""
+    """Return the width in bits of each load or store that uses this instruction."""
     found = re.findall(rf"\b{instruction}(?:\.nc)?(?:\.v(\d))?\.[bfsu](\d+)\s", body)
     return [int(count or 1) * int(bits) for count, bits in found]
 
 
-@pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.name)
-def test_no_kernel_spills_or_has_a_local_array(source):
-    assert [usage for usage in usages(report_of(source)) if usage.stack_bytes] == []
+@pytest.mark.parametrize("cell", CELLS)
+def test_no_kernel_spills_or_has_a_local_array(cell):
+    assert [usage for usage in usages(report_of(cell)) if usage.stack_bytes] == []
 
 
 FAULTY = """
@@ -106,14 +111,14 @@ def test_the_dense_schedules_use_tensor_cores(ptx, element, instruction):
         assert 128 in access_bits(body, "ld.global"), f"the weights of {name}"
 
 
-def test_messages_are_read_16_bytes_at_a_time(ptx):
+def test_exchanged_values_are_read_16_bytes_at_a_time(ptx):
     for name, body in kernels(ptx, "polling<"):
         assert set(access_bits(body, "ld.relaxed.gpu.global")) == {128}, name
     for name, body in kernels(ptx, "one_block<"):
         assert set(access_bits(body, "ld.shared")) == {128}, name
 
 
-def test_the_pipelines_chain_reads_a_step_in_one_instruction(ptx):
+def test_the_pipelines_serial_warp_reads_a_step_in_one_instruction(ptx):
     steps_in_a_tile = 32
     for name, body in kernels(ptx, "pipeline<"):
         assert access_bits(body, "ld.shared").count(128) >= steps_in_a_tile, name
@@ -122,7 +127,7 @@ def test_the_pipelines_chain_reads_a_step_in_one_instruction(ptx):
 @pytest.mark.parametrize(
     ("pattern", "loads", "bits"),
     [
-        # Four steps of at least two inputs.
+        # A thread loads four steps of at least two inputs.
         (r"scan<\w+<float>, unsigned int, 4,", 8, 128),
         (r"scan<\w+<(Half|BFloat16)>, unsigned int, 4,", 8, 64),
         (r"tile_copy<\w+, [248]>", 1, 128),

@@ -16,9 +16,10 @@ pytestmark = pytest.mark.skipif(
 )
 
 MOST_OVER_PROTOTYPE = 1.5
-POLL, SEND = r"LDG.*STRONG\.GPU", r"STG.*STRONG\.GPU"
+POLL, PUBLISH = r"LDG.*STRONG\.GPU", r"STG.*STRONG\.GPU"
 
-# The prototype's instructions from sending to polling, and from polling to sending.
+# Each pair counts the prototype's instructions from publishing h to polling, and from polling to
+# publishing.
 POLLING = {
     "LstmForward<Half, false>, 2, 1": (97, 228),
     "LstmForward<Half, false>, 2, 2": (101, 242),
@@ -51,17 +52,17 @@ def kernels():
     return matching
 
 
-# One test, since each worker that had any would disassemble the library.
+# This is one test, because every worker that ran a part of it would disassemble the library again.
 def test_the_inner_loops_are_short(kernels, subtests):
-    for variant, (to_poll, to_send) in POLLING.items():
+    for variant, (to_poll, to_publish) in POLLING.items():
         [(name, code)] = kernels(f"polling<{variant},")
-        body = loops(code, SEND)[-1]
-        chain = places(body, SEND)[-1] - places(body, POLL)[0]
+        body = loops(code, PUBLISH)[-1]
+        chain = places(body, PUBLISH)[-1] - places(body, POLL)[0]
         with subtests.test(name):
-            assert chain <= MOST_OVER_PROTOTYPE * to_send
+            assert chain <= MOST_OVER_PROTOTYPE * to_publish
             assert len(body) - chain <= MOST_OVER_PROTOTYPE * to_poll
 
-    # Of this kernel's two loops, the shorter is that for no mask.
+    # This kernel has two loops. The shorter one runs when there is no mask.
     for element, prototype in [("float", 945), ("Half", 1025)]:
         [(name, code)] = kernels(f"prefetch<SruForward<{element}, false>, unsigned")
         with subtests.test(name):
@@ -75,7 +76,7 @@ def test_the_inner_loops_are_short(kernels, subtests):
         assert second - first <= MOST_OVER_PROTOTYPE * 70
 
     for name, code in kernels("one_block<"):
-        with subtests.test(f"{name} waits for no load between its fetch and its first message"):
+        with subtests.test(f"{name} waits for no load between its fetch and its first exchange"):
             body = loops(code, "HMMA")[-1]
             loads = places(body, "LDG")
             step = body[loads[0] : places(body, "STS")[0]]

@@ -1,4 +1,4 @@
-# The core library with its CUDA sources compiled for the host, against include/.
+# Builds the core library with its CUDA sources compiled for the host, against the headers in include/.
 cmake_minimum_required(VERSION 3.26)
 project(simt LANGUAGES CXX)
 
@@ -19,14 +19,14 @@ function(edit_header target header right wrong)
   file(READ ${TRTRNN_PLUGINS}/${header} text)
   string(REPLACE "${right}" "${wrong}" edited "${text}")
   if(edited STREQUAL text)
-    message(FATAL_ERROR "${header} no longer contains '${right}'")
+    message(FATAL_ERROR "${header} does not contain '${right}'")
   endif()
   file(CONFIGURE OUTPUT edited/${target}/${header} CONTENT "${edited}" @ONLY)
   target_include_directories(${target} BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/edited/${target})
 endfunction()
 
-# The objects of one build, as the list ${build}_objects. Its flags are those of ${build}_flags.
-# The kernels of each kind are one translation unit, so what they share is compiled once.
+# Compiles one build with the flags in ${build}_flags, and lists its objects in ${build}_objects. The
+# CPU kernels and the GPU kernels are each one translation unit, so shared code is compiled once.
 function(add_objects build vector_bytes)
   add_library(${build}_core OBJECT ${TRTRNN_CORE_SOURCES})
   add_library(${build}_cuda OBJECT ${TRTRNN_CUDA_SOURCES})
@@ -47,8 +47,8 @@ function(add_emulated name)
   target_link_options(${name} PRIVATE "LINKER:-Bsymbolic")
 endfunction()
 
-# One cell's GPU kernels with a fault planted in a header. Templates are weak symbols, so these
-# replace the sound ones of a build when they are linked ahead of them.
+# Compiles one cell's GPU kernels with a fault planted in a header. Templates are weak symbols, so
+# these replace a build's sound kernels when they are linked ahead of them.
 function(add_fault name build cell_header cell header right wrong)
   file(CONFIGURE OUTPUT ${name}.cpp CONTENT [[
 #include "cells/@cell_header@"
@@ -66,10 +66,24 @@ function(add_mutant name cell_header cell header right wrong)
   add_emulated(${name} $<TARGET_OBJECTS:${name}_fault> ${plain_objects})
 endfunction()
 
-# Its CPU kernels have the width of AVX-512, in instructions that any machine has.
+# Adds lib${build}_custom_cells.so: a build's core with the op table of custom_cells/, which comes
+# first and so replaces the library's own. Further arguments are linker flags.
+function(add_custom_cells build vector_bytes)
+  set(name ${build}_custom_cells)
+  add_library(${name}_table OBJECT custom_cells/table.cpp)
+  target_compile_definitions(${name}_table
+    PRIVATE TRTRNN_LEVEL=baseline TRTRNN_VECTOR_BYTES=${vector_bytes})
+  target_compile_options(${name}_table
+    PRIVATE ${${build}_flags} -O0 -fsanitize=alignment -fno-strict-aliasing)
+  add_emulated(${name} $<TARGET_OBJECTS:${name}_table> ${${build}_objects})
+  target_link_options(${name} PRIVATE "LINKER:--allow-multiple-definition" ${ARGN})
+endfunction()
+
+# The plain build's CPU kernels have the width of AVX-512, in instructions that any machine has.
 set(plain_flags -Og)
 add_objects(plain 64)
 add_emulated(plain ${plain_objects})
+add_custom_cells(plain 64)
 
 set(sru "SruForward<float, false>")
 add_mutant(no_barrier sru.h ${sru} pipeline.cuh "__syncthreads()" "(void)0")

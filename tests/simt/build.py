@@ -1,4 +1,4 @@
-"""Building the targets of CMakeLists.txt."""
+"""Build the emulator's libraries and programs when a test first needs them."""
 
 import fcntl
 import functools

@@ -1,4 +1,4 @@
-// A function that runs on a stack of its own, and can be left and resumed.
+// A fiber is a function that runs on its own stack, and can be suspended and resumed.
 #pragma once
 
 #include <ucontext.h>
@@ -7,7 +7,7 @@
 
 namespace simt {
 
-// Only the first entry goes through ucontext, each of whose switches is a system call.
+// Only the first entry uses ucontext, because each of its switches is a system call.
 class Fiber {
 public:
     // Returns when the fiber yields. The first call starts `body`, which must never return.
@@ -19,13 +19,13 @@ public:
         if (__builtin_setjmp(inside_) == 0) jump(outside_);
     }
 
-    // The next call of resume starts afresh.
+    // Makes the next call of `resume` start the body afresh.
     void abandon() { started_ = false; }
 
 private:
     static constexpr size_t kStackBytes = 64 << 10;
 
-    // The two builtins may not share a function.
+    // __builtin_longjmp must not be in the same function as __builtin_setjmp.
     [[gnu::noinline]] static void jump(void** to) { __builtin_longjmp(to, 1); }
 
     [[gnu::noinline]] void start(void (*body)()) {

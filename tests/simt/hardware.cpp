@@ -1,4 +1,4 @@
-// The arithmetic of the instructions that only a GPU has.
+// This file emulates the arithmetic of the instructions that only a GPU has.
 #include "cuda/hardware.cuh"
 
 #include <array>
@@ -11,7 +11,8 @@ float flush(float x) { return std::fpclassify(x) == FP_SUBNORMAL ? x * 0 : x; }
 
 float tf32(uint32_t word) { return std::bit_cast<float>(word & 0xFFFFE000); }
 
-// A 16-bit float with this many fraction bits, by the book and not by bit tricks.
+// This converts a 16-bit float with kFraction fraction bits. It follows the format's definition, so
+// that it shares no bit tricks with the CPU kernels.
 template <int kFraction>
 struct Format {
     static constexpr int kBias = (1 << (14 - kFraction)) - 1;
@@ -36,7 +37,7 @@ struct Format {
     }
 };
 
-// Looked up, since a matrix instruction decodes twelve in each lane.
+// Values are decoded through a table, since a matrix instruction decodes twelve in each lane.
 template <int kFraction>
 const auto kDecoded = [] {
     std::array<float, 1 << 16> values;
@@ -59,7 +60,7 @@ uint32_t tf32_rest(uint32_t x) { return __float_as_uint(std::bit_cast<float>(x) 
 
 template <class T>
 void mma(float (&sums)[4], uint4 a, uint2 b) {
-    // Each of a lane's six words, as the one or two numbers in it.
+    // Each of a lane's six words holds one or two numbers.
     using Words = std::array<std::array<float, 2>, 6>;
     Words mine{};
     const uint32_t words[] = {a.x, a.y, a.z, a.w, b.x, b.y};

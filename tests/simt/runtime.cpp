@@ -1,4 +1,5 @@
-// The pretended device: its properties, its launch limits, and the controls that tests have.
+// This file emulates the device's properties and launch limits, and implements the controls for
+// tests.
 #include <cxxabi.h>
 #include <dlfcn.h>
 
@@ -13,9 +14,10 @@
 
 namespace {
 
-// Settings are shared, since autograd may launch from a thread of its own.
+// All threads share the settings, since autograd may launch from a thread of its own.
 int multiprocessors = 0, occupancy = 0, target = 0;
-int granted = 0;  // the multiprocessors that a cooperative launch really gets
+// A cooperative launch gets only this many multiprocessors.
+int granted = 0;
 unsigned seed = 0;
 thread_local int current_device = 0;
 thread_local std::string last_error, launches;

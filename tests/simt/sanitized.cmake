@@ -1,9 +1,9 @@
-# The core, the CPU kernels and the emulated ones under AddressSanitizer and UBSan, and the fuzzer.
+# Builds the fuzzer, and the core with its CPU and emulated kernels, under AddressSanitizer and UBSan.
 set(sanitizers -fsanitize=address,undefined)
 set(sanitized_flags -g1 ${sanitizers} -fno-sanitize-recover=all
   # Kernels work out the addresses of absent and empty tensors, which they then leave alone.
   -fno-sanitize=pointer-overflow
-  # These cost much compile time, for faults that crash or that AddressSanitizer sees.
+  # These checks compile slowly, and their faults either crash or are seen by AddressSanitizer.
   -fno-sanitize=null,vptr,object-size -fno-sanitize-address-use-after-scope)
 
 add_objects(sanitized 32 -march=native)
@@ -13,6 +13,7 @@ foreach(part cuda core_baseline)
 endforeach()
 add_emulated(sanitized ${sanitized_objects})
 target_link_options(sanitized PRIVATE ${sanitizers})
+add_custom_cells(sanitized 32 ${sanitizers})
 
 add_library(fuzzer OBJECT ../native/fuzz/main.cpp)
 target_compile_options(fuzzer PRIVATE -O1 ${sanitized_flags})

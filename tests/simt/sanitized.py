@@ -1,4 +1,4 @@
-"""A pytest plugin that puts the sanitized build in the place of the installed library."""
+"""This pytest plugin puts the sanitized build in the place of the installed library."""
 
 from tests.simt.build import built
 from trtrnn.native import table
@@ -7,7 +7,7 @@ table.library_path = lambda _: built("libsanitized.so")
 
 
 def pytest_configure():
-    # Not before the line above, since the ops read their table when they are imported.
+    # The ops read their table when they are imported, so library_path must be replaced first.
     from tests.simt.emulator import Emulator
 
     Emulator.DEFAULT_BUILD = "sanitized"

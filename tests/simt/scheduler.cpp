@@ -15,7 +15,8 @@ thread_local dim3 threadIdx, blockIdx, blockDim, gridDim;
 namespace simt {
 namespace {
 
-constexpr int kPoison = 0xFF;  // NaN in every floating-point type
+// Bytes of this value make a NaN in every floating-point type.
+constexpr int kPoison = 0xFF;
 
 dim3 unflatten(size_t index, dim3 extent) {
     return dim3(index % extent.x, index / extent.x % extent.y, index / extent.x / extent.y);
@@ -24,7 +25,7 @@ dim3 unflatten(size_t index, dim3 extent) {
 size_t volume(dim3 extent) { return size_t(extent.x) * extent.y * extent.z; }
 
 struct Warp {
-    // Two sets, since a lane may give its next value before another has read the last.
+    // There are two sets, since a lane may write its next value before another has read the last.
     alignas(16) char values[2][32 * kMostExchangedBytes];
     int arrived = 0, side = 0;
 };
@@ -34,7 +35,8 @@ struct Thread : Fiber {
 
     size_t index;
     State state = State::finished;
-    int barrier;  // the source line of the one that it waits at
+    // This is the source line of the barrier at which the thread waits.
+    int barrier;
 };
 
 struct Block {
@@ -64,7 +66,7 @@ public:
             std::vector<Block> blocks;
             for (size_t i = 0; i < resident; ++i) blocks.push_back(start(order[first + i], i));
             for (idle_ = 0; !blocks.empty() && fault_.empty();) {
-                // A block at random, so that some get well ahead of others.
+                // Blocks are picked at random, so that some get well ahead of others.
                 const auto block = blocks.begin() + random_() % blocks.size();
                 if (!sweep(*block)) blocks.erase(block);
                 if (++idle_ > kPatience * resident) fault_ = "the kernel waits for ever";
@@ -90,32 +92,33 @@ public:
 
     void note_progress() { idle_ = 0; }
 
-    // The fiber is never resumed.
+    // Records a fault, and suspends the current fiber for good.
     void fault(const char* what) {
         fault_ = what;
         suspend(at_barrier);
     }
 
-    // Exactly as large as asked, so that AddressSanitizer guards its ends.
+    // Allocates exactly the size asked for, so that AddressSanitizer guards both ends.
     void* shared_memory(size_t bytes) {
         if (!block_->shared) block_->shared.reset(std::memset(std::malloc(bytes), kPoison, bytes));
         return block_->shared.get();
     }
 
 private:
-    // Sweeps for each block with no barrier passed and nothing published: far more than the longest
-    // run of matrix instructions.
+    // A kernel counts as hung after this many sweeps for each block in which no barrier is passed
+    // and nothing is published. That is far more than the longest run of matrix instructions takes.
     static constexpr size_t kPatience = 2000;
 
     Block start(size_t index, size_t slot) {
-        // Fibers serve launch after launch, since starting new ones would dominate small grids.
+        // Fibers are reused across launches, since starting new ones would dominate small grids.
         static thread_local std::vector<std::unique_ptr<Thread>> pool;
         const size_t threads = volume(blockDim);
         while (pool.size() < (slot + 1) * threads) pool.push_back(std::make_unique<Thread>());
         Block block{unflatten(index, gridDim), {}, std::vector<Warp>((threads + 31) / 32)};
         for (size_t t = 0; t < threads; ++t) {
             Thread& fiber = *block.threads.emplace_back(pool[slot * threads + t].get());
-            if (fiber.state != finished) fiber.abandon();  // an earlier launch failed
+            // A fiber is unfinished only if an earlier launch failed.
+            if (fiber.state != finished) fiber.abandon();
             fiber.index = t;
             fiber.state = ready;
         }
@@ -135,7 +138,7 @@ private:
     }
 
     // Runs each thread alone until it must wait, so a missing barrier shows at once. Returns
-    // whether any is left.
+    // whether any thread is left to run.
     bool sweep(Block& block) {
         block_ = &block;
         blockIdx = block.index;

@@ -1,4 +1,4 @@
-// Runs a grid as one fiber for each thread, in an order that a seed shuffles.
+// The scheduler runs a grid with one fiber for each GPU thread, in an order that a seed shuffles.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -7,7 +7,8 @@
 
 namespace simt {
 
-// Returns what went wrong, or nothing. Blocks run one after another unless `together`.
+// Returns a description of the fault, or an empty string. Blocks run one after another unless
+// `together` is set.
 std::string run_grid(dim3 grid, dim3 block, bool together, unsigned seed,
                      const std::function<void()>& thread);
 

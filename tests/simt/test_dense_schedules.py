@@ -1,4 +1,4 @@
-"""Each GPU schedule of the dense cells, forced by the pretended device."""
+"""Each GPU schedule of the dense cells is right. The emulated device decides which one runs."""
 
 import pytest
 import torch
@@ -24,7 +24,7 @@ def kernels_run(monkeypatch, case, shape, dtype, **device):
     with record_schedules() as calls:
         assert_matches_float64(case.op, case.arguments(*shape, dtype), "cpu")
     launched = {launch.kernel for launch in emulator.launches()} - {"pack"}
-    if "granted" not in device:  # which only the launch itself finds out
+    if "granted" not in device:  # A refused launch cannot be foreseen.
         assert {call.schedule for call in calls} == launched
     return launched
 
@@ -54,7 +54,7 @@ def test_each_dense_schedule_matches_float64(
     [
         ("lstm", F32, 129, "polling"),
         ("elman", F32, 257, "polling"),
-        ("gru", F32, 513, "polling"),  # an odd number of bands
+        ("gru", F32, 513, "polling"),  # Three gates leave one panel of weights unpaired.
         ("elman", F32, 769, "stepwise"),
         ("lstm", F16, 257, "polling"),
         ("elman", F16, 513, "polling"),
@@ -71,11 +71,11 @@ def test_each_depth_of_weights_matches_float64(
 @pytest.mark.parametrize(
     ("device", "kernel"),
     [
-        ({"multiprocessors": 10}, "polling"),  # each block takes 16 rows, and then one more
-        ({"multiprocessors": 10, "occupancy": 2}, "polling"),  # blocks share a multiprocessor
-        ({"multiprocessors": 5}, "polling"),  # the directions go one after the other
+        ({"multiprocessors": 10}, "polling"),  # A block takes 16 rows, and then one more.
+        ({"multiprocessors": 10, "occupancy": 2}, "polling"),  # Blocks share a multiprocessor.
+        ({"multiprocessors": 5}, "polling"),  # The directions run one after the other.
         ({"multiprocessors": 4}, "stepwise"),
-        ({"granted": 4}, "stepwise"),  # the cooperative launch is refused
+        ({"granted": 4}, "stepwise"),  # The cooperative launch is refused.
         ({"target": 75}, "stepwise"),
     ],
     ids=str,
@@ -102,8 +102,8 @@ def test_kernels_compiled_for_7_5_use_tensor_cores_for_float16_alone(
     }
 
 
-# Several tiles of rows and units, with the last of each cut short. Rows that are not aligned are
-# read in place for one step, and from a copy for four.
+# These shapes make several tiles of rows and of units, with the last of each cut short. Misaligned
+# weights are read in place for one step, and from a packed copy for four steps.
 @pytest.mark.parametrize("shape", [(1, 41, 18), (4, 2, 18), (1, 9, 140)], ids=str)
 @pytest.mark.parametrize(
     ("dtype", "target"), [(F16, 80), (F32, 80), (BF16, 75), (F32, 75)], ids=str

@@ -19,7 +19,12 @@ def test_each_sru_schedule_matches_float64(
     assert_matches_float64(sru, sru_arguments(70, 3, 23, dtype, **SRU_OPTIONS[options]), "cpu")
     forward = "prefetch" if dtype == torch.float64 else forward
     # One launch serves both directions.
-    assert [launch.kernel for launch in emulator.launches()] == [forward, "scan", "total", forward]
+    assert [launch.kernel for launch in emulator.launches()] == [
+        forward,
+        "scan",
+        "sum_rows",
+        forward,
+    ]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -1,9 +1,9 @@
-// The table entries of LSTM, GRU and Elman. docs/export.md describes the tensors.
-#include "cells/dense_workspace.h"
+// This file declares the ports, attributes and shapes of LSTM, GRU and Elman.
+
 #include "cells/elman.h"
 #include "cells/gru.h"
 #include "cells/lstm.h"
-#include "core/op.h"
+#include "core/ops/recurrence.h"
 
 namespace trtrnn {
 namespace {
@@ -11,11 +11,12 @@ namespace {
 constexpr trtrnn_attribute_spec kHiddenSize{"hidden_size", false, 1, 1 << 24};
 constexpr trtrnn_attribute_spec kDirection{"direction", false, 0, int(Direction::both)};
 
-// The rules that the three share. Returns the axes of a sequence of hidden units.
+// Declares the shapes that the three cells share, and returns the axes of a (time, batch,
+// directions * hidden_size) tensor.
 std::array<Axis, 3> dense_shapes(Rules& rules, int gates, int64_t output_size) {
     const int64_t directions = direction_count(rules), hidden_size = rules.attribute("hidden_size");
     const SequenceAxes axes(rules, rules.first_input(), false);
-    const Axis ways = Axis::fixed("directions", directions),
+    const Axis direction_axis = Axis::fixed("directions", directions),
                output = Axis::fixed("output size", output_size);
     const Axis all_gates =
         Axis::fixed("directions * gates * hidden_size", directions * gates * hidden_size);
@@ -25,17 +26,10 @@ std::array<Axis, 3> dense_shapes(Rules& rules, int gates, int64_t output_size) {
     for (Name name : Names{"y", "entering_h"}) rules.tensor(name, axes.with(outputs));
     for (Name name : Names{"bias_ih", "bias_hh"}) rules.optional(name, {all_gates});
     rules.tensor("weight_hh", {all_gates, output});
-    rules.optional("h0", {ways, axes.batch.or_one(), output});
+    rules.optional("h0", {direction_axis, axes.batch.or_one(), output});
     rules.optional("pad", {axes.time.or_one(), axes.batch.or_one()});
-    rules.tensor("h", {ways, axes.batch, output});
+    rules.tensor("h", {direction_axis, axes.batch, output});
     return axes.with(Axis::fixed("directions * hidden_size", directions * hidden_size));
-}
-
-size_t workspace(const Plan& plan) { return DenseWorkspace(plan).end; }
-
-size_t packed_weights(const Plan& plan) {
-    const DenseWorkspace layout(plan);
-    return plan.device() == TRTRNN_CPU ? layout.packed_bytes + layout.kAlignment : 0;
 }
 
 namespace lstm {
@@ -67,12 +61,13 @@ void shapes(Rules& rules) {
     require(proj_size < hidden_size,
             "attribute proj_size must be below hidden_size = ", hidden_size, ", got ", proj_size);
     const auto sequence = dense_shapes(rules, kLstmGates, proj_size ? proj_size : hidden_size);
-    const Axis ways = Axis::fixed("directions", direction_count(rules)), batch = sequence[1];
+    const Axis direction_axis = Axis::fixed("directions", direction_count(rules)),
+               batch = sequence[1];
     const Axis hidden = Axis::fixed("hidden_size", hidden_size);
-    const Axis projected = Axis::fixed("directions * proj_size", ways.factor * proj_size);
+    const Axis projected = Axis::fixed("directions * proj_size", direction_axis.factor * proj_size);
 
-    rules.optional("c0", {ways, batch.or_one(), hidden});
-    rules.tensor("c", {ways, batch, hidden});
+    rules.optional("c0", {direction_axis, batch.or_one(), hidden});
+    rules.tensor("c", {direction_axis, batch, hidden});
     rules.tensor("entering_c", sequence);
     rules.tensor("d_projected", {sequence[0], batch, projected});
     if (proj_size) {
@@ -125,7 +120,7 @@ void shapes(Rules& rules) { dense_shapes(rules, 1, rules.attribute("hidden_size"
 
 }  // namespace
 
-extern constexpr Recurrence kLstm = make_recurrence({
+extern constexpr Recurrence kLstm = recurrence_of<LstmForwardKernel, LstmBackwardKernel>({
     .names = {"LstmRecurrence", "LstmTraining", "LstmBackward"},
     .inputs = lstm::kInputs,
     .outputs = lstm::kOutputs,
@@ -134,13 +129,9 @@ extern constexpr Recurrence kLstm = make_recurrence({
     .backward_outputs = lstm::kBackwardOutputs,
     .attributes = lstm::kAttributes,
     .shapes = lstm::shapes,
-    .forward = launch<LstmForwardKernel>,
-    .backward = launch<LstmBackwardKernel>,
-    .workspace = workspace,
-    .prepared_bytes = packed_weights,
 });
 
-extern constexpr Recurrence kGru = make_recurrence({
+extern constexpr Recurrence kGru = recurrence_of<GruForwardKernel, GruBackwardKernel>({
     .names = {"GruRecurrence", "GruTraining", "GruBackward"},
     .inputs = kCommonInputs,
     .outputs = gru::kOutputs,
@@ -148,13 +139,9 @@ extern constexpr Recurrence kGru = make_recurrence({
     .backward_outputs = gru::kBackwardOutputs,
     .attributes = gru::kAttributes,
     .shapes = gru::shapes,
-    .forward = launch<GruForwardKernel>,
-    .backward = launch<GruBackwardKernel>,
-    .workspace = workspace,
-    .prepared_bytes = packed_weights,
 });
 
-extern constexpr Recurrence kElman = make_recurrence({
+extern constexpr Recurrence kElman = recurrence_of<ElmanForwardKernel, ElmanBackwardKernel>({
     .names = {"ElmanRecurrence", "ElmanTraining", "ElmanBackward"},
     .inputs = kCommonInputs,
     .outputs = elman::kOutputs,
@@ -162,10 +149,6 @@ extern constexpr Recurrence kElman = make_recurrence({
     .backward_outputs = elman::kBackwardOutputs,
     .attributes = elman::kAttributes,
     .shapes = elman::shapes,
-    .forward = launch<ElmanForwardKernel>,
-    .backward = launch<ElmanBackwardKernel>,
-    .workspace = workspace,
-    .prepared_bytes = packed_weights,
 });
 
 }  // namespace trtrnn

@@ -1,7 +1,7 @@
-// The table entries of ForgetMult. docs/export.md describes the tensors.
+// This file declares the ports, attributes and shapes of ForgetMult.
 #include "cells/forget_mult.h"
 
-#include "core/op.h"
+#include "core/ops/recurrence.h"
 
 namespace trtrnn {
 namespace {
@@ -34,16 +34,15 @@ void shapes(Rules& rules) {
 
 }  // namespace
 
-extern constexpr Recurrence kForgetMult = make_recurrence({
-    .names = {"ForgetMultRecurrence", "ForgetMultTraining", "ForgetMultBackward"},
-    .inputs = kInputs,
-    .outputs = kOutputs,
-    .backward_inputs = kBackwardInputs,
-    .backward_outputs = kBackwardOutputs,
-    .attributes = kAttributes,
-    .shapes = shapes,
-    .forward = launch<KernelOf<ForgetMultForward>>,
-    .backward = launch<KernelOf<ForgetMultBackward>>,
-});
+extern constexpr Recurrence kForgetMult =
+    recurrence_of<ForgetMultForwardKernel, ForgetMultBackwardKernel>({
+        .names = {"ForgetMultRecurrence", "ForgetMultTraining", "ForgetMultBackward"},
+        .inputs = kInputs,
+        .outputs = kOutputs,
+        .backward_inputs = kBackwardInputs,
+        .backward_outputs = kBackwardOutputs,
+        .attributes = kAttributes,
+        .shapes = shapes,
+    });
 
 }  // namespace trtrnn

@@ -1,7 +1,7 @@
-// The table entries of QRNN's pooling. docs/export.md describes the tensors.
+// This file declares the ports, attributes and shapes of QRNN's pooling.
 #include "cells/qrnn.h"
 
-#include "core/op.h"
+#include "core/ops/recurrence.h"
 
 namespace trtrnn {
 namespace {
@@ -46,11 +46,9 @@ void shapes(Rules& rules) {
     rules.tensor("entering", axes.with(width));
 }
 
-size_t backward_workspace(const Plan& plan) { return row_sums_bytes(plan, "d_c0", kQrnnGates); }
-
 }  // namespace
 
-extern constexpr Recurrence kQrnn = make_recurrence({
+extern constexpr Recurrence kQrnn = recurrence_of<QrnnForwardKernel, QrnnBackwardKernel>({
     .names = {"QrnnRecurrence", "QrnnTraining", "QrnnBackward"},
     .inputs = kInputs,
     .outputs = kOutputs,
@@ -58,9 +56,6 @@ extern constexpr Recurrence kQrnn = make_recurrence({
     .backward_outputs = kBackwardOutputs,
     .attributes = kAttributes,
     .shapes = shapes,
-    .forward = launch<KernelOf<QrnnForward>>,
-    .backward = launch<KernelOf<QrnnBackward>>,
-    .backward_workspace = backward_workspace,
 });
 
 }  // namespace trtrnn

@@ -1,7 +1,7 @@
-// The table entries of the Simple Recurrent Unit. docs/export.md describes the tensors.
+// This file declares the ports, attributes and shapes of the Simple Recurrent Unit.
 #include "cells/sru.h"
 
-#include "core/op.h"
+#include "core/ops/recurrence.h"
 
 namespace trtrnn {
 namespace {
@@ -57,11 +57,9 @@ void shapes(Rules& rules) {
     rules.tensor("entering", {time, batch, width});
 }
 
-size_t backward_workspace(const Plan& plan) { return row_sums_bytes(plan, "d_c0", kSruSums); }
-
 }  // namespace
 
-extern constexpr Recurrence kSru = make_recurrence({
+extern constexpr Recurrence kSru = recurrence_of<SruForwardKernel, SruBackwardKernel>({
     .names = {"SruRecurrence", "SruTraining", "SruBackward"},
     .inputs = kInputs,
     .outputs = kOutputs,
@@ -69,9 +67,6 @@ extern constexpr Recurrence kSru = make_recurrence({
     .backward_outputs = kBackwardOutputs,
     .attributes = kAttributes,
     .shapes = shapes,
-    .forward = launch<SruForwardKernel>,
-    .backward = launch<SruBackwardKernel>,
-    .backward_workspace = backward_workspace,
 });
 
 }  // namespace trtrnn

@@ -1,4 +1,4 @@
-// The table entries of Tile.
+// This file declares the ports, attributes and shapes of Tile.
 #include "cells/tile.h"
 
 #include "core/op.h"
@@ -6,7 +6,7 @@
 namespace trtrnn {
 namespace {
 
-// One for each axis of x.
+// `reps` has one value for each axis of x.
 constexpr trtrnn_attribute_spec kAttributes[] = {{"reps", true, 0, INT64_MAX}};
 
 constexpr trtrnn_port kInputs[] = {{"x", kData}};
@@ -17,10 +17,10 @@ constexpr trtrnn_port kBackwardInputs[] = {{"x", kData}, {"d_y", kData}};
 constexpr trtrnn_port kBackwardOutputs[] = {{"d_x", kData}};
 
 void shapes(Rules& rules) {
-    static constexpr const char* kNames[TRTRNN_MAX_RANK] = {"axis 0", "axis 1", "axis 2", "axis 3",
-                                                            "axis 4", "axis 5", "axis 6", "axis 7"};
+    static constexpr Name kNames[TRTRNN_MAX_RANK] = {"axis 0", "axis 1", "axis 2", "axis 3",
+                                                     "axis 4", "axis 5", "axis 6", "axis 7"};
     const auto reps = rules.list("reps");
-    // Even around an empty x, the number of copies must be a number.
+    // The number of copies must fit in 64 bits even if x is empty, since the kernels compute it.
     int64_t copies = 1;
     for (const int64_t times : reps)
         require(!__builtin_mul_overflow(copies, std::max<int64_t>(times, 1), &copies),
@@ -32,7 +32,7 @@ void shapes(Rules& rules) {
     }
     rules.tensor("x", std::span(x, reps.size()));
     rules.tensor("y", std::span(y, reps.size()));
-    // Other ops take a missing gradient to be zero; this one has nothing else to work on.
+    // Other ops treat an absent gradient as zero. This op has no other data, so it requires d_y.
     rules.tensor("d_y", std::span(y, reps.size()));
 }
 
@@ -52,7 +52,7 @@ extern constexpr Op kTileCopies = make_op({
     .outputs = kOutputs,
     .attributes = kAttributes,
     .shapes = shapes,
-    .run = launch<KernelOf<TileForward>>,
+    .run = launch<TileForwardKernel>,
 });
 
 extern constexpr Op kTileBackward = make_op({
@@ -62,7 +62,7 @@ extern constexpr Op kTileBackward = make_op({
     .attributes = kAttributes,
     .shapes = shapes,
     .workspace = backward_workspace,
-    .run = launch<KernelOf<TileBackward>>,
+    .run = launch<TileBackwardKernel>,
 });
 
 }  // namespace trtrnn

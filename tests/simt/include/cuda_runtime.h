@@ -1,4 +1,5 @@
-// The part of the CUDA language and runtime that plugins/cuda uses, on the host.
+// This header provides, on the host, the part of the CUDA language and runtime that plugins/cuda
+// uses.
 #pragma once
 
 #include <algorithm>
@@ -76,7 +77,7 @@ int compiled_target();
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
                    const std::function<void()>& thread);
 
-// The running block's shared memory, poisoned when the block starts.
+// Returns the running block's shared memory, which starts out full of NaN.
 void* shared_memory(size_t bytes);
 
 constexpr size_t kMostExchangedBytes = 48;
@@ -107,7 +108,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel) {
     return cudaSuccess;
 }
 
-// The mask is taken to name the whole warp.
+// The emulator assumes that the mask names the whole warp.
 inline uint32_t __shfl_down_sync(unsigned, uint32_t value, unsigned distance) {
     const unsigned lane = threadIdx.x % 32;
     return simt::exchange(value)[lane + distance < 32 ? lane + distance : lane];

@@ -1,5 +1,5 @@
-// The emulated twin of plugins/cuda/hardware.cuh. The arithmetic is in hardware.cpp, which unlike
-// the kernels is optimized.
+// This file replaces plugins/cuda/hardware.cuh in the emulator. The arithmetic is in hardware.cpp,
+// which is optimized while the kernels are not.
 #pragma once
 
 #include <cuda_runtime.h>

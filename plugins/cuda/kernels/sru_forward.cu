@@ -1,4 +1,0 @@
-#include "cells/sru.h"
-#include "cuda/launch.cuh"
-
-template void trtrnn::run_on_cuda<trtrnn::SruForwardKernel>(const trtrnn::Call&);
