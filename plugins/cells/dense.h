@@ -1,8 +1,7 @@
 // In a dense cell, such as LSTM or GRU, each time step multiplies h by a matrix and then updates
 // every unit on its own. That product and update together are called a phase. Most cells have one
 // phase. A step with several dependent products, such as an LSTM with a projection, has one phase
-// for each. A backward pass is a dense cell too: it runs against time, with the matrices
-// transposed.
+// for each. A backward pass is a dense cell too, which runs against time with transposed matrices.
 //
 // For each unit of each batch row, a phase
 //
@@ -24,10 +23,11 @@
 //   store(lanes, position, result)   stores a step's outputs
 //
 // Loads, arithmetic and stores are separate so that a GPU can load before the product, and store
-// after the next phase has been given its vector. At a padded step `step` is not called: the states
-// stay as they are, and `store` gets a Result of zeros.
+// after the next phase has been given its vector. `fetch` may even run a step early, so it must not
+// read what an earlier step stored. At a padded step `step` is not called: the states stay as they
+// are, and `store` gets a Result of zeros.
 //
-// dense_contract.h refuses to compile a cell that breaks these rules.
+// A phase may have up to 8 gates. dense_contract.h refuses to compile a cell that breaks a rule.
 #pragma once
 
 #include <tuple>
@@ -47,9 +47,12 @@ struct StatePorts {
 inline constexpr std::array<StatePorts, 1> kOnlyH{StatePorts{"h0", "h"}};
 inline constexpr std::array<StatePorts, 1> kOnlyHGradient{StatePorts{"d_h", "d_h0"}};
 
+// This base of every phase holds its matrix and its states. T is the element type.
+//
 // One phase of a cell owns h: its first state is h, or in a backward pass the gradient of h. The
-// owner is the last phase of a forward pass, where the schedule exchanges h for it. It is the first
-// phase of a backward pass, where the schedule adds its product to the gradient before `step`.
+// owner is the last phase of a forward pass, and h is then exchanged whatever its `step` sets. It
+// is the first phase of a backward pass, and its product is then added to the gradient before
+// `step`.
 //
 // A sequence of T steps takes T + 1 iterations, each of which runs every phase. The extra iteration
 // does no step. In a forward pass it comes first, to exchange the initial h. In a backward pass it

@@ -22,6 +22,7 @@ struct GruForwardPhase : Phase<T, false, kGates, 1, 1, kOwnsH> {
     Gates<T, kGruGates> activated;
     // The backward pass needs W_n h + b_n with linear_before_reset, and r h without it.
     Units<T> recurrent_n;
+
     static constexpr int kScratch = 1;
     Scratch<State<T>, kScratch> scratch;
 
@@ -170,6 +171,7 @@ struct GruBackwardPhase : Phase<T, true, 1, kExchanged, 1, kOwnsH> {
     Gates<T, kGruGates> d_gates;
     // This receives the gradient of the product with W_n.
     Units<T> d_product_n;
+
     static constexpr int kScratch = 1;
     Scratch<State<T>, kScratch> scratch;
 

@@ -6,8 +6,6 @@
 // before any starts the next. Stages write their vectors to two exchange buffers alternately.
 #pragma once
 
-#include <vector>
-
 #include "cells/dense_contract.h"
 #include "cpu/phase.h"
 #include "cpu/thread_group.h"
@@ -67,15 +65,18 @@ void run(const Phases<P...>& cell, const Call& call) {
     const int64_t wanted = std::max<int64_t>(threads / first.directions, 1);
     const int64_t least_rows = least_rows_for(weights * sizeof(S));
     const int64_t row_ranges = std::clamp<int64_t>(first.batch / least_rows, 1, wanted);
+    const int64_t group_count = first.directions * row_ranges;
+    const int64_t most_parts = std::clamp<int64_t>(ThreadGroups::kMostPartsInAll / group_count, 1,
+                                                   ThreadGroups::kMostParts);
     const int parts = int(std::clamp<int64_t>(
         std::min(wanted / row_ranges,
                  std::min(first.batch / row_ranges, kStageGrain) * weights / kStageGrain),
-        1, ThreadGroup::kMostParts));
-    std::vector<ThreadGroup> groups(first.directions * row_ranges);
+        1, most_parts));
+    ThreadGroups groups(group_count, parts);
 
     S* const exchange = DenseWorkspace::at<S>(call.workspace, layout.exchange);
     const int64_t pitch = layout.exchange_pitch;
-    parallel_for(call.executor, threads, groups.size() * parts, [&](int64_t task) {
+    parallel_for(call.executor, threads, group_count * parts, [&](int64_t task) {
         const int64_t group = task / parts, row_range = group % row_ranges;
         const int direction = int(group / row_ranges);
         const auto buffer = [&](int64_t stage) {
@@ -83,8 +84,8 @@ void run(const Phases<P...>& cell, const Call& call) {
                    (direction * 2 + stage % 2) *
                        (first.batch * pitch + DenseWorkspace::kCpuExchangeGap / sizeof(S));
         };
-        groups[group].run(
-            int(task % parts), parts, (first.steps + 1) * cell.kCount,
+        groups.run(
+            group, int(task % parts), parts, (first.steps + 1) * cell.kCount,
             [&](int64_t stage, int part) {
                 cell.each([&](const auto& phase, int index) {
                     if (index != stage % cell.kCount) return;

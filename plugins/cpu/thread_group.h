@@ -1,8 +1,9 @@
-// These threads work through the stages of a recurrence together, on a pool that may not run them
-// all at once. An ordinary barrier could deadlock there.
+// A group of threads works through the stages of a recurrence together, on a pool that may not run
+// them all at once. An ordinary barrier could deadlock there.
 #pragma once
 
 #include <atomic>
+#include <memory>
 #include <thread>
 
 #include "cpu/parallel.h"
@@ -14,27 +15,35 @@ inline namespace TRTRNN_LEVEL {
 // `home` part first, so that the same weights stay in its cache, and then any part that nobody has
 // claimed. So it waits only for work that a running thread holds, and one thread alone can do
 // everything.
-class ThreadGroup {
+class ThreadGroups {
 public:
     static constexpr int kMostParts = 16;
+    // The parts of all groups live on the stack, at 256 bytes each, so that a run allocates
+    // nothing. Groups of one part need none, so there may be any number of those.
+    static constexpr int kMostPartsInAll = 128;
+
+    ThreadGroups(int64_t count, int parts) {
+        if (parts > 1) std::uninitialized_default_construct_n(parts_, count * parts);
+    }
 
     // Calls work(stage, part) for the parts that this thread claims, until all stages have ended.
     template <class Work>
-    void run(int home, int parts, int64_t stages, Work work) {
+    void run(int64_t group, int home, int parts, int64_t stages, Work work) {
         if (parts == 1) {
             for (int64_t stage = 0; stage < stages; ++stage) work(stage, 0);
             return;
         }
+        Part* const ours = parts_ + group * parts;
         // If this thread took a part in the stage before, that part's own thread is probably not
         // running, so it is not waited for.
         bool took[kMostParts] = {};
         for (int64_t stage = 0;; ++stage) {
             // A thread that starts late skips the stages that have already ended.
-            stage = std::max(stage, parts_[home].stages_ended() - 1);
+            stage = std::max(stage, ours[home].stages_ended() - 1);
             if (stage >= stages) return;
             for (int i = 0; i < parts; ++i) {
                 const int index = (home + i) % parts;
-                Part& part = parts_[index];
+                Part& part = ours[index];
                 const int spins = i == 0 || took[i] ? 0 : kSpinsBeforeTaking;
                 took[i] = !part.ends_within(stage, spins) && part.claim(stage);
                 if (!took[i]) continue;
@@ -42,7 +51,7 @@ public:
                 part.end(stage);
             }
             for (int i = 0; i < parts; ++i)
-                while (!parts_[i].ends_within(stage, kSpinsBeforeYield)) std::this_thread::yield();
+                while (!ours[i].ends_within(stage, kSpinsBeforeYield)) std::this_thread::yield();
         }
     }
 
@@ -82,7 +91,10 @@ private:
         alignas(128) std::atomic<int64_t> ended_ = 0;
     };
 
-    Part parts_[kMostParts];
+    // The union leaves the parts uninitialized, so that unused ones cost nothing.
+    union {
+        Part parts_[kMostPartsInAll];
+    };
 };
 
 }  // namespace TRTRNN_LEVEL

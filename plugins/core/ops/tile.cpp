@@ -17,8 +17,9 @@ constexpr trtrnn_port kBackwardInputs[] = {{"x", kData}, {"d_y", kData}};
 constexpr trtrnn_port kBackwardOutputs[] = {{"d_x", kData}};
 
 void shapes(Rules& rules) {
-    static constexpr Name kNames[TRTRNN_MAX_RANK] = {"axis 0", "axis 1", "axis 2", "axis 3",
-                                                     "axis 4", "axis 5", "axis 6", "axis 7"};
+    // These labels appear only in error messages.
+    static constexpr const char* kLabels[TRTRNN_MAX_RANK] = {
+        "axis 0", "axis 1", "axis 2", "axis 3", "axis 4", "axis 5", "axis 6", "axis 7"};
     const auto reps = rules.list("reps");
     // The number of copies must fit in 64 bits even if x is empty, since the kernels compute it.
     int64_t copies = 1;
@@ -27,7 +28,7 @@ void shapes(Rules& rules) {
                 "the result is too large to index: the product of reps exceeds 64 bits");
     Axis x[TRTRNN_MAX_RANK], y[TRTRNN_MAX_RANK];
     for (size_t a = 0; a < reps.size(); ++a) {
-        x[a] = rules.axis(kNames[a], "x", int(a));
+        x[a] = rules.axis(kLabels[a], "x", int(a));
         y[a] = x[a].times(reps[a]);
     }
     rules.tensor("x", std::span(x, reps.size()));
