@@ -50,9 +50,9 @@ inline constexpr std::array<StatePorts, 1> kOnlyHGradient{StatePorts{"d_h", "d_h
 // This base of every phase holds its matrix and its states. T is the element type.
 //
 // One phase of a cell owns h: its first state is h, or in a backward pass the gradient of h. The
-// owner is the last phase of a forward pass, and h is then exchanged whatever its `step` sets. It
-// is the first phase of a backward pass, and its product is then added to the gradient before
-// `step`.
+// owner is the last phase of a forward pass, where it always exchanges h, whatever `step` sets. It
+// is the first phase of a backward pass, where its product has been added to the gradient of h by
+// the time that `step` is called.
 //
 // A sequence of T steps takes T + 1 iterations, each of which runs every phase. The extra iteration
 // does no step. In a forward pass it comes first, to exchange the initial h. In a backward pass it

@@ -45,8 +45,7 @@ constexpr int kTarget = 0;
 TRTRNN_INLINE constexpr int target() { return kTarget; }
 
 // Computes sums (16 x 8) += a (16 x k) b (k x 8) with a whole warp, where k is 16 for 16-bit types
-// and 8 for TF32. With row = lane / 4 and word = lane % 4, counting 32-bit words along k, a lane
-// has
+// and 8 for TF32. With row = lane / 4 and word = lane % 4, in 32-bit words along k, a lane holds
 //   a = {a[row][word], a[row + 8][word], a[row][word + 4], a[row + 8][word + 4]}
 //   b = {b[word][row], b[word + 4][row]}
 //   sums = {[row][2 word], [row][2 word + 1], [row + 8][2 word], [row + 8][2 word + 1]}

@@ -83,8 +83,7 @@ __global__ void __launch_bounds__(kPollingThreads, kPollingBlocks<P, kSlices>)
     };
 
     // For the product, a warp's lanes form 8 rows of 4. A lane reads the batch row `lane_row`, and
-    // the 16 bytes at `lane_column` in each of its warp's slices. Its weights are loaded once,
-    // here.
+    // the 16 bytes at `lane_column` in each of its warp's slices. The weights are loaded once.
     const int warp = threadIdx.x / kWarp;
     const int lane_row = threadIdx.x % kWarp / 4, lane_column = threadIdx.x % 4;
     const int first_input = warp * kPerSlice<T> + lane_column * kPerLane<T>;
