@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, Literal
 import onnx
 import onnx_ir as ir
 
-from trtrnn._extras import require
 from trtrnn.export.base.files import PathLike, staging
 from trtrnn.export.graph.editing import all_values
 from trtrnn.export.graph.fallbacks.attach import attach_to_graph
 from trtrnn.export.graph.precision import PRECISIONS, narrow
 from trtrnn.export.graph.storage import read_graph, save
 from trtrnn.export.runtime.comparison import TOLERANCE, TOLERANCE_IN_16_BITS, verify_file
+from trtrnn.extras import require
 
 if TYPE_CHECKING:
     import torch

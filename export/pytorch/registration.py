@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from trtrnn._extras import require
+from trtrnn.extras import require
 from trtrnn.native import DOMAIN
 
 if TYPE_CHECKING:

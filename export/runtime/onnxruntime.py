@@ -12,7 +12,6 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from trtrnn._extras import install_command, require
 from trtrnn.export.base.errors import NoGpuError
 from trtrnn.export.graph.nodes import all_nodes, check_nodes
 from trtrnn.export.graph.ports import input_specs, output_specs
@@ -28,6 +27,7 @@ from trtrnn.export.runtime.gpu.cuda import (
 from trtrnn.export.runtime.gpu.dlpack import GpuOutput
 from trtrnn.export.runtime.gpu.driver import gpu_extra, onnxruntime_part
 from trtrnn.export.runtime.runner import AnyArrays, Runner
+from trtrnn.extras import install_command, require
 from trtrnn.native import library_path
 
 # ONNX Runtime logs each error that it also raises, unless told to log fatal ones only.

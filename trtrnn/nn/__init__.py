@@ -1,6 +1,6 @@
 """Recurrent layers on the native kernels."""
 
-from trtrnn._extras import require as _require
+from trtrnn.extras import require as _require
 
 _require("torch", extra="torch", purpose="trtrnn.nn")
 

@@ -1,6 +1,6 @@
 """The kernels as differentiable PyTorch functions."""
 
-from trtrnn._extras import require as _require
+from trtrnn.extras import require as _require
 
 _require("torch", extra="torch", purpose="trtrnn.ops")
 

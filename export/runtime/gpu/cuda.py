@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from trtrnn._extras import require
 from trtrnn.export.base.errors import NoGpuError
 from trtrnn.export.runtime.gpu.driver import Part, bindings_part, driver_cuda, gpu_extra
+from trtrnn.extras import require
 
 
 def runtime() -> Any:

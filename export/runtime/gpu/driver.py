@@ -5,7 +5,7 @@ import functools
 import importlib.metadata
 from typing import Any, NamedTuple
 
-from trtrnn._extras import install_command
+from trtrnn.extras import install_command
 from trtrnn.native import core
 
 # The first Linux driver for each major version of CUDA. It also runs the later minor versions.

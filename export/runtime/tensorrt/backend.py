@@ -4,10 +4,10 @@ import ctypes
 import functools
 from typing import Any
 
-from trtrnn._extras import install_command, is_installed, require
 from trtrnn.export.base.errors import NoGpuError
 from trtrnn.export.runtime.gpu.cuda import compute_capability, find_gpu, require_driver_for
 from trtrnn.export.runtime.gpu.driver import gpu_extra, tensorrt_part
+from trtrnn.extras import install_command, is_installed, require
 from trtrnn.native import library_path
 
 # The modules, in order of preference, and the extra that installs each.

@@ -8,12 +8,12 @@ from typing import Annotated
 
 import typer
 
-from trtrnn._extras import require
 from trtrnn.export.graph.stock import STOCK
 from trtrnn.export.pytorch.exporter import to_onnx
 from trtrnn.export.tools.cli.inputs import InputOption, read_inputs
 from trtrnn.export.tools.cli.inspect import describe_onnx, print_onnx
 from trtrnn.export.tools.cli.output import FALLBACK_NOTE, JsonFlag, print_json, say
+from trtrnn.extras import require
 
 
 class Precision(enum.StrEnum):

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trtrnn._extras import require
 from trtrnn.export.base.files import existing_file
 from trtrnn.export.tools.cli.inputs import Given, filled
+from trtrnn.extras import require
 
 
 def make_model(reference: str) -> nn.Module:

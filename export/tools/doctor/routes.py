@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from trtrnn._extras import require
 from trtrnn.export.base.errors import NoGpuError
 from trtrnn.export.base.specs import Arrays
 from trtrnn.export.runtime.gpu.cuda import find_gpu, require_driver_for
@@ -18,6 +17,7 @@ from trtrnn.export.runtime.onnxruntime import onnxruntime_module, require_cuda_p
 from trtrnn.export.runtime.tensorrt.backend import is_rtx, require_gpu, tensorrt
 from trtrnn.export.runtime.tensorrt.builder import build_engine
 from trtrnn.export.tools.doctor.cases import Case, as_model
+from trtrnn.extras import require
 from trtrnn.native import DType
 
 _ALL_TYPES = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)
