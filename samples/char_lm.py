@@ -1,7 +1,6 @@
 """Train a character model on SRU or LSTM layers, and ship it to ONNX Runtime and TensorRT."""
 
 import argparse
-import codecs
 import statistics
 import sys
 import timeit
@@ -10,14 +9,16 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import torch
+from rich.progress import Progress
 from torch import Tensor, nn
-from tqdm import trange
 
 import trtrnn
 
 LAYERS, HIDDEN = 2, 256
 WINDOW, BATCH, STEPS = 64, 32, 800
 MIN_CHARACTERS = 20 * WINDOW
+# A lower temperature generates text with fewer mistakes and more repetition.
+TEMPERATURE = 0.6
 
 
 class CharModel(nn.Module):
@@ -29,7 +30,7 @@ class CharModel(nn.Module):
         self.head = nn.Linear(HIDDEN, alphabet_size)
 
     def forward(self, tokens: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        # An LSTM's h and c travel as one tensor.
+        # An LSTM's h and c are joined, so that the model has one state with either cell.
         hx = state.unflatten(0, (2, LAYERS)).unbind() if self.is_lstm else state
         h, last = self.rnn(self.embed(tokens), hx)
         return self.head(h), torch.cat(last) if self.is_lstm else last
@@ -39,18 +40,14 @@ class CharModel(nn.Module):
 
 
 def read_text(path: Path | None) -> str:
+    """Return the text of a file, or Python's own manual if there is no path."""
     if path is None:
-        # The topics repeat paragraphs, which would leak from the training text to the held-out.
+        # The topics repeat paragraphs, which would leak the held-out text into training.
         return "\n\n".join(dict.fromkeys("\n\n".join(topics.values()).split("\n\n")))
     try:
-        is_utf16 = path.read_bytes()[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        text = path.read_text(encoding="utf-16" if is_utf16 else "utf-8-sig")
-    except OSError as error:
-        sys.exit(f"Cannot read {path}: {error.strerror}.")
-    except UnicodeDecodeError as error:
-        sys.exit(f"{path} is not UTF-8 (at byte {error.start}). Save it as UTF-8.")
-    if "\0" in text:
-        sys.exit(f"{path} holds zero bytes, so it is not UTF-8 text. Save it as UTF-8.")
+        text = path.read_text(encoding="utf-8")
+    except (OSError, UnicodeDecodeError) as error:
+        sys.exit(f"Cannot read {path} as UTF-8 text: {error}")
     if len(text) < MIN_CHARACTERS:
         sys.exit(f"{path} must have at least {MIN_CHARACTERS} characters, got {len(text)}.")
     return text
@@ -73,15 +70,18 @@ def loss_on(model: CharModel, tokens: Tensor) -> Tensor:
 def train(model: CharModel, tokens: Tensor, steps: int) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.1)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=1e-2, total_steps=steps)
-    for _ in (bar := trange(steps, desc="Training")):
-        starts = torch.randint(len(tokens) - WINDOW, (BATCH,))
-        loss = loss_on(model, tokens[torch.arange(WINDOW + 1)[:, None] + starts])
-        optimizer.zero_grad()
-        loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1)
-        optimizer.step()
-        schedule.step()
-        bar.set_postfix(loss=f"{loss.item():.2f}", refresh=False)
+    # Drawing holds the interpreter's lock, so a faster bar would slow the training.
+    with Progress(refresh_per_second=2) as progress:
+        task = progress.add_task("Training", total=steps)
+        for _ in range(steps):
+            starts = torch.randint(len(tokens) - WINDOW, (BATCH,))
+            loss = loss_on(model, tokens[torch.arange(WINDOW + 1)[:, None] + starts])
+            optimizer.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1)
+            optimizer.step()
+            schedule.step()
+            progress.update(task, advance=1, description=f"Training, loss {loss.item():.2f}")
     model.eval()
 
 
@@ -102,12 +102,13 @@ def report(name: str, runner: trtrnn.export.Runner, model: CharModel, tokens: Te
 def generate(
     runner: trtrnn.export.Runner, blank: Tensor, prompt: list[int], length: int
 ) -> list[int]:
-    """After the prompt, each call sees one character: the state carries all the rest."""
+    """Sample `length` tokens after the prompt, feeding back one token and the state at a time."""
     random = np.random.default_rng(0)
     state, fed, tokens = blank.numpy(), prompt, list(prompt)
     for _ in range(length):
         outputs = runner.run({"tokens": np.array(fed)[:, None], "state": state})
-        state, scores = outputs["next_state"], outputs["logits"][-1, 0] / 0.6
+        state, scores = outputs["next_state"], outputs["logits"][-1, 0] / TEMPERATURE
+        # Adding Gumbel noise and taking the largest draws from the softmax.
         fed = [int(np.argmax(scores + random.gumbel(size=len(scores))))]
         tokens += fed
     return tokens

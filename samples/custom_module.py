@@ -10,7 +10,7 @@ import trtrnn
 
 
 class Delay(nn.Module):
-    """Shifts a sequence later in time, and fills the gap with a learned vector."""
+    """A layer that shifts a sequence later in time, and fills the gap with a learned vector."""
 
     def __init__(self, size: int, steps: int) -> None:
         super().__init__()

@@ -1,4 +1,7 @@
-"""The TensorRT plugin for the Delay node of custom_module.py. It only copies, so has no kernel."""
+"""The TensorRT plugin for the Delay node of custom_module.py.
+
+It only copies memory, so it needs no kernel.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +9,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import runtime
 
-# As in register_module. The version is always "1".
+# The name and namespace are those given to register_module. The version is always "1".
 NAME, VERSION, NAMESPACE = "Delay", "1", "com.example"
 
 
@@ -18,6 +21,7 @@ def copy(target: int, source: int, size: int, stream: int) -> None:
 
 
 def delay(shape: Sequence[int], steps: int, x: int, fill: int, y: int, stream: int) -> None:
+    """Write the delayed float32 sequence to `y`. `x`, `fill` and `y` are addresses on the GPU."""
     time, batch, size = shape
     row, filled = 4 * size, min(steps, time) * batch
     for i in range(filled):
@@ -26,9 +30,10 @@ def delay(shape: Sequence[int], steps: int, x: int, fill: int, y: int, stream: i
 
 
 def get_creators(trt: Any) -> list[Any]:
-    """trtrnn calls this with the module in use: tensorrt or tensorrt_rtx."""
+    """Return the plugin creators. trtrnn passes the module in use, tensorrt or tensorrt_rtx."""
     bases = (trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime)
-    plugins = []  # the bindings free a plugin twice unless something else refers to it
+    # The bindings free a plugin twice unless something else refers to it.
+    plugins = []
 
     def fields(steps: int) -> Any:
         value = np.array([steps], np.int64)
@@ -75,7 +80,8 @@ def get_creators(trt: Any) -> list[Any]:
         def enqueue(
             self, ports: Any, _: Any, inputs: Any, outputs: Any, workspace: int, stream: int
         ) -> None:
-            x, fill = inputs  # the call's tensors, then the module's parameters
+            # The node's inputs are the tensors of the call, followed by the module's parameters.
+            x, fill = inputs
             delay(tuple(ports[0].dims), self.steps, x, fill, outputs[0], stream)
 
     class Creator(trt.IPluginCreatorV3One):  # type: ignore[misc]

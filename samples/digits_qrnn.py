@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from rich.progress import track
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
-from tqdm import trange
 
 import trtrnn
 
@@ -33,7 +33,7 @@ class Classifier(nn.Module):
 def train(model: Classifier, images: Tensor, labels: Tensor, epochs: int) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
-    for _ in trange(epochs, desc="Training"):
+    for _ in track(range(epochs), description="Training"):
         for rows in torch.randperm(len(images)).split(BATCH):
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(images[rows]), labels[rows]).backward()

@@ -26,7 +26,7 @@ class Echo(nn.Module):
         self.head = nn.Linear(HIDDEN, SYMBOLS)
 
     def forward(self, symbols: Tensor) -> Tensor:
-        """One row of scores for each step from DELAY on, and each sequence."""
+        """Return a row of scores for each sequence at each step from DELAY on."""
         hidden, _ = self.sru(self.embedding(symbols))
         scores: Tensor = self.head(hidden[DELAY:].flatten(0, 1))
         return scores

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from rich.progress import track
 from torch import Tensor, nn
-from tqdm import trange
 
 import trtrnn
 
@@ -31,7 +31,7 @@ def blank_state(batch: int) -> tuple[Tensor, Tensor]:
 
 
 def tones(steps: int, batch: int) -> tuple[Tensor, Tensor]:
-    """Noisy and clean sine waves of random pitch and phase, as (time, batch, FRAME)."""
+    """Return noisy and clean sine waves of random pitch and phase, as (time, batch, FRAME)."""
     samples = torch.arange(steps * FRAME).view(steps, 1, FRAME)
     clean = torch.sin(samples * (0.05 + 0.25 * torch.rand(batch, 1)) + 7 * torch.rand(batch, 1))
     return clean + 0.5 * torch.randn_like(clean), clean
@@ -48,7 +48,7 @@ def main() -> None:
     torch.manual_seed(0)
     model = Denoiser()
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
-    for _ in trange(options.steps, desc="Training"):
+    for _ in track(range(options.steps), description="Training"):
         noisy, clean = tones(32, 32)
         optimizer.zero_grad()
         nn.functional.mse_loss(model(noisy, *blank_state(32))[0], clean).backward()

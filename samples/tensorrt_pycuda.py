@@ -1,6 +1,6 @@
 """Run the engine of tensorrt_runner.py with plain TensorRT and PyCUDA, with the state on the GPU.
 
-All that this takes from trtrnn is one call, which registers the plugins.
+It uses trtrnn only to register the plugins.
 """
 
 import argparse

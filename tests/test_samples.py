@@ -1,4 +1,4 @@
-"""The samples run as a user runs them."""
+"""Tests that run the samples as a user does."""
 
 import re
 import subprocess
@@ -28,22 +28,19 @@ def test_the_character_model_beats_a_bigram_and_ships(tmp_path):
     assert re.search("The engine was built and not run|TensorRT: .* ms", result.stdout)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_text_reads_the_same_however_it_was_saved(tmp_path, encoding):
-    text = "Déjà vu\n" * 200
-    (tmp_path / "text").write_text(text, encoding, newline="\r\n")
-    assert read_text(tmp_path / "text") == text
+def test_a_text_is_read_as_utf_8(tmp_path):
+    (tmp_path / "text").write_bytes(b"D\xc3\xa9j\xc3\xa0 vu\r\n" * 200)
+    assert read_text(tmp_path / "text") == "Déjà vu\n" * 200
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (None, "Cannot read"),
+        (None, "Cannot read .*No such file"),
         (b"short", "at least 1280 characters, got 5"),
-        ("Déjà vu".encode("latin-1") * 200, "not UTF-8"),
-        ("plain".encode("utf-16-le") * 400, "holds zero bytes"),
+        ("Déjà vu".encode("latin-1") * 200, "Cannot read .* as UTF-8 text"),
     ],
-    ids=["missing", "short", "latin-1", "unmarked utf-16"],
+    ids=["missing", "short", "latin-1"],
 )
 def test_a_bad_text_is_named(tmp_path, content, message):
     if content:
