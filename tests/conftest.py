@@ -1,3 +1,5 @@
+"""The options, skips and fixtures that all tests share."""
+
 import contextlib
 import os
 import zlib
@@ -13,9 +15,9 @@ from tests.support.backends import (
     running_on,
     runs_here,
 )
-from trtrnn.nn import _dense
+from trtrnn.nn import dense_forward
 
-# ONNX Runtime would queue a report on each session, which the tests of leaks would see.
+# ONNX Runtime queues a telemetry report for each session, which the tests would see as a leak.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -53,20 +55,20 @@ def poisoned_memory(monkeypatch):
 
 @pytest.fixture
 def emulated(request):
-    """Whether the emulator stands in for the GPU, so that large sizes must be made small."""
+    """Return whether the emulator stands in for the GPU. It is too slow for large sizes."""
     return request.config.option.emulate_gpu
 
 
 @pytest.fixture
 def gpu(emulated):
-    """The device for the tensors of a test that is marked gpu."""
+    """Yield the device for the tensors of a gpu test, which is "cpu" on the emulator."""
     with pretending_a_gpu() if emulated else contextlib.nullcontext("cuda") as device:
         yield device
 
 
 @pytest.fixture(params=[*KERNEL_BUILDS, CUDA])
 def backend(request, emulated):
-    """Each build of the kernels in turn. Its value is the device for the tensors."""
+    """Run the test on each build of the kernels, and yield the device for its tensors."""
     name = "emulated" if emulated and request.param == "cuda" else request.param
     if not runs_here(name):
         pytest.skip(f"this CPU has no {name}")
@@ -76,8 +78,8 @@ def backend(request, emulated):
 
 @pytest.fixture(params=["cpu", CUDA])
 def device(request, emulated, monkeypatch):
-    """The real devices and the installed library, with no TF32 and no call handed to PyTorch."""
-    monkeypatch.setattr(_dense, "hands_over", lambda *arguments: False)
+    """Run the test on the CPU and on a GPU, without TF32 and with no call handed to PyTorch."""
+    monkeypatch.setattr(dense_forward, "hands_over", lambda *arguments: False)
     if emulated and request.param == "cuda":
         Emulator().install(monkeypatch)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):

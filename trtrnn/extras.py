@@ -1,4 +1,4 @@
-"""Importing the optional dependencies."""
+"""Importing optional dependencies, with an error that says how to install a missing one."""
 
 import importlib
 import importlib.util
@@ -6,6 +6,7 @@ from typing import Any
 
 
 def is_installed(module: str) -> bool:
+    """Return whether the module's top-level package is installed, without importing it."""
     return importlib.util.find_spec(module.partition(".")[0]) is not None
 
 
@@ -14,7 +15,7 @@ def install_command(extra: str) -> str:
 
 
 def require(module: str, *, extra: str, purpose: str) -> Any:
-    """Import `module`, or say which extra brings it."""
+    """Import and return `module`. If it is missing, say that `purpose` needs the `extra`."""
     if not is_installed(module):
         raise ModuleNotFoundError(
             f"{purpose} needs {module}, which is not installed. "

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils import rnn
 
-from trtrnn.nn._common import checked_lengths, padding_mask
-from trtrnn.nn._packed import TracedLengths, traced_lengths
+from trtrnn.nn.padding import TracedLengths, checked_lengths, padding_mask, traced_lengths
 
 _LOCK = threading.RLock()
 _TRACING = threading.local()

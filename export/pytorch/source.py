@@ -21,7 +21,7 @@ from trtrnn.export.pytorch.module_nodes import attach_bodies, registered_nodes
 from trtrnn.export.pytorch.standard import stock_layers
 from trtrnn.export.pytorch.tracing import trace
 from trtrnn.export.runtime.sample_inputs import axis_sizes, other_sizes, resized, varied
-from trtrnn.nn._convert import conversions, copy_of
+from trtrnn.nn.conversion import conversions, copy_of
 
 
 class Source:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from trtrnn.export.graph.editing import Editor, is_stock
 from trtrnn.export.graph.stock import STOCK, Stock
-from trtrnn.nn._recurrent import _Elman, _Gru, _Lstm
+from trtrnn.nn import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 
 
 def lower(model: ir.Model) -> None:
@@ -46,11 +46,11 @@ def _stock_of(module: Any) -> tuple[Stock, dict[str, Any]] | None:
         p.dtype != torch.float32 for p in module.parameters()
     ):
         return None
-    if isinstance(module, _Lstm):
+    if isinstance(module, LSTM | LSTMCell):
         return STOCK["LSTM"], {}
-    if isinstance(module, _Gru):
+    if isinstance(module, GRU | GRUCell):
         return STOCK["GRU"], {"linear_before_reset": int(module.linear_before_reset)}
-    if isinstance(module, _Elman) and module.nonlinearity != "identity":
+    if isinstance(module, RNN | RNNCell) and module.nonlinearity != "identity":
         directions = 2 if getattr(module, "bidirectional", False) else 1
         return STOCK["RNN"], {"activations": [module.nonlinearity.title()] * directions}
     return None

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 import trtrnn
 from tests.benchmarks.layers import checked, product_rate, session, training
 from tests.benchmarks.timing import Contest
-from trtrnn.nn import _dense
+from trtrnn.nn import dense_forward
 
 CELLS = ("LSTM", "GRU", "RNN")
 BATCH_OF_ONE = [(256, 1, 128), (256, 1, 256), (256, 1, 512)]
@@ -117,7 +117,7 @@ def against_cudnn(name, form, shape, dtype, mode, device):
 
     run_ours = partial(run, ours)
     if form == "stepwise":
-        run_ours = mock.patch.object(_dense, "hands_over", never)(run_ours)
+        run_ours = mock.patch.object(dense_forward, "hands_over", never)(run_ours)
     with trtrnn.ops.record_schedules() as calls:
         run_ours()
     mine, cudnn = map(Replayed if mode == "graph" else partial, (run_ours, partial(run, theirs)))

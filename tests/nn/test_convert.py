@@ -1,4 +1,4 @@
-"""trtrnn.convert, against the models that it copies."""
+"""Tests that compare the result of trtrnn.convert with the original model."""
 
 import copy
 import pickle

@@ -11,14 +11,15 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import trtrnn
-from tests.simt import cublas
+from tests.simt.cublas import INVALID_VALUE
 from tests.simt.emulator import Emulator
 from tests.support.compare import assert_close
-from trtrnn.ops import _cublas, record_schedules
+from trtrnn.ops import cublas, record_schedules
 from trtrnn.ops.input_product import input_product
 
 STEPS, BATCH, INPUT, HIDDEN = 5, 3, 4, 6
-F64 = torch.float64  # for which every GPU has only the stepwise schedule
+# In this type every GPU has only the stepwise schedule.
+F64 = torch.float64
 HANDED = "runs on PyTorch's own kernels"
 
 
@@ -121,7 +122,7 @@ def test_what_torch_cannot_express_stays_stepwise_and_says_so(
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_layer_with_a_fast_schedule_keeps_it_without_a_word(on_gpu):
+def test_a_layer_with_a_fast_schedule_keeps_it_without_a_warning(on_gpu):
     layer = trtrnn.nn.GRU(INPUT, HIDDEN).to(on_gpu, torch.float16)
     with record_schedules() as calls:
         layer(torch.randn(STEPS, BATCH, INPUT).to(on_gpu, torch.float16))[0].sum().backward()
@@ -129,7 +130,8 @@ def test_a_layer_with_a_fast_schedule_keeps_it_without_a_word(on_gpu):
 
 
 def test_the_type_that_autocast_gives_decides(monkeypatch):
-    Emulator(target=75).install(monkeypatch)  # which has tensor cores for float16 alone
+    # Compute capability 7.5 has tensor cores for float16, but not for bfloat16.
+    Emulator(target=75).install(monkeypatch)
     layer, x = trtrnn.nn.GRU(INPUT, HIDDEN), torch.randn(STEPS, BATCH, INPUT)
     with record_schedules() as calls, pytest.warns(UserWarning, match=HANDED):
         found = [torch.autocast("cpu", t)(layer)(x) for t in (torch.float16, torch.bfloat16)]
@@ -181,7 +183,7 @@ def test_the_input_product_and_its_gradients_follow_cudnn(on_gpu, cudnn_tf32, ma
 
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=cudnn_tf32):
         found = passes(input_product, on_gpu)
-    # Where both say TF32 the product is PyTorch's, which has none for the emulator's tensors.
+    # If both settings allow TF32, PyTorch multiplies, and it has no TF32 for emulated tensors.
     has_tf32 = torch.cuda.get_device_capability() >= (8, 0) if on_gpu == "cuda" else not matmul_tf32
     for error in map(relative_error, found, passes(nn.functional.linear, F64)):
         assert 5e-5 < error < 2e-3 if cudnn_tf32 and has_tf32 else error < 2e-6
@@ -199,15 +201,15 @@ def test_cublas_gets_every_layout_right(on_gpu, sizes):
 
     for a in layouts(rows, inner):
         for b in layouts(inner, columns):
-            assert torch.equal(_cublas.multiply(a, b, tf32=True).cpu(), a.cpu() @ b.cpu())
+            assert torch.equal(cublas.multiply(a, b, tf32=True).cpu(), a.cpu() @ b.cpu())
 
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(("kind", "products"), [("LSTM", 3), ("LSTMCell", 0)])
 def test_layers_use_tf32_by_default_and_cells_do_not(on_gpu, monkeypatch, kind, products, compiled):
-    asked, multiply = [], _cublas.multiply
+    asked, multiply = [], cublas.multiply
     monkeypatch.setattr(
-        _cublas, "multiply", lambda a, b, tf32: asked.append(tf32) or multiply(a, b, tf32=tf32)
+        cublas, "multiply", lambda a, b, tf32: asked.append(tf32) or multiply(a, b, tf32=tf32)
     )
     theirs, x = getattr(nn, kind)(INPUT, HIDDEN), torch.randn(STEPS, INPUT)
     ours = trtrnn.convert(theirs).to(on_gpu)
@@ -235,6 +237,6 @@ def test_the_input_product_has_second_derivatives(on_gpu):
 
 def test_a_failure_of_cublas_names_the_way_out(monkeypatch):
     Emulator().install(monkeypatch)
-    monkeypatch.setattr(_cublas, "_DEFAULT_ALGORITHM", 1234)
-    with pytest.raises(RuntimeError, match=f"status {cublas.INVALID_VALUE}.*the same setting"):
+    monkeypatch.setattr(cublas, "_DEFAULT_ALGORITHM", 1234)
+    with pytest.raises(RuntimeError, match=f"status {INVALID_VALUE}.*the same setting"):
         trtrnn.nn.GRU(INPUT, HIDDEN)(torch.randn(STEPS, INPUT))

@@ -1,4 +1,4 @@
-"""trtrnn.nn.QRNN against a plain loop, and against two libraries' recorded results."""
+"""Tests that compare QRNN with a plain loop, and with two libraries' recorded results."""
 
 import copy
 import json
@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves
 from tests.support.compare import assert_close
 from trtrnn.nn import QRNN
 
-# Each holds a random checkpoint, inputs, and what that library's own QRNN returned in eval mode:
-# salesforce/pytorch-qrnn, and fastai 2.2.7.
+# Each file holds a random checkpoint, inputs, and what the QRNN of salesforce/pytorch-qrnn or of
+# fastai 2.2.7 returned for them in eval mode.
 CHECKPOINTS = sorted(Path(__file__).with_name("qrnn_checkpoints").glob("*.npz"))
 
 CONFIGURATIONS = {
@@ -38,7 +38,7 @@ def sequence(layer, steps, batch):
 
 
 def one_row(layer, x, state, row):
-    """The outputs and final state of one unpadded row, (time, features), by the equations."""
+    """Compute the outputs and final state of one unpadded (time, size) row from the equations."""
     c0, *previous = tree_leaves(state)
     stacks = [stack for stack in (layer.layers, layer.layers_bwd) if stack is not None]
     cells, last_inputs = [], []

@@ -1,4 +1,4 @@
-"""LSTM, GRU, RNN and their cells against torch.nn's."""
+"""Tests that compare LSTM, GRU, RNN and their cells with torch.nn's."""
 
 import copy
 import math
@@ -33,7 +33,7 @@ each_option = pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 
 
 def pair(kind, options, dtype=torch.float64):
-    """Ours and torch.nn's, from one seed."""
+    """Return our layer and torch.nn's, initialized from the same seed."""
     name, own = KINDS[kind]
     layers = []
     for package in (trtrnn.nn, nn):
@@ -49,7 +49,7 @@ def example(layer, steps=6, batch=4):
 
 
 def outcome(layer, x, state, call=None):
-    """The results, and the gradients of the input, the state and the parameters."""
+    """Return the results, and the gradients of the input, the state and the parameters."""
     x, state = tree_map(lambda t: t if t is None else t.detach().requires_grad_(), (x, state))
     results = tree_leaves(layer(x, state) if call is None else call(layer, x, state))
     leaves = [t for t in tree_leaves([x, state, *layer.parameters()]) if t is not None]
@@ -120,10 +120,10 @@ def test_a_row_of_length_zero_returns_its_initial_state(kind):
 
 
 @each_kind
-@pytest.mark.parametrize("relaid", [misaligned, transposed, lambda t: t[:, :1].expand_as(t)])
-def test_any_layout_of_input_and_state_is_torchs(kind, relaid):
+@pytest.mark.parametrize("layout", [misaligned, transposed, lambda t: t[:, :1].expand_as(t)])
+def test_any_layout_of_input_and_state_is_torchs(kind, layout):
     ours, theirs = pair(kind, OPTIONS["deep"])
-    odd = tree_map(relaid, example(theirs))
+    odd = tree_map(layout, example(theirs))
     assert_all_close(outcome(ours, *odd), outcome(theirs, *tree_map(torch.Tensor.contiguous, odd)))
 
 
@@ -160,7 +160,7 @@ def test_it_compiles_whole_after_pickling_and_runs_under_autocast(device, kind):
     arguments = example(theirs)
     expected = outcome(theirs, *arguments)
     arguments = tree_map(lambda t: t.to(device), arguments)
-    torch._dynamo.config.allow_rnn = False  # as in a new process
+    torch._dynamo.config.allow_rnn = False  # A new process starts with this setting.
     ours = pickle.loads(pickle.dumps(ours)).to(device)
     assert_all_close(
         outcome(torch.compile(ours, fullgraph=True, backend="aot_eager"), *arguments),
@@ -199,7 +199,7 @@ def test_training_follows_torch_and_no_weight_goes_stale(reparametrize):
         torch.manual_seed(2)
         x, optimizer = torch.randn(6, 4, 5).double(), torch.optim.SGD(layer.parameters(), lr=0.1)
         outputs = []
-        for _ in range(3):  # gradients accumulate on purpose
+        for _ in range(3):  # The gradients accumulate on purpose.
             outputs.append(layer(x)[0])
             outputs[-1].square().sum().backward()
             optimizer.step()

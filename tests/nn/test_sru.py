@@ -1,4 +1,4 @@
-"""trtrnn.nn.SRU and SRUCell against the `sru` package."""
+"""Tests that compare SRU and SRUCell with those of the `sru` package."""
 
 import copy
 import inspect
@@ -58,7 +58,7 @@ def example(layer, steps=9, batch=4):
 
 
 def outcome(layer, x, c0, pad):
-    """Outputs and all gradients by name, under one seed for dropout."""
+    """Return the outputs and all gradients by name, with a fixed seed for dropout."""
     torch.manual_seed(2)
     leaves = {"x": x.detach().requires_grad_(), "c0": c0.detach().requires_grad_()}
     h, c = layer(leaves["x"], leaves["c0"], pad)
@@ -215,6 +215,45 @@ def test_a_copy_is_equal_and_independent(duplicate):
     layer.reset_parameters()
     assert_same_bits(outcome(twin, *arguments), expected)
     assert not torch.equal(layer(*arguments)[0], expected["h"])
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        nn.Module.register_forward_pre_hook,
+        nn.Module.register_forward_hook,
+        nn.Module.register_full_backward_pre_hook,
+        nn.Module.register_full_backward_hook,
+        lambda _, hook: nn.modules.module.register_module_forward_hook(hook),
+    ],
+    ids=["forward-pre", "forward", "backward-pre", "backward", "global"],
+)
+def test_a_hook_on_a_cell_of_the_stack_runs(register):
+    layer, seen = build(SRU, {}), []
+    with register(layer.rnn_lst[1], lambda module, *_: seen.append(module)):
+        outcome(layer, *example(layer))
+    assert seen.count(layer.rnn_lst[1]) == 1
+
+
+@pytest.mark.parametrize("subclass", [False, True])
+def test_a_cell_of_the_stack_keeps_its_own_forward(subclass):
+    def forward(cell, x, c0, mask_pad):
+        return x + 1, c0
+
+    layer = build(SRU, {"hidden_size": 10, "num_layers": 1})
+    if subclass:
+        layer.rnn_lst[0].__class__ = type("Own", (SRUCell,), {"forward": forward})
+    else:
+        layer.rnn_lst[0].forward = forward.__get__(layer.rnn_lst[0])
+    x, c0, _ = example(layer)
+    assert torch.equal(layer(x, c0)[0], x + 1)
+
+
+def test_a_replaced_cell_of_another_size_is_named():
+    layer = build(SRU, {})
+    layer.rnn_lst[1] = SRUCell(7, 6)
+    with pytest.raises(ValueError, match=r"SRUCell: input must be .*7\), got \(5, 3, 6\)"):
+        layer(torch.zeros(5, 3, 10))
 
 
 def test_the_meta_device_gives_shapes():

@@ -1,4 +1,4 @@
-"""The layers in the ways that large models are trained: each gives the plain way's gradients."""
+"""Distributed training, checkpointing and accumulation give the gradients of plain training."""
 
 import copy
 import re
@@ -105,11 +105,16 @@ def test_the_sample_learns_under_torchrun(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     sample = Path(__file__).parents[2] / "samples" / "distributed_training.py"
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]  # any free port
+    command += [
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+    ]  # Port 0 is any free one.
     command += ["--local-addr", "127.0.0.1", sample, "--steps", "60"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
-    # Chance is 1 in 8.
+    # Guessing would get 1 in 8 right.
     assert float(re.search(r"on 2 processes: accuracy (\S+)", result.stdout)[1]) > 0.4
 
 
@@ -143,7 +148,7 @@ def test_accumulated_gradients_are_those_of_the_whole_batch(make):
 
 @each_layer
 def test_training_goes_on_after_inference_mode(make):
-    """Nothing made in that mode may be kept, since autograd refuses to save it."""
+    # A layer must not keep a tensor from inference mode, since autograd refuses to save it.
     model, x = Model(make), torch.randn(7, 3, SIZE)
     untouched = copy.deepcopy(model)
     with torch.inference_mode():
@@ -161,7 +166,7 @@ def test_forked_loader_workers_run_the_layers_after_their_parent():
     def features(x):
         return torch.stack([layer(x)[0] for layer in layers])
 
-    # Large enough for the parent to start its threads, which a fork does not copy.
+    # These are large enough for the parent to start its threads, which a fork does not copy.
     sequences = list(torch.randn(4, 32, 8, 16))
     expected = [features(x) for x in sequences]
     loader = DataLoader(

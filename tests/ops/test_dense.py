@@ -1,4 +1,4 @@
-"""What is particular to the LSTM, GRU and Elman ops."""
+"""Tests that apply only to the LSTM, GRU and Elman ops."""
 
 import numpy as np
 import onnxruntime
@@ -11,7 +11,8 @@ from tests.support.compare import assert_close, assert_matches_float64, converte
 from trtrnn.ops import gru, lstm, record_schedules
 
 
-# One block on a GPU, then polling blocks; on the CPU, unpacked weights, then each count of rows.
+# On a GPU these sizes reach the one-block and polling schedules. On the CPU they reach the product
+# with unpacked weights, and the packed product for each number of rows.
 @pytest.mark.parametrize(
     "shape", [(1, 1, 2), (2, 1, 37), (1, 2, 70), (3, 5, 64), (2, 19, 33), (2, 9, 67)], ids=str
 )
@@ -59,7 +60,8 @@ def test_any_thread_count_matches_float64(case, shape, any_thread_count, poisone
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_a_nan_with_the_markers_bits_stays_in_its_row(backend, dtype):
+def test_a_nan_with_all_bits_set_stays_in_its_row(backend, dtype):
+    # The polling schedule uses these bits to mark an h that has not been written yet.
     arguments = converted(dense_arguments(3, 2, 130, dtype, gates=4), backend)
     arguments["h0"][0, 1].view(torch.int32).fill_(-1)
     arguments["gates"][0, 1].view(torch.int8).fill_(-1)
@@ -98,7 +100,7 @@ def test_both_forms_of_gru_are_onnx_runtimes(linear_before_reset):
     x, weight_ih = torch.randn(6, 3, 4), torch.randn(30, 4)
 
     def as_onnx(tensor):
-        """Its gates run z, r, n."""
+        """Reorder the gates from r, z, n to ONNX's z, r, n."""
         return tensor.unflatten(0, (2, 3, 5))[:, [1, 0, 2]].flatten(1, 2).numpy()
 
     biases = np.concatenate([as_onnx(arguments[name]) for name in ("bias_ih", "bias_hh")], 1)

@@ -1,4 +1,4 @@
-"""What is particular to ForgetMult and to QRNN's pooling."""
+"""Tests that apply only to ForgetMult and to QRNN's pooling."""
 
 import pytest
 import torch
@@ -42,7 +42,7 @@ def test_a_gate_of_one_forgets_a_huge_state_exactly(backend):
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("slow", [slice(0), slice(None), slice(700, 1300)], ids=str)
 def test_sharing_time_between_threads_changes_no_bit(any_thread_count, reverse, slow):
-    """Where gates are tiny, a thread's guess of its starting state is wrong."""
+    # Each thread guesses the state at the start of its steps. Tiny gates make that guess wrong.
     arguments = forget_mult_arguments(2000, 2, 21, reverse=reverse)
     arguments["f"][slow, 1, 20] *= 1e-3
     found = results_and_gradients(forget_mult, arguments)
@@ -51,7 +51,7 @@ def test_sharing_time_between_threads_changes_no_bit(any_thread_count, reverse, 
 
 
 def sequential_float64(x, f):
-    """h, and the gradients of its sum. NumPy, since 100,000 steps of autograd take minutes."""
+    """Return h and the gradients of its sum, by NumPy since autograd would take minutes."""
     x, f = x.double().numpy(), f.double().numpy()
     h, d_x, d_f = (
         torch.zeros(len(x) + extra, *x.shape[1:]).double().numpy() for extra in (1, 0, 0)
@@ -67,7 +67,11 @@ def sequential_float64(x, f):
 
 @pytest.fixture(scope="module")
 def long_sequence():
-    """Columns of uniform gates, of gates near 1e-4, and of 1e-4 itself, which biases rounding."""
+    """Return x, f and the exact results for 100,000 steps.
+
+    The columns' gates are uniform, near 1e-4, or exactly 1e-4. A constant gate is the hard case,
+    since its rounding errors all have one sign.
+    """
     random = torch.Generator().manual_seed(0)
     x, f = (
         torch.randn(100_000, 1, 4, generator=random) + 1,

@@ -1,4 +1,4 @@
-"""Sizes beyond 32 bits: computed where they fit in memory, and refused where they overflow."""
+"""Sizes beyond 32 bits are computed if they fit in memory, and refused if they overflow."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from tests.support.compare import as_list, assert_close, converted, reference_on
 from tests.support.nodes import node_of, open_node
 from trtrnn.ops import tile
 
-# The batch repeats a few rows. Their number is odd, so an offset that wraps meets another row.
+# The batch repeats a few rows. Their number is odd, so an offset that wraps reads a wrong row.
 STEPS, ROWS, HIDDEN = 50, 7, 64
 ELEMENTS = int(1.05 * 2**31)
 
@@ -37,7 +37,7 @@ def test_pytorch_refuses_an_overflow_before_it_allocates(case):
 
 @each(ONE_OF_EACH)
 def test_onnx_runtime_refuses_an_overflow_before_it_allocates(case):
-    """An empty sequence takes no memory whatever its batch, but its final state would."""
+    # An empty sequence takes no memory whatever its batch, but its final state would.
     op, attributes, arrays = node_of(case.op, case.arguments(0, 1, 4))
     endless = {
         name: array.reshape(0, 2**51, *array.shape[2:]) if array.size == 0 else array

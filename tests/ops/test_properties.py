@@ -1,4 +1,4 @@
-"""What holds for any op, options, sizes, type, mask and layout, wherever it runs."""
+"""Properties that hold on every backend for any op, options, sizes, type, mask and layout."""
 
 import os
 
@@ -20,7 +20,8 @@ from tests.support.nodes import running_as_nodes
 from tests.support.problems import OPS, one_of, problems
 from trtrnn import ops
 
-# For each op and property. Setting the number also makes the draws differ from run to run.
+# This is the number of examples for each op and property. Setting it also makes the draws differ
+# from run to run.
 EXAMPLES = os.environ.get("TRTRNN_TEST_EXAMPLES")
 examples = settings(
     max_examples=int(EXAMPLES or 15),
@@ -52,7 +53,7 @@ def outputs(backend, problem, arguments):
 
 
 def results(backend, problem, arguments):
-    """The outputs of inference, and where there is training, its outputs and gradients too."""
+    """Return the outputs of inference, and those of training with its gradients if it exists."""
     found = {f"inference {i}": y for i, y in enumerate(outputs(backend, problem, arguments))}
     if backend not in ONNX_RUNTIME:
         with running_on(backend, problem.seed):
@@ -61,7 +62,7 @@ def results(backend, problem, arguments):
 
 
 def assert_agree(found, expected, problem, name):
-    """Terms are of size 1, so a small sum of them has an error that is not small beside it."""
+    """Compare with a tolerance relative to at least 1, since a small result sums terms near 1."""
     assert found.shape == expected.shape, name
     scale = max(expected.abs().max().item() if expected.numel() else 0, 1)
     torch.testing.assert_close(
@@ -92,7 +93,7 @@ def test_every_backend_agrees_with_the_reference(op, data):
 @examples
 @given(data=st.data())
 def test_chunks_equal_the_whole(op, data):
-    # ForgetMult's state is its last output, which padding would blank.
+    # ForgetMult's state is its last output, which padding would set to zero.
     unpadded = {"pad": st.just(False)} if op is ops.forget_mult else {}
     problem = data.draw(problems(op, direction=one_of("forward", "reverse"), **unpadded))
     backend, arguments = any_backend(data, problem), problem.arguments()

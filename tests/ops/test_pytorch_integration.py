@@ -1,4 +1,4 @@
-"""Every op as a citizen of PyTorch."""
+"""Every op works with autograd, torch.func, torch.compile, autocast and other devices."""
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -56,12 +56,12 @@ class NativeCalls(TorchDispatchMode):
 
 @each(ONE_OF_EACH)
 def test_opcheck(device, case):
-    # In this type the states have another, which the fake implementations must know.
+    # With bfloat16 inputs the states are float32, which the fake implementations must get right.
     arguments = converted(case.arguments(5, 3, 4, torch.bfloat16), device)
     with NativeCalls() as seen:
         case.op(**arguments)
         results_and_gradients(case.op, arguments)
-    assert len(seen.calls) == 3  # inference, training and backward
+    assert len(seen.calls) == 3  # These are inference, training and backward.
     for position, (op, given) in enumerate(seen.calls):
         fresh = torch.utils._pytree.tree_map_only(
             torch.Tensor,

@@ -1,4 +1,4 @@
-"""What every recurrence promises, on every CPU level, the emulator and a GPU."""
+"""Tests that every recurrence must pass, on every CPU level, the emulator and a GPU."""
 
 import math
 
@@ -22,8 +22,8 @@ def initial_states(arguments):
     return [arguments[name] for name in ("h0", "c0") if name in arguments]
 
 
-# On a GPU, SRU takes the prefetch schedule at the first shape and the pipeline at the second; the
-# others load single units at the first and packs at the second.
+# On a GPU, SRU takes the prefetch schedule at the first shape and the pipeline at the second. The
+# other cells load one unit at a time at the first shape, and several at once at the second.
 @pytest.mark.parametrize("shape", [(19, 3, 21), (37, 2, 20)], ids=str)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @each(COLUMNS)
@@ -43,10 +43,10 @@ def test_each_dense_option_matches_float64(backend, case, dtype):
         (1, 1, 1),
         (32, 1, 16),
         (64, 2, 32),
-        (263, 2, 20),  # more than one tile of a scan over packs
+        (263, 2, 20),  # The GPU's scan, with several units a thread, needs more than one tile.
         (300, 1, 3),
-        (3, 700, 2),  # many rows in one CPU task
-        (9, 1, 4100),  # one row in many
+        (3, 700, 2),  # One CPU task takes many rows.
+        (9, 1, 4100),  # Many CPU tasks share one row.
     ],
     ids=str,
 )
@@ -99,17 +99,17 @@ def test_a_row_of_length_zero_returns_its_initial_state(backend, case, steps):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("relaid", [misaligned, transposed])
+@pytest.mark.parametrize("layout", [misaligned, transposed])
 @each(PADDED)
-def test_any_layout_and_alignment_matches_float64(backend, case, relaid, dtype):
+def test_any_layout_and_alignment_matches_float64(backend, case, layout, dtype):
     def with_odd_tensors(**arguments):
         odd = {
-            name: relaid(v) if isinstance(v, torch.Tensor) else v for name, v in arguments.items()
+            name: layout(v) if isinstance(v, torch.Tensor) else v for name, v in arguments.items()
         }
         outputs = as_list(case.op(**odd))
         for output in outputs:
             if output.requires_grad:
-                output.register_hook(relaid)
+                output.register_hook(layout)
         return outputs
 
     assert_matches_float64(with_odd_tensors, case.arguments(40, 3, 16, dtype), backend)
@@ -118,7 +118,7 @@ def test_any_layout_and_alignment_matches_float64(backend, case, relaid, dtype):
 @pytest.mark.parametrize("used", [0, -1], ids=["sequence", "state"])
 @each(PADDED)
 def test_the_sum_of_one_output_matches_float64(backend, case, used):
-    """The gradient arrives expanded, and the other output's not at all."""
+    # The gradient of the sum is an expanded tensor, and the other output gets no gradient.
     assert_matches_float64(
         lambda **a: as_list(case.op(**a))[used].sum(0), case.arguments(9, 2, 8), backend
     )

@@ -1,4 +1,4 @@
-"""What is particular to the SRU kernels, on every CPU level, the emulator and a GPU."""
+"""Tests that apply only to the SRU kernels, on every CPU level, the emulator and a GPU."""
 
 import itertools
 import math
@@ -22,7 +22,7 @@ each_option = pytest.mark.parametrize("options", SRU_OPTIONS.values(), ids=SRU_O
 
 
 def by_the_equations(u, v, bias, direction, activation, **given):
-    """One number at a time, in Python floats."""
+    """Compute h and the final c one number at a time, in Python floats."""
     steps, batch, _ = u.shape
     width = len(v) // 2
     u = u.view(steps, batch, width, -1)
@@ -109,7 +109,7 @@ def test_saturated_gates_match_float64(backend):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_tanh_is_accurate_at_every_magnitude(backend, dtype):
     c = torch.logspace(-12, 2, 3000, dtype=dtype) * torch.tensor([1, -1]).repeat(1500)
-    gates = torch.full_like(c, 1e4)  # the forget gate shut, the reset gate open
+    gates = torch.full_like(c, 1e4)  # These make f = 0 and r = 1, so that h = tanh(c).
     u = torch.stack([c, -gates, gates], dim=-1).view(1, 1, -1).to(backend)
     zero = u.new_zeros(2 * len(c))
     h, _ = sru(u, zero, zero, activation="tanh")
@@ -123,6 +123,7 @@ def test_every_16_bit_value_converts_as_torch_does(backend, dtype):
     x = x[..., (x.float().abs() > 1e-30)[0, 0] & (x.float().abs() < 1e30)[0, 0]].to(backend)
     u = torch.zeros(1, 1, 3 * x.shape[2], dtype=dtype, device=backend)
     zero = torch.zeros(2 * x.shape[2], device=backend)
-    for scale in (1.0, 0.3, 1.5):  # exact, rounded, and with ties and overflow
+    # The products are exact at 1.0, rounded at 0.3, and include ties and overflow at 1.5.
+    for scale in (1.0, 0.3, 1.5):
         h, _ = sru(u, zero, zero, x=x, scale=scale, dropout_mask=torch.zeros_like(x[0]))
         assert torch.equal(h, (x.float() * scale).to(dtype))

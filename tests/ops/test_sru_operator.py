@@ -1,4 +1,4 @@
-"""The PyTorch binding, through trtrnn.ops.sru, and that op's errors."""
+"""Tests of the PyTorch binding, with trtrnn.ops.sru as the example, and of that op's errors."""
 
 import multiprocessing
 

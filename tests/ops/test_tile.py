@@ -1,4 +1,4 @@
-"""Tile against torch.tile."""
+"""Tests that compare trtrnn's tile with torch.tile."""
 
 import pytest
 import torch
@@ -14,12 +14,12 @@ SHAPES = [
     ((9, 35), (3, 5)),
     ((2, 3, 4, 8), (2, 2, 3, 4)),
     ((3, 4), (1, 1)),
-    ((5, 1), (2, 77)),  # rows shorter than a vector
-    ((3,), (50_001,)),  # too few sums to fill a machine
+    ((5, 1), (2, 77)),  # The rows are shorter than a vector.
+    ((3,), (50_001,)),  # The gradient has too few elements to give each thread one.
     ((2, 8), (150, 41)),
-    ((5000,), (3,)),  # a row longer than a strip
-    ((3, 4), (2, 1, 3)),  # reps longer than the rank
-    ((2, 3, 4), (2,)),  # and shorter
+    ((5000,), (3,)),  # The row is too long for one task.
+    ((3, 4), (2, 1, 3)),  # There are more repeats than axes.
+    ((2, 3, 4), (2,)),  # There are fewer repeats than axes.
     ((2, 3), ()),
     ((), ()),
     ((), (2, 3)),
@@ -27,7 +27,8 @@ SHAPES = [
     ((3, 4), (2, 0)),
     ((3, 0), (2, 2)),
     ((2,) * 8, (2,) * 8),
-    ((2, 1, 2, 2, 1, 2, 2, 2, 1, 2), (2, 3, 2, 1, 1, 2, 1, 2, 2, 1)),  # ten axes that merge
+    # These ten axes fit the kernels once adjacent ones are merged.
+    ((2, 1, 2, 2, 1, 2, 2, 2, 1, 2), (2, 3, 2, 1, 1, 2, 1, 2, 2, 1)),
 ]
 
 
@@ -39,12 +40,12 @@ def test_each_size_matches_float64(backend, shape, reps, dtype):
     assert_matches_float64(tile, {"x": x, "reps": reps}, backend)
 
 
-@pytest.mark.parametrize("relaid", [misaligned, transposed])
-def test_any_layout_and_alignment_matches_float64(backend, relaid):
+@pytest.mark.parametrize("layout", [misaligned, transposed])
+def test_any_layout_and_alignment_matches_float64(backend, layout):
     def with_odd_tensors(x):
-        y = tile(relaid(x), (3, 2))
+        y = tile(layout(x), (3, 2))
         if y.requires_grad:
-            y.register_hook(relaid)
+            y.register_hook(layout)
         return y
 
     assert_matches_float64(with_odd_tensors, {"x": torch.randn(5, 16)}, backend)

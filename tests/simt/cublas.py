@@ -1,11 +1,12 @@
-"""cuBLAS's `cublasGemmEx` on host memory, behind the real function's C signature."""
+"""A stand-in for cuBLAS's `cublasGemmEx`, with its C signature, that works on host memory."""
 
 import ctypes
 from ctypes import POINTER, c_float, c_int, c_void_p
 
 import numpy as np
 
-HANDLE = 0xB1A5 << 32  # too large for an int, as a real one is
+# Like a real handle, this does not fit in the C int that ctypes would pass by default.
+HANDLE = 0xB1A5 << 32
 TF32, PEDANTIC, INVALID_VALUE = 77, 69, 7
 
 _FLOATS = POINTER(c_float)
@@ -21,6 +22,7 @@ def column_major(data, rows, columns, pitch):
 
 
 def to_tf32(matrix):
+    """Round float32 values to the 10 bits of mantissa that TF32 keeps."""
     return ((matrix.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
 
 
@@ -42,6 +44,6 @@ def _gemm(handle, op_a, op_b, m, n, k, alpha, *rest):
 
 
 class Library:
-    """As a function of a CDLL does, this takes its arguments with no declared types."""
+    """A stand-in for the CDLL. Like a real one's, its function declares no argument types."""
 
     cublasGemmEx = staticmethod(ctypes.CFUNCTYPE(c_int)(ctypes.cast(_gemm, c_void_p).value))

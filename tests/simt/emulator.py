@@ -1,4 +1,4 @@
-"""Pointing the PyTorch binding at an emulated library."""
+"""Running trtrnn's PyTorch ops on the CUDA kernels, as compiled for the CPU emulator."""
 
 import contextlib
 import ctypes
@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import torch
 
-from tests.simt import cublas
+from tests.simt import cublas as emulated_cublas
 from tests.simt.build import built
 from trtrnn.native import Core
-from trtrnn.ops import _cublas, launcher
+from trtrnn.ops import cublas, launcher
 
 
 @functools.cache
@@ -32,15 +32,17 @@ class Emulator:
     def __init__(
         self, name=None, *, multiprocessors=132, occupancy=1, granted=None, target=80, seed=0
     ):
-        """The arguments are those of `simt_reset` in controls.h."""
+        """Load a build and reset its GPU. The options are those of `simt_reset` in controls.h."""
         self.core = emulated_core(name or self.DEFAULT_BUILD)
         self.core.library.simt_launches.restype = ctypes.c_char_p
         self.core.library.simt_reset(
             multiprocessors, occupancy, granted or multiprocessors, target, seed
         )
-        self.streams = {}  # the current stream of each pretended device
+        # A test can set the current stream of each emulated device here.
+        self.streams = {}
 
     def launches(self):
+        """Return the kernel launches since the reset, in order."""
         log = self.core.library.simt_launches().decode()
         found = re.findall(r"^(\d+) (\d+) .*?cuda::(\w+)", log, re.MULTILINE)
         return [Launch(int(device), int(stream), kernel) for device, stream, kernel in found]
@@ -61,15 +63,15 @@ class Emulator:
             cuda = SimpleNamespace(
                 device=select,
                 current_stream=current_stream,
-                current_blas_handle=lambda: cublas.HANDLE,
+                current_blas_handle=lambda: emulated_cublas.HANDLE,
             )
 
             def __getattr__(self, name):
                 return getattr(torch, name)
 
         monkeypatch.setattr(launcher, "torch", TorchWithCuda())
-        monkeypatch.setattr(_cublas, "torch", TorchWithCuda())
-        monkeypatch.setattr(_cublas, "_library", cublas.Library)
+        monkeypatch.setattr(cublas, "torch", TorchWithCuda())
+        monkeypatch.setattr(cublas, "_library", emulated_cublas.Library)
         launcher.gpu_schedule.cache_clear()
         monkeypatch.setattr(launcher, "core", lambda: self.core)
         monkeypatch.setitem(launcher.LAUNCHERS, "cpu", launcher.LAUNCHERS["cuda"])

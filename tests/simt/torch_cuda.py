@@ -1,4 +1,4 @@
-"""The graphs, streams and events of `torch.cuda`, for tensors that are really on the CPU."""
+"""Stand-ins for the graphs, streams and events of `torch.cuda`, which work on CPU tensors."""
 
 import contextlib
 import time
@@ -15,7 +15,7 @@ def storage_of(tensor):
 
 
 class Address:
-    """What a graph knows of a tensor: where it lies. That does not keep it alive."""
+    """The location of a tensor. Like a pointer in a CUDA graph, it does not keep it alive."""
 
     def __init__(self, tensor):
         self.storage, self.dtype = storage_of(tensor), tensor.dtype
@@ -29,7 +29,10 @@ class Address:
 
 
 class CUDAGraph(TorchDispatchMode):
-    """Records operators, and replays them on the same memory. It owns only what they made."""
+    """A graph that records operators, and replays them on the same memory.
+
+    Like a CUDA graph, it owns only the tensors that were allocated while it recorded.
+    """
 
     def __init__(self):
         super().__init__()
@@ -67,7 +70,7 @@ class Event:
         self.time = time.perf_counter()
 
     def synchronize(self):
-        """The emulator has finished a launch when it returns."""
+        """Do nothing, since the emulator finishes each launch before it returns."""
 
     def elapsed_time(self, end):
         return 1e3 * (end.time - self.time)

@@ -1,5 +1,6 @@
-"""The models whose files are kept. `python -m tests.stored.models FOLDER` writes a new set.
+"""The models whose stored files every later version must open.
 
+`python -m tests.stored.models FOLDER` writes a new set of files.
 Add a set when a format grows, and never change or remove one.
 """
 

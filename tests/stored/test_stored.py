@@ -1,4 +1,4 @@
-"""What earlier releases wrote still opens, and gives the float64 results stored beside it."""
+"""Files that earlier releases wrote still open, and give the results that are stored with them."""
 
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import trtrnn
 from tests.stored.models import LAYERS
+from tests.stored.pickles import parametrized, public_objects
 from tests.support.compare import assert_close
 from tests.support.exporting import custom_op_types
 from trtrnn.native import core
@@ -16,8 +17,8 @@ from trtrnn.native import core
 HERE = Path(__file__).parent
 
 
-def each(suffix):
-    files = sorted(HERE.glob(f"v*/*{suffix}"))
+def each(suffix, sets="v*"):
+    files = sorted(HERE.glob(f"{sets}/*{suffix}"))
     return pytest.mark.parametrize("path", files, ids=lambda path: str(path.relative_to(HERE)))
 
 
@@ -49,3 +50,26 @@ def test_a_checkpoint_and_a_pickled_module_load(path):
     fresh.load_state_dict(saved["state_dict"])
     for model in (fresh, saved["module"]):
         assert_gives_the_stored_outputs(path, lambda x, m=model: tree_leaves(m(torch.tensor(x))))
+
+
+@each(".pt", "pickles_v*")
+def test_a_pickled_callable_gives_its_results_on_the_kernels(path):
+    saved = torch.load(path, weights_only=False)
+    with trtrnn.ops.record_schedules() as calls:
+        found = tree_leaves(saved["callable"](saved["x"]))
+    assert calls
+    for actual, expected in zip(found, saved["expected"], strict=True):
+        assert_close(actual, expected)
+
+
+@each(".pickle", "pickles_v*")
+def test_pickled_functions_and_classes_are_still_the_public_ones(path):
+    for kind, stored in torch.load(path, weights_only=False).items():
+        assert set(stored) <= set(public_objects()[kind])
+
+
+@each(".checkpoint", "pickles_v*")
+def test_a_checkpoint_of_a_parametrized_layer_loads(path):
+    saved, layer = torch.load(path), trtrnn.convert(parametrized())
+    layer.load_state_dict(saved["state_dict"])
+    assert_close(layer(saved["x"])[0], saved["y"])

@@ -1,4 +1,4 @@
-"""Sending the ops' CPU tensors to each build of the kernels."""
+"""Running the ops on each build of the kernels: the CPU levels and the GPU emulator."""
 
 import contextlib
 import functools
@@ -20,7 +20,10 @@ KERNEL_BUILDS = [*CPU_LEVELS, "sixteen-lanes", "emulated"]
 
 @functools.cache
 def core_capped_at(level):
-    """A library reads its cap once, so each level gets a copy of its own."""
+    """Return a core that uses no instruction set above `level`.
+
+    A library reads that limit only once, so each level loads a copy of its own.
+    """
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRTRNN_CPU_LEVEL", level)
         core = Core(Path(shutil.copy(library_path("trtrnn"), Path(folder) / f"{level}.so")))
@@ -33,7 +36,7 @@ def runs_here(name):
 
 
 def poison_memory(patch):
-    """The binding's outputs and workspaces start as NaN, so whatever goes unwritten shows."""
+    """Fill new outputs and workspaces with NaN, so that a test sees what goes unwritten."""
     empty = torch.empty
 
     def poisoned(*shape, **options):
@@ -47,7 +50,7 @@ def poison_memory(patch):
 
 @contextlib.contextmanager
 def running_on(name, seed=0):
-    """`seed` orders the emulator's threads."""
+    """Run the ops on the named build in this block. `seed` sets the order of emulated threads."""
     with pytest.MonkeyPatch.context() as patch:
         poison_memory(patch)
         if name == "emulated":
@@ -61,7 +64,7 @@ def running_on(name, seed=0):
 
 @contextlib.contextmanager
 def pretending_a_gpu():
-    """The emulator, with PyTorch's graphs and events too. Gives the device for the tensors."""
+    """Emulate a GPU, with PyTorch's graphs and events, and yield the device for the tensors."""
     with pytest.MonkeyPatch.context() as patch:
         Emulator().install(patch)
         torch_cuda.install(patch)

@@ -10,8 +10,9 @@ import torch
 from trtrnn.ops import elman, launcher
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
-# Of the largest expected value. A 16-bit result is one rounding away from a float32 one.
+# These are relative to the largest expected value. In 16 bits they allow for one rounding.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+# The ops give these arguments no gradient.
 CONSTANT = ("dropout_mask", "scale", "forget_scale")
 
 
@@ -41,7 +42,7 @@ def as_list(outputs):
 
 
 def differentiable(arguments):
-    """New leaves for the arguments that have a gradient."""
+    """Return a new autograd leaf for each argument that has a gradient, by name."""
     return {
         name: value.detach().requires_grad_()
         for name, value in arguments.items()
@@ -50,7 +51,7 @@ def differentiable(arguments):
 
 
 def results_and_gradients(op, arguments):
-    """The outputs, and the gradients of a fixed weighted sum of them, by name."""
+    """Return the outputs, and the gradients of a fixed weighted sum of them, by name."""
     leaves = differentiable(arguments)
     outputs = as_list(op(**arguments | leaves))
     random = torch.Generator().manual_seed(1)
@@ -66,7 +67,7 @@ def results_and_gradients(op, arguments):
 
 
 def converted(arguments, *to):
-    """Convert the floating-point tensors, and move the others along."""
+    """Apply `Tensor.to` to the floating-point tensors. Other tensors only change their device."""
 
     def convert(value):
         if not isinstance(value, torch.Tensor):
@@ -77,13 +78,16 @@ def converted(arguments, *to):
 
 
 def tolerance_for(arguments):
-    """A dense cell's 16-bit messages and saved gates are rounded at every step, not just once."""
+    """Return a wider tolerance for a dense cell in 16 bits, and None for the default.
+
+    Such a cell rounds h and its saved gates at every step, not just once.
+    """
     dtype = next(iter(arguments.values())).dtype
     return 3 * TOLERANCE[dtype] if "weight_hh" in arguments and dtype.itemsize == 2 else None
 
 
 def elman_with_slopes(active):
-    """A ReLU Elman network whose units are on where `active`, of y's shape, says so.
+    """Return a ReLU Elman op whose slope is 1 where the mask `active`, of y's shape, is true.
 
     Rounding puts a few sums on the other side of 0. That hardly moves the outputs, which are
     checked against the true ReLU, but it switches a whole gradient on or off.
@@ -91,7 +95,7 @@ def elman_with_slopes(active):
 
     def op(*, activation, direction="forward", **arguments):
         slopes = active.chunk(2 if direction == "both" else 1, 2)
-        # In the order of the reference's steps.
+        # The reference calls relu once for each step, one direction after the other.
         steps = itertools.chain(
             slopes[0].flip(0) if direction == "reverse" else slopes[0],
             *(s.flip(0) for s in slopes[1:]),
@@ -110,11 +114,11 @@ def assert_matches_float64(op, arguments, device):
     tolerance = tolerance_for(arguments)
     actual = results_and_gradients(op, arguments)
     if arguments.get("activation") == "relu" and "weight_hh" in arguments:
-        on_its_side = results_and_gradients(elman_with_slopes(actual["output 0"].cpu() > 0), exact)
-        expected |= {name: d for name, d in on_its_side.items() if name.startswith("gradient")}
+        same_slopes = results_and_gradients(elman_with_slopes(actual["output 0"].cpu() > 0), exact)
+        expected |= {name: d for name, d in same_slopes.items() if name.startswith("gradient")}
     for name in expected:
         assert_close(actual[name], expected[name], tolerance, name)
-    with torch.no_grad():  # inference is an op of its own
+    with torch.no_grad():  # Inference runs another op than training does.
         outputs = op(**arguments)
     for i, y in enumerate(as_list(outputs)):
         assert_close(y, expected[f"output {i}"], tolerance, f"inference output {i}")
@@ -127,16 +131,16 @@ def assert_same_bits(first, second):
 
 
 def misaligned(tensor):
-    """An equal, contiguous tensor whose address is one element past an aligned one."""
+    """Return an equal, contiguous tensor whose address is one element past an aligned one."""
     return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
 
 
 def transposed(tensor):
-    """An equal tensor with its axes in the opposite order in memory."""
+    """Return an equal tensor with its axes in the opposite order in memory."""
     order = list(reversed(range(tensor.dim())))
     return tensor.permute(order).contiguous().permute(order)
 
 
 def strided(tensor):
-    """An equal tensor with a gap after each element."""
+    """Return an equal tensor with a gap after each element."""
     return torch.stack([tensor, torch.zeros_like(tensor)], -1)[..., 0]

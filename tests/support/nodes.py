@@ -11,7 +11,7 @@ import trtrnn
 from trtrnn.export.graph.fallbacks.attach import attach_functions
 from trtrnn.native import DOMAIN, DOMAIN_VERSION
 from trtrnn.ops import launcher
-from trtrnn.ops.registry import node_inputs
+from trtrnn.ops.onnx_nodes import node_inputs
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from trtrnn.export.runtime.tensorrt.backend import tensorrt
 from trtrnn.export.runtime.tensorrt.plugin import make_creator
 from trtrnn.native import DOMAIN
 from trtrnn.ops import launcher
-from trtrnn.ops.registry import node_inputs
+from trtrnn.ops.onnx_nodes import node_inputs
 
 STREAM = 0x5EED
 

@@ -1,4 +1,4 @@
-"""What Hypothesis draws for the property tests."""
+"""The Hypothesis strategies of the property tests."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,7 +22,7 @@ ACTIVATION = one_of("identity", "tanh", "relu")
 COMMON = {"state": FLAG, "pad": FLAG}
 DENSE = COMMON | {"direction": DIRECTION, "bias": FLAG}
 
-# For each op, the function that makes its arguments, and that function's options.
+# Each op has a function that makes its arguments, and strategies for that function's options.
 OPS = {
     ops.sru: (
         cases.sru_arguments,
@@ -54,6 +54,8 @@ def padded_before(steps, batch):
 
 
 class Problem(NamedTuple):
+    """A call of an op. `mask` makes its padding, and `layout` rearranges each tensor in memory."""
+
     op: Callable
     options: dict
     steps: int
@@ -80,7 +82,7 @@ class Problem(NamedTuple):
         )
 
     def axes(self, size):
-        """Where "steps" or "batch" is, in each argument that has it."""
+        """Return the axis of "steps" or "batch" in each argument that has one, by name."""
         larger = self._replace(**{size: getattr(self, size) + 1}).arguments()
         return {
             name: axis
@@ -93,7 +95,7 @@ class Problem(NamedTuple):
 
 @st.composite
 def problems(draw, op, *, batch=None, **options):
-    """Sizes lie on both sides of the vector widths, and of the GPU schedules' thresholds."""
+    """Draw a problem with sizes on both sides of the vector widths and the GPU's thresholds."""
     strategies = OPS[op][1]
     chosen = {name: draw(options.get(name, strategy)) for name, strategy in strategies.items()}
     hidden, dtype = draw(st.integers(1, 20) | one_of(32, 33, 64, 70)), draw(one_of(*DTYPES))
@@ -101,10 +103,10 @@ def problems(draw, op, *, batch=None, **options):
         chosen["scale"] = False
     if op is ops.lstm and hidden == 1:
         chosen["projected"] = False
-    # Rounded messages put some sums on the other side of the kink.
+    # Rounding h to 16 bits moves some sums across 0, where the gradient of ReLU jumps.
     if op is ops.elman and dtype.itemsize == 2 and chosen["activation"] == "relu":
         chosen["activation"] = "tanh"
-    short = "bias" in strategies and hidden > 20  # the emulator is slow at large products
+    short = "bias" in strategies and hidden > 20  # The emulator is slow at large products.
     return Problem(
         op,
         chosen,

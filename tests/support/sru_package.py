@@ -1,4 +1,4 @@
-"""The `sru` package, without the minute of compiling that its import starts."""
+"""Importing the `sru` package without the minute of compiling that its import starts."""
 
 import functools
 import importlib
@@ -10,13 +10,13 @@ from unittest import mock
 import pytest
 from torch.utils import cpp_extension
 
-# It says this on every call.
+# The package gives these warnings on every call.
 IGNORE_ITS_WARNINGS = "ignore:Running SRU on CPU|.*is deprecated and will be removed"
 
 
 @functools.cache
 def sru_package():
-    """With grad enabled on the CPU it runs plain PyTorch, and none of what it would compile."""
+    """Return the package. On the CPU with grad enabled, it needs none of its compiled code."""
     with (
         mock.patch("torch.utils.cpp_extension.load"),
         mock.patch("torch.jit.script", lambda function: function),
@@ -26,7 +26,7 @@ def sru_package():
 
 @functools.cache
 def gpu_recurrence(*, compiled):
-    """The package's recurrence on its CUDA kernels, or unless `compiled`, on plain PyTorch."""
+    """Return the package's recurrence: its CUDA kernels if `compiled`, or else plain PyTorch."""
     if not importlib.util.find_spec("sru"):
         pytest.skip("the sru package is not installed")
     ops = sru_package().ops

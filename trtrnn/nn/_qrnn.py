@@ -1,4 +1,7 @@
-"""The quasi-recurrent network."""
+"""The quasi-recurrent network.
+
+Pickles store the names of this module, its classes and their attributes, so they must not change.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
@@ -6,23 +9,16 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from trtrnn.nn._common import (
-    Lengths,
-    check_rates,
-    check_sizes,
-    checked_lengths,
-    padding_mask,
-    zero_padding,
-)
-from trtrnn.nn._qrnn_checkpoints import read_layout
-from trtrnn.ops import qrnn
-from trtrnn.ops.arguments import Arguments, cast, state_type
+from trtrnn.nn.padding import Lengths, checked_lengths, padding_mask, zero_padding
+from trtrnn.nn.qrnn_checkpoints import read_layout
+from trtrnn.ops.arguments import Arguments, cast, check_rank, check_rates, check_sizes, state_type
+from trtrnn.ops.layer_calls import run_qrnn
 
 State = Tensor | tuple[Tensor, ...]
 
 
 class _Projection(nn.Module):
-    """One layer's weights in one direction, under the name that checkpoints give them."""
+    """The weights of one layer in one direction. Checkpoints expect them to be named `linear`."""
 
     def __init__(self, input_size: int, window: int, gate_size: int) -> None:
         super().__init__()
@@ -31,7 +27,10 @@ class _Projection(nn.Module):
 
 
 def _is_plain(linear: nn.Module) -> bool:
-    """Whether reading its weights equals calling it. Pruning and weight drop need the call."""
+    """Return whether using the module's weights directly is the same as calling it.
+
+    Pruning and weight drop update the weights in hooks, which only a call runs.
+    """
     hooked = linear._forward_pre_hooks or linear._forward_hooks or linear._backward_hooks
     return type(linear) is nn.Linear and not hooked and "forward" not in linear.__dict__
 
@@ -43,11 +42,13 @@ class QRNN(nn.Module):
         c = forget_mult(tanh(z), sigmoid(f))        h = sigmoid(o) * c
 
     Args:
-        window: 1, or 2 for [x[t], x[t - 1]]; in reverse, [x[t], x[t + 1]].
-        output_gate: without it there is no o, and h = c.
+        window: how many steps of its input a layer sees at once. With 2 it sees [x[t], x[t - 1]],
+            or [x[t], x[t + 1]] in reverse.
+        output_gate: whether the layers have the gate o. Without it, h = c.
         zoneout: the chance that a unit keeps its state at a step in training. In eval mode f is
             scaled by 1 - zoneout.
-        dropout: on the output of every layer but the last.
+        dropout: the rate of dropout on the output of every layer but the last.
+        batch_first: whether the input and output are (batch, time, size). The state is unaffected.
     """
 
     def __init__(
@@ -74,7 +75,8 @@ class QRNN(nn.Module):
         self._make_layers([window] * num_layers, fastai=False)
 
     def _make_layers(self, windows: Sequence[int], *, fastai: bool) -> None:
-        # In fastai, the directions meet only at the end, and zoneout is scaled in training instead.
+        # fastai joins the directions only after the last layer, and rescales for zoneout in
+        # training instead of in eval mode.
         self._fastai = fastai
         inner = self.hidden_size * (2 if self.bidirectional and not fastai else 1)
         gate_size = self.hidden_size * (3 if self.output_gate else 2)
@@ -100,7 +102,7 @@ class QRNN(nn.Module):
         dropout: float = 0,
         batch_first: bool | None = None,
     ) -> Self:
-        """The model that a checkpoint of salesforce/pytorch-qrnn or of fastai's QRNN holds.
+        """Make a QRNN from a checkpoint of salesforce/pytorch-qrnn or of fastai's QRNN.
 
         The sizes come from the checkpoint. It does not record the other arguments: pass those that
         the model was made with. `window` and `batch_first` default to that library's defaults.
@@ -129,15 +131,20 @@ class QRNN(nn.Module):
     def forward(
         self, x: Tensor, state: State | None = None, lengths: Lengths | None = None
     ) -> tuple[Tensor, State]:
-        """Map (time, batch, input_size) to the last layer's output and the state to go on from.
+        """Return the last layer's output, and the state from which a later call can continue.
 
-        The state is c, of shape (num_layers * directions, batch, hidden_size), in float32 unless
-        the layer is float64. With a window of 2 it is a tuple: c, then each such layer's last
-        input, (directions, batch, its size). Giving c alone starts those at zero.
+        Args:
+            x: (time, batch, input_size), or (batch, time, input_size) if `batch_first`.
+            state: c, of shape (num_layers * directions, batch, hidden_size); zero by default. It
+                is returned in float32 unless the layer is float64. With a window of 2 the state
+                is a tuple: c, then the last input of each layer with that window, as (directions,
+                batch, its input size). Passing c alone starts those inputs at zero.
+            lengths: the number of steps in each row of a padded batch.
         """
-        axes = ("batch", "time") if self.batch_first else ("time", "batch")
-        given = Arguments("QRNN", "x", x, (*axes, "input_size"))
-        given.check("x", x, f"{', '.join(axes)}, input_size", (*x.shape[:2], self.input_size))
+        axes = "batch, time, input_size" if self.batch_first else "time, batch, input_size"
+        given = Arguments("QRNN", "x", x)
+        check_rank("QRNN", "x", x, 3, axes)
+        given.check_shape("x", x.shape, axes, (*x.shape[:2], self.input_size))
         if _is_plain(first := self._projections()[0][0].linear):
             given.check_parameter("the layer", first.weight)
         steps, batch = x.shape[int(self.batch_first)], x.shape[int(not self.batch_first)]
@@ -159,7 +166,9 @@ class QRNN(nn.Module):
             if projections[0].window == 2:
                 sources, last = self._windows(sources, previous[len(last_inputs)], lengths)
                 last_inputs.append(last)
-            x, c = qrnn(
+            x, c = run_qrnn(
+                "QRNN",
+                self.hidden_size,
                 *self._gates(projections, sources),
                 None if c0 is None else c0[i],
                 output_gate=self.output_gate,
@@ -173,14 +182,14 @@ class QRNN(nn.Module):
         return x, (final, *last_inputs) if last_inputs else final
 
     def _projections(self) -> list[tuple[Any, ...]]:
-        """For each layer, one for each direction."""
+        """Return a tuple for each layer, which holds the projection of each direction."""
         stacks = [self.layers] if self.layers_bwd is None else [self.layers, self.layers_bwd]
         return list(zip(*stacks, strict=True))
 
     def _checked_state(
         self, given: Arguments, state: State | None, batch: int
     ) -> tuple[Tensor | None, list[Tensor | None]]:
-        """c as (num_layers, batch, directions * hidden_size), and the windows' previous inputs."""
+        """Return c as (num_layers, batch, directions * hidden_size), and the previous inputs."""
         directions = 2 if self.bidirectional else 1
         sizes = [layer[0].input_size for layer in self._projections() if layer[0].window == 2]
         if state is None:
@@ -197,14 +206,13 @@ class QRNN(nn.Module):
         for i, tensor in enumerate(inputs):
             shape = (directions, batch, sizes[i])
             previous[i] = given.data(f"state[{i + 1}]", tensor, "directions, batch, size", shape)
-        return torch.unflatten(c, 0, (self.num_layers, directions)).transpose(1, 2).flatten(
-            2
-        ), previous
+        by_layer = torch.unflatten(c, 0, (self.num_layers, directions))
+        return by_layer.transpose(1, 2).flatten(2), previous
 
     def _windows(
         self, sources: Sequence[Tensor], previous: Tensor | None, lengths: Tensor | None
     ) -> tuple[list[Tensor], Tensor]:
-        """Each direction's input beside that of the step before, and the last input of each."""
+        """Return each direction's windows of two steps, and the last input that each one saw."""
         windows, last = [], []
         for direction, source in enumerate(sources):
             x = source.transpose(0, 1) if self.batch_first else source
@@ -221,7 +229,8 @@ class QRNN(nn.Module):
                 last.append(extended[-1] if lengths is None else extended[lengths, rows])
             else:
                 extended = torch.cat([x, edge])
-                if lengths is not None:  # a short row starts at its own end
+                if lengths is not None:
+                    # In reverse, a short row starts at its own last step.
                     beyond = padding_mask(lengths, steps + 1, x.device)[..., None]
                     extended = torch.where(beyond, edge, extended)
                 earlier = extended[1:]
@@ -234,7 +243,7 @@ class QRNN(nn.Module):
     def _gates(
         self, projections: Sequence[Any], sources: Sequence[Tensor]
     ) -> tuple[Tensor, Tensor]:
-        """The gates, and a bias for the kernel to add to them."""
+        """Return the projected input of all directions, and the bias that the kernel is to add."""
         if not all(_is_plain(p.linear) for p in projections):
             gates = torch.cat([p.linear(x) for p, x in zip(projections, sources, strict=True)], 2)
             return gates, gates.new_zeros(gates.shape[2])
@@ -248,6 +257,7 @@ class QRNN(nn.Module):
         return torch.cat(list(map(nn.functional.linear, sources, weights)), 2), torch.cat(biases)
 
     def _forget_scale(self, x: Tensor) -> Tensor | float | None:
+        """Return what zoneout multiplies the forget gate by, or None if it has no effect."""
         kept = 1 - self.zoneout
         if kept == 1:
             return None

@@ -1,4 +1,7 @@
-"""Subclasses of torch.nn's recurrent layers and cells, on the native kernels."""
+"""Subclasses of torch.nn's recurrent layers and cells, on the native kernels.
+
+Pickles store the names of this module and its classes, so they must not change.
+"""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -8,47 +11,57 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from torch.nn.utils.rnn import PackedSequence
 
-from trtrnn.nn._common import Lengths
-from trtrnn.nn._dense import allow_compiling, run_cell, run_layers
-from trtrnn.ops import elman, gru, lstm
+from trtrnn.nn.dense_forward import allow_compiling, run_cell, run_layers
+from trtrnn.nn.padding import Lengths
 from trtrnn.ops.input_product import input_product
+from trtrnn.ops.layer_calls import run_elman, run_gru, run_lstm
 
 Input = Tensor | PackedSequence
 
-# The packed layout has its blocks as (i, f, o, g), and torch.nn as (i, f, g, o).
+# The gates of `LSTM.from_packed` are in the order (i, f, o, g), and torch.nn's are (i, f, g, o).
 _SWAP_LAST_GATES = [0, 1, 3, 2]
 
 
 class _Dense:
-    # torch.nn's cells use its plain matrix product, and its layers use cuDNN.
+    """The base of the mixins below, each of which serves a layer and its cell.
+
+    Their `_layer` runs one layer, including its input product. To write ONNX's own LSTM, GRU and
+    RNN nodes, which also include it, the exporter replaces that method by name.
+    """
+
+    hidden_size: int
+
     def _input_product(self, x: Tensor, weight_ih: Tensor) -> Tensor:
+        # This keeps torch.nn's precision: its layers use cuDNN, and its cells a plain product.
         return (input_product if isinstance(self, nn.RNNBase) else linear)(x, weight_ih)
 
 
-# The exporter replaces `_layer` where it writes stock nodes, which include the input projection.
 class _Lstm(_Dense):
     def _layer(self, x: Tensor, weight_ih: Tensor, *rest: Any, **options: Any) -> Sequence[Tensor]:
-        return lstm(self._input_product(x, weight_ih), *rest, **options)
+        proj_size = self.proj_size if isinstance(self, nn.RNNBase) else 0
+        gates = self._input_product(x, weight_ih)
+        return run_lstm(type(self).__name__, self.hidden_size, proj_size, gates, *rest, **options)
 
 
 class _Gru(_Dense):
     linear_before_reset = True
 
     def _layer(self, x: Tensor, weight_ih: Tensor, *rest: Any, **options: Any) -> Sequence[Tensor]:
-        gates = self._input_product(x, weight_ih)
-        return gru(gates, *rest, linear_before_reset=self.linear_before_reset, **options)
+        name, gates = type(self).__name__, self._input_product(x, weight_ih)
+        return run_gru(name, self.hidden_size, self.linear_before_reset, gates, *rest, **options)
 
 
 class _Elman(_Dense):
-    nonlinearity: Any  # the op checks it
+    nonlinearity: Any  # torch.nn takes any string, and run_elman checks it.
 
     def _layer(self, x: Tensor, weight_ih: Tensor, *rest: Any, **options: Any) -> Sequence[Tensor]:
-        return elman(
-            self._input_product(x, weight_ih), *rest, activation=self.nonlinearity, **options
-        )
+        name, gates = type(self).__name__, self._input_product(x, weight_ih)
+        return run_elman(name, self.hidden_size, self.nonlinearity, gates, *rest, **options)
 
 
 class _Compilable(nn.RNNBase):
+    """Allows torch.compile to trace recurrent layers as soon as one is made or unpickled."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         allow_compiling()
@@ -59,7 +72,11 @@ class _Compilable(nn.RNNBase):
 
 
 class LSTM(nn.LSTM, _Compilable, _Lstm):
-    """`torch.nn.LSTM`. `forward` also takes each row's length, as an alternative to packing."""
+    """A drop-in replacement for `torch.nn.LSTM`, with the same arguments and checkpoints.
+
+    `forward(input, hx=None, lengths=None)` also takes the length of each row of a padded batch,
+    as an alternative to packing it.
+    """
 
     def forward(
         self, input: Input, hx: tuple[Tensor, Tensor] | None = None, lengths: Lengths | None = None
@@ -68,7 +85,7 @@ class LSTM(nn.LSTM, _Compilable, _Lstm):
 
     @classmethod
     def from_packed(cls, weight: Tensor, input_size: int) -> Self:
-        """One layer from a single matrix of shape (1 + input_size + hidden, 4 * hidden).
+        """Make a one-layer LSTM from one matrix of shape (1 + input_size + hidden, 4 * hidden).
 
         Row 0 is the bias, then come the input's rows, then the hidden state's. The blocks of
         columns are the input, forget and output gates, then the candidate.
@@ -95,7 +112,7 @@ class LSTM(nn.LSTM, _Compilable, _Lstm):
         return layer
 
     def packed_weight(self) -> Tensor:
-        """The parameters as `from_packed` takes them, with the two biases added."""
+        """Return the parameters as `from_packed` takes them, with the two biases added."""
         if self.num_layers > 1 or self.bidirectional or self.proj_size:
             raise ValueError(
                 f"LSTM: packed_weight needs one layer, one direction and no projection, got {self}"
@@ -115,7 +132,10 @@ def _swap_last_gates(weight: Tensor) -> Tensor:
 
 
 class GRU(nn.GRU, _Compilable, _Gru):
-    """`torch.nn.GRU`. `forward` also takes each row's length, as an alternative to packing.
+    """A drop-in replacement for `torch.nn.GRU`, with the same arguments and checkpoints.
+
+    `forward(input, hx=None, lengths=None)` also takes the length of each row of a padded batch,
+    as an alternative to packing it.
 
     Args:
         linear_before_reset: False applies the reset gate to h before its product, as ONNX's
@@ -138,7 +158,11 @@ class GRU(nn.GRU, _Compilable, _Gru):
 
 
 class RNN(nn.RNN, _Compilable, _Elman):
-    """`torch.nn.RNN`, whose `nonlinearity` may also be "identity". `forward` also takes lengths."""
+    """A drop-in replacement for `torch.nn.RNN`, whose `nonlinearity` may also be "identity".
+
+    `forward(input, hx=None, lengths=None)` also takes the length of each row of a padded batch,
+    as an alternative to packing it.
+    """
 
     def __init__(
         self,
@@ -153,6 +177,7 @@ class RNN(nn.RNN, _Compilable, _Elman):
             raise ValueError(
                 f"RNN: nonlinearity must be tanh, relu or identity, got {nonlinearity!r}"
             )
+        # torch.nn refuses "identity", so it is set afterwards.
         known = "tanh" if nonlinearity == "identity" else nonlinearity
         super().__init__(input_size, hidden_size, num_layers, known, *args, **kwargs)
         self.nonlinearity = nonlinearity
@@ -164,21 +189,21 @@ class RNN(nn.RNN, _Compilable, _Elman):
 
 
 class LSTMCell(nn.LSTMCell, _Lstm):
-    """`torch.nn.LSTMCell`."""
+    """A drop-in replacement for `torch.nn.LSTMCell`, with the same arguments and checkpoints."""
 
     def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> Any:
         return run_cell(self, self._layer, input, hx)
 
 
 class GRUCell(nn.GRUCell, _Gru):
-    """`torch.nn.GRUCell`."""
+    """A drop-in replacement for `torch.nn.GRUCell`, with the same arguments and checkpoints."""
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Any:
         return run_cell(self, self._layer, input, hx)
 
 
 class RNNCell(nn.RNNCell, _Elman):
-    """`torch.nn.RNNCell`, whose `nonlinearity` may also be "identity"."""
+    """A drop-in replacement for `torch.nn.RNNCell`. Its `nonlinearity` may also be "identity"."""
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Any:
         return run_cell(self, self._layer, input, hx)

@@ -1,29 +1,45 @@
-"""A stack of SRU layers."""
+"""A stack of SRU layers.
+
+Pickles store the names of this module and its class, so they must not change.
+"""
 
 import copy
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import TypeGuard, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from trtrnn.nn._common import check_rates, check_sizes, drop_in_state, padding_mask, zero_padding
-from trtrnn.nn._packed import traced_lengths
 from trtrnn.nn._sru_cell import SRUCell
-from trtrnn.ops.arguments import Arguments
+from trtrnn.nn.padding import padding_mask, traced_lengths, zero_padding
+from trtrnn.nn.states import returned_state
+from trtrnn.ops.arguments import Arguments, check_rank, check_rates, check_sizes
 
 Batch = TypeVar("Batch", Tensor, PackedSequence)
+
+
+def _is_unobserved(cell: nn.Module) -> TypeGuard[SRUCell]:
+    """Return whether calling the cell would only run `SRUCell.forward`, with no hook or tracer."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(cell) is SRUCell
+        and "forward" not in vars(cell)
+        and cell._compiled_call_impl is None
+        and not (cell._forward_pre_hooks or cell._forward_hooks)
+        and not (cell._backward_pre_hooks or cell._backward_hooks)
+        and not nn.modules.module._has_any_global_hook()
+    )
 
 
 class SRU(nn.Module):
     """A stack of `SRUCell`, with the arguments and checkpoints of `sru.SRU`.
 
-    The arguments are those of the cell, and:
+    `SRUCell` describes the arguments that are not listed here.
 
     Args:
-        dropout: applies to every layer but the last.
-        projection_size: the cells' `n_proj`.
+        dropout: the rate of dropout on the output of every layer but the last.
+        projection_size: factor each projection through this size. The cells call it `n_proj`.
         nn_rnn_compatible_return: return the state as (layers * directions, batch, hidden_size).
         custom_m: one module, which each layer copies, or a list with one for each layer.
         proj_input_to_hidden_first: bring the input to the output size with a linear layer first.
@@ -100,10 +116,12 @@ class SRU(nn.Module):
     def forward(
         self, input: Batch, c0: Tensor | None = None, mask_pad: Tensor | None = None
     ) -> tuple[Batch, Tensor]:
-        """Map (time, batch, input_size) to the last layer's h and every layer's final c.
+        """Return the last layer's h at every step, and the final c of every layer.
 
-        `c0` is (num_layers, batch, output_size). `mask_pad` is (time, batch), non-zero where
-        padded; a `PackedSequence` brings its own.
+        Args:
+            input: (time, batch, input_size), or a `PackedSequence`.
+            c0: the initial c, (num_layers, batch, output_size); zero by default.
+            mask_pad: (time, batch), non-zero where padded. It is ignored for a `PackedSequence`.
         """
         if isinstance(input, PackedSequence):
             if (lengths := traced_lengths(input)) is not None:
@@ -116,9 +134,10 @@ class SRU(nn.Module):
         return self._run(input, c0, mask_pad)
 
     def _run(self, x: Tensor, c0: Tensor | None, pad: Tensor | None) -> tuple[Tensor, Tensor]:
-        given = Arguments("SRU", "input", x, ("time", "batch", "input_size"))
+        given, axes = Arguments("SRU", "input", x), "time, batch, input_size"
+        check_rank("SRU", "input", x, 3, axes)
         steps, batch = x.shape[:2]
-        given.check("input", x, "time, batch, input_size", (steps, batch, self.input_size))
+        given.check_shape("input", x.shape, axes, (steps, batch, self.input_size))
         if c0 is not None:
             shape = (self.num_layers, batch, self.output_size)
             c0 = given.state("c0", c0, "num_layers, batch, output_size", shape)
@@ -131,10 +150,16 @@ class SRU(nn.Module):
             h = self.input_to_hidden(h if pad is None else zero_padding(h, pad))
         states = []
         for i, cell in enumerate(self.rnn_lst):
-            h, c = cell(h, None if c0 is None else c0[i], mask_pad=pad)
+            initial = None if c0 is None else c0[i]
+            # Calling the cell would check its arguments again. That is needed only if the user has
+            # put in a cell of another size.
+            if _is_unobserved(cell) and cell.input_size == h.shape[2]:
+                h, c = cell._run(given, h, initial, pad)
+            else:
+                h, c = cell(h, initial, mask_pad=pad)
             states.append(c)
 
-        state = drop_in_state(torch.stack(states), x.dtype)
+        state = returned_state(torch.stack(states), x.dtype)
         if self.nn_rnn_compatible_return:
             by_direction = state.unflatten(2, (self.num_directions, self.hidden_size))
             state = by_direction.transpose(1, 2).flatten(0, 1).contiguous()

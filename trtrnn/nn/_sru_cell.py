@@ -1,4 +1,7 @@
-"""One SRU layer."""
+"""One SRU layer.
+
+Pickles store the names of this module and its class, so they must not change.
+"""
 
 import math
 import warnings
@@ -6,27 +9,36 @@ import warnings
 import torch
 from torch import Tensor, nn
 
-from trtrnn.nn._common import check_rates, check_sizes, drop_in_state, zero_padding
-from trtrnn.ops import sru
-from trtrnn.ops.arguments import Arguments, cast, state_type
+from trtrnn.nn.padding import zero_padding
+from trtrnn.nn.states import returned_state
+from trtrnn.ops.arguments import (
+    Arguments,
+    cast,
+    check_rank,
+    check_rates,
+    check_sizes,
+    state_type,
+    under_autocast,
+)
+from trtrnn.ops.layer_calls import run_sru
 
 
 class SRUCell(nn.Module):
     """One SRU layer over a whole sequence, with the arguments and checkpoints of `sru.SRUCell`.
 
     Args:
-        dropout: rate of the dropout on the gated output; one mask serves all steps.
-        rnn_dropout: rate of the dropout on the projection's input, likewise.
-        n_proj: rank of the projection, if it is below both the input and the output size.
-        use_tanh: squash the state before the output gate.
-        highway_bias: initial bias of the reset gate.
+        dropout: the rate of dropout on the gated output. All steps share one mask.
+        rnn_dropout: the rate of dropout on the projection's input. All steps share one mask.
+        n_proj: factor the projection through this size, if it is below the input and output sizes.
+        use_tanh: apply tanh to the state before the reset gate.
+        highway_bias: the initial bias of the reset gate.
         has_skip_term: mix the input into the output.
         layer_norm: normalize the input, or the output if `normalize_after`.
         rescale: scale the skip term so that the output keeps the input's variance at the start.
-        v1: the gates do not see the state.
+        v1: use the first version of SRU, whose gates do not depend on the state.
         custom_m: a module that maps the input to U or (U, V), in place of the projection.
         amp_recurrence_fp16: under autocast, keep the recurrence's tensors in 16 bits.
-        weight_c_init: bound of the uniform initialization of `weight_c`.
+        weight_c_init: the bound of the uniform initialization of `weight_c`.
     """
 
     scale_x: Tensor
@@ -69,7 +81,7 @@ class SRUCell(nn.Module):
         self.normalize_after = normalize_after
         self.weight_c_init = weight_c_init
 
-        # Optimizer checkpoints go by position, so the parameters keep the package's order.
+        # Optimizer checkpoints go by position, so the parameters keep the order of `sru`.
         if custom_m is None:
             rank = self.projection_size
             self.weight_proj = nn.Parameter(torch.empty(input_size, rank)) if rank else None
@@ -100,7 +112,7 @@ class SRUCell(nn.Module):
         if self.v1:
             self.weight_c.zero_()
         else:
-            # A variance of 1/2: the input's weights supply the other half of each gate's.
+            # This gives a variance of 1/2. The projection supplies the other half of each gate's.
             bound = math.sqrt(1.5) if self.weight_c_init is None else self.weight_c_init
             self.weight_c.uniform_(-bound, bound)
 
@@ -117,20 +129,39 @@ class SRUCell(nn.Module):
     def forward(
         self, input: Tensor, c0: Tensor | None = None, mask_pad: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Map (time, batch, input_size) to all h and the final c. 2-D input is one step.
+        """Return h at every step, as (time, batch, output_size), and the final c.
 
-        `c0` is (batch, output_size). `mask_pad` is (time, batch), non-zero where padded.
+        Args:
+            input: (time, batch, input_size), or (batch, input_size) for one step.
+            c0: the initial c, (batch, output_size); zero by default.
+            mask_pad: (time, batch), non-zero where padded.
         """
-        given = Arguments("SRUCell", "input", input, None)
+        given, axes = Arguments("SRUCell", "input", input), "time, batch, input_size"
         sequence = input[None] if input.dim() == 2 else input
-        given.check_rank("input", sequence, ("time", "batch", "input_size"))
+        check_rank("SRUCell", "input", sequence, 3, axes)
         steps, batch = sequence.shape[:2]
-        given.check("input", sequence, "time, batch, input_size", (steps, batch, self.input_size))
-        given.check_parameter("the layer", self.bias)
+        given.check_shape("input", sequence.shape, axes, (steps, batch, self.input_size))
         if mask_pad is not None:
             mask_pad = given.mask("mask_pad", mask_pad, "time, batch", (steps, batch))
-            if torch.is_grad_enabled() or self.custom_m is not None:
-                sequence = zero_padding(sequence, mask_pad)
+        return self._run(given, sequence, c0, mask_pad, one_step=input.dim() == 2)
+
+    def _run(
+        self,
+        given: Arguments,
+        sequence: Tensor,
+        c0: Tensor | None,
+        pad: Tensor | None,
+        *,
+        one_step: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        """Run the layer on a sequence and a mask that `forward`, or the stack's, has checked.
+
+        With `one_step`, `custom_m` gets its input without the time axis, as the user gave it.
+        """
+        given.check_parameter("the layer", bias := self.bias)
+        steps, batch, _ = sequence.shape
+        if pad is not None and (torch.is_grad_enabled() or self.custom_m is not None):
+            sequence = zero_padding(sequence, pad)
 
         projected = sequence
         if self.layer_norm is not None and not self.normalize_after:
@@ -140,31 +171,36 @@ class SRUCell(nn.Module):
         mask = None
         if self.training and self.dropout:
             mask = self._dropout_mask(batch, self.output_size, self.dropout)
-        u, v_step = self._project(projected[0] if input.dim() == 2 else projected, steps, batch)
-        if not self.amp_recurrence_fp16 and given.under_autocast():
+        u, v_step = self._project(projected[0] if one_step else projected, steps, batch)
+        if not self.amp_recurrence_fp16 and under_autocast(given.device):
             u = cast(u, state_type(u.dtype))
 
-        # Beside a V, the package reads weight_c in V's order: (direction, unit, forget | reset).
+        # When custom_m returns a V, the `sru` package reads weight_c in the order of V, which is
+        # (direction, unit, forget | reset).
         v = self.weight_c if v_step is None else self.weight_c.view(-1, 2).T.flatten()
         skips_input = self.has_skip_term and self.num_matrices == 3
-        h, c = sru(
+        h, c = run_sru(
+            given.caller,
+            self.hidden_size,
             u,
             v,
-            self.bias,
+            bias,
             c0,
             x=sequence if skips_input else None,
+            projected_skip=self.num_matrices == 4,
             scale=self.scale_x if skips_input and self.rescale else None,
             v_step=v_step,
             dropout_mask=mask,
-            pad=mask_pad,
+            pad=pad,
             direction="both" if self.bidirectional else "forward",
             activation="tanh" if self.activation == "tanh" else "identity",
         )
         if self.layer_norm is not None and self.normalize_after:
             h = self.layer_norm(h)
-        return h, drop_in_state(c, input.dtype)
+        return h, returned_state(c, sequence.dtype)
 
     def _project(self, x: Tensor, steps: int, batch: int) -> tuple[Tensor, Tensor | None]:
+        """Return U, and V if `custom_m` gives one, each as (time, batch, size)."""
         if self.custom_m is None:
             u = (x if self.weight_proj is None else x @ self.weight_proj) @ self.weight
             return u[None] if x.dim() == 2 else u, None
@@ -175,7 +211,7 @@ class SRUCell(nn.Module):
             raise ValueError(f"SRUCell: custom_m must return U or (U, V), got {len(parts)} values")
         for i, (name, planes) in enumerate([("U", self.num_matrices), ("V", 2)][: len(parts)]):
             shape = (steps, batch, planes * self.output_size)
-            # Time and batch may come merged.
+            # The module may have merged the time and batch axes.
             if tuple(parts[i].shape) not in (shape, (steps * batch, shape[2])):
                 raise ValueError(
                     f"SRUCell: the {name} of custom_m must be (time, batch, {planes} * output_size)"

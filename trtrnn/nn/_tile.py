@@ -1,14 +1,18 @@
-"""Tile as a layer."""
+"""The Tile layer.
+
+Pickles store the names of this module and its class, so they must not change.
+"""
 
 from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from trtrnn.ops._tile import checked_reps, tile
+from trtrnn.ops import tile
+from trtrnn.ops.layer_calls import checked_reps
 
 
 class Tile(nn.Module):
-    """Repeats its input as `torch.tile(x, reps)` does."""
+    """A layer that repeats its input as `torch.tile(x, reps)` does."""
 
     def __init__(self, reps: Sequence[int]) -> None:
         super().__init__()

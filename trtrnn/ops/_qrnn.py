@@ -1,11 +1,16 @@
-"""The pooling of a quasi-recurrent network: ForgetMult with its activations."""
+"""The pooling of a quasi-recurrent network, which is ForgetMult with activations around it.
+
+Pickles that hold `trtrnn.ops.qrnn` store this module's name, so it must not change.
+"""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from trtrnn.ops._columns import DIRECTIONS, Direction, sequence_axes, walk
-from trtrnn.ops._operator import Operator
-from trtrnn.ops.arguments import Arguments
+from trtrnn.ops.arguments import DIRECTIONS, Direction, direction_count, infer_hidden_size
+from trtrnn.ops.recurrence import Recurrence
+from trtrnn.ops.time_loops import column_loop
 
 
 def reference(
@@ -19,7 +24,7 @@ def reference(
     output_gate: int,
     batch_first: int,
 ) -> tuple[Tensor, Tensor]:
-    """QrnnRecurrence in plain PyTorch: the specification of the kernels."""
+    """Compute QrnnRecurrence in plain PyTorch. This is the specification of the kernels."""
 
     def step(c: Tensor, z: Tensor, scale: Tensor, f: Tensor, *o: Tensor) -> tuple[Tensor, Tensor]:
         f = scale * torch.sigmoid(f)
@@ -31,11 +36,11 @@ def reference(
     scale = (
         torch.ones_like(planes[0]) if forget_scale is None else forget_scale.expand_as(planes[0])
     )
-    h, c = walk(step, c0, [planes[0], scale, *planes[1:]], pad, direction, bool(batch_first))
+    h, c = column_loop(step, c0, [planes[0], scale, *planes[1:]], pad, direction, bool(batch_first))
     return h.to(gates.dtype), c
 
 
-_QRNN = Operator(
+_QRNN = Recurrence(
     node="QrnnRecurrence", training="QrnnTraining", backward="QrnnBackward", reference=reference
 )
 
@@ -56,39 +61,56 @@ def qrnn(
         z, f, o = gates + bias
         c = forget_mult(tanh(z), forget_scale * sigmoid(f))        h = sigmoid(o) * c
 
-    Below, width is directions * hidden size, and with `batch_first` the sequences, but not `pad`,
-    have their first two axes swapped.
+    Below, width is directions * hidden_size. With `batch_first`, the first two axes of `gates`,
+    `forget_scale` and h are swapped, but not those of `pad`.
 
     Args:
         gates: (time, batch, 3 * width), ordered (direction, z | f | o, unit). Without an
             `output_gate` there is no o, and h = c.
         bias: (3 * width,), ordered likewise.
-        c0: (batch, width); zero by default.
+        c0: the initial c, (batch, width); zero by default.
         forget_scale: a number, or a zoneout mask (time, batch, width). It gets no gradient.
         pad: (time, batch), non-zero where padded. There c is carried and h is 0.
+        direction: "forward", "reverse", or "both" for two directions.
 
     Returns:
         h of shape (time, batch, width) in the type of `gates`, and c of shape (batch, width) in
         float32, or in float64 if `gates` is.
     """
-    axes = sequence_axes(batch_first)
-    given = Arguments("qrnn", "gates", gates, (*axes.split(", "), "gates * width"))
-    steps, batch = gates.shape[int(batch_first)], gates.shape[int(not batch_first)]
-    way = given.choice("direction", direction, DIRECTIONS)
-    directions, count = 2 if direction == "both" else 1, 3 if output_gate else 2
-    hidden = given.hidden_size(gates, directions * count)
-    width = directions * hidden
-
-    bias = given.state("bias", bias, "gates * width", (count * width,))
-    if c0 is not None:
-        c0 = given.state("c0", c0, "batch, width", (batch, width))
-    if pad is not None:
-        pad = given.mask("pad", pad, "time, batch", (steps, batch))
-    if isinstance(forget_scale, int | float):
-        forget_scale = bias.new_full((1, 1, width), forget_scale)
-    elif forget_scale is not None:
-        shape = (*gates.shape[:2], width)
-        forget_scale = given.state("forget_scale", forget_scale, f"{axes}, width", shape)
-    attributes = (hidden, way, int(output_gate), int(batch_first))
-    h, c = _QRNN(gates, bias, c0, pad, forget_scale, *attributes)
+    leading = "batch, time" if batch_first else "time, batch"
+    h, c = run_qrnn(
+        "qrnn",
+        infer_hidden_size("qrnn", gates, 3 if output_gate else 2, direction, leading),
+        gates,
+        bias,
+        c0,
+        output_gate=output_gate,
+        forget_scale=forget_scale,
+        pad=pad,
+        direction=direction,
+        batch_first=batch_first,
+    )
     return h, c
+
+
+def run_qrnn(
+    caller: str,
+    hidden_size: int,
+    gates: Tensor,
+    bias: Tensor,
+    c0: Tensor | None,
+    *,
+    output_gate: bool,
+    forget_scale: Tensor | float | None,
+    pad: Tensor | None,
+    direction: Direction,
+    batch_first: bool,
+) -> Sequence[Tensor]:
+    """Run `qrnn` with a known hidden size, and name `caller` in errors."""
+    attributes = (hidden_size, DIRECTIONS[direction], int(output_gate), int(batch_first))
+    if not isinstance(forget_scale, int | float):
+        return _QRNN(caller, (gates, bias, c0, pad, forget_scale), attributes)
+    # A number becomes a tensor that the node broadcasts, which the check would refuse.
+    gates, bias, c0, pad, _ = _QRNN.check(caller, (gates, bias, c0, pad, None), attributes)
+    scale = bias.new_full((1, 1, direction_count(caller, direction) * hidden_size), forget_scale)
+    return _QRNN.run((gates, bias, c0, pad, scale), attributes)

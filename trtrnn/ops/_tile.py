@@ -1,4 +1,7 @@
-"""Tile. It and the sum of its copies are each other's gradient, so all derivatives are native."""
+"""Tile. Copying and summing the copies are each other's gradient, so every derivative is native.
+
+Pickles that hold `trtrnn.ops.tile` store this module's name, so it must not change.
+"""
 
 import contextlib
 import operator
@@ -10,9 +13,9 @@ from torch import Tensor
 
 from trtrnn.native import core
 from trtrnn.native.abi import MAX_RANK
-from trtrnn.ops._operator import has_kernels
-from trtrnn.ops.arguments import FLOAT_TYPES
-from trtrnn.ops.registry import define, emit_node, exporting_to_onnx
+from trtrnn.ops.arguments import FLOAT_TYPES, check_tensor
+from trtrnn.ops.dispatch import define, has_kernels
+from trtrnn.ops.onnx_nodes import emit_node, exporting_to_onnx
 
 _NODE = core().ops["TileCopies"]
 
@@ -26,7 +29,7 @@ _COPY = define(_NODE, fake=lambda x, reps: x.new_empty(_tiled_shape(x, reps)))
 _SUM = define(core().ops["TileBackward"], fake=lambda x, d_y, reps: x.new_empty(x.shape))
 
 
-def _remember(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     ctx.shape, ctx.reps = inputs[0].shape, inputs[-1]
 
 
@@ -44,11 +47,12 @@ def _sum_gradient(ctx: Any, d_sum: Tensor) -> tuple[None, Tensor, None]:
     return None, _COPY(d_sum, ctx.reps), None
 
 
-torch.library.register_autograd(_COPY, _copy_gradient, setup_context=_remember)
-torch.library.register_autograd(_SUM, _sum_gradient, setup_context=_remember)
+torch.library.register_autograd(_COPY, _copy_gradient, setup_context=_save)
+torch.library.register_autograd(_SUM, _sum_gradient, setup_context=_save)
 
 
 def checked_reps(caller: str, reps: Sequence[int]) -> list[int]:
+    """Return the repeats as a list of non-negative integers, which may be symbolic."""
     try:
         counts = [r if isinstance(r, int | torch.SymInt) else operator.index(r) for r in reps]
     except TypeError:
@@ -59,13 +63,12 @@ def checked_reps(caller: str, reps: Sequence[int]) -> list[int]:
 
 
 def tile(x: Tensor, reps: Sequence[int]) -> Tensor:
-    """`torch.tile`, with a backward pass that reads the gradient once.
+    """Repeat `x` as `torch.tile` does, with a backward pass that reads the gradient only once.
 
     Constant repeats export as trtrnn's node, and those that depend on a dynamic size as standard
     `Tile`. Types other than the four floating-point ones go to `torch.tile`.
     """
-    if not isinstance(x, Tensor):
-        raise TypeError(f"tile: x must be a tensor, got {type(x).__name__}")
+    check_tensor("tile", "x", x)
     reps = checked_reps("tile", reps)
     exporting = exporting_to_onnx()
     if x.dtype not in FLOAT_TYPES or (exporting and not all(isinstance(r, int) for r in reps)):
@@ -82,12 +85,12 @@ def tile(x: Tensor, reps: Sequence[int]) -> Tensor:
     fits = 0 < x.dim() <= MAX_RANK
     if not fits:
         x, reps = _merged(x, reps)
-    y: Tensor = emit_node(_NODE, (x, reps))[0] if exporting else _COPY(x, reps)
+    y: Tensor = emit_node(_NODE, (x,), (tuple(reps),))[0] if exporting else _COPY(x, reps)
     return y if fits else y.view(shape)
 
 
 def _merged(x: Tensor, reps: Sequence[int]) -> tuple[Tensor, list[int]]:
-    """The same tiling on as few axes as possible, and at least one."""
+    """Return an input and repeats that tile alike on the fewest axes, and on at least one."""
     sizes, counts = [1], [1]
     for size, times in zip(x.shape, reps, strict=True):
         if times != 1 and sizes[-1] != 1:

@@ -1,6 +1,6 @@
 """The input product of LSTM, GRU and RNN layers, at the precision that cuDNN would give it.
 
-By default PyTorch lets cuDNN multiply float32 in TF32, and does not let its own matrix products.
+By default PyTorch allows TF32 in cuDNN, but not in its own matrix products.
 """
 
 from collections.abc import Callable
@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trtrnn.ops import _cublas
-from trtrnn.ops._operator import has_kernels
+from trtrnn.ops import cublas
+from trtrnn.ops.dispatch import PLAIN_TYPES, has_kernels, is_unobserved
 from trtrnn.ops.launcher import runs_on_gpu
-from trtrnn.ops.registry import PLAIN_TYPES, exporting_to_onnx, is_unobserved
+from trtrnn.ops.onnx_nodes import exporting_to_onnx
 
 
 def input_product(x: Tensor, weight: Tensor) -> Tensor:
@@ -39,9 +39,9 @@ def _multiply(a: Tensor, b: Tensor) -> Tensor:
     backends: Any = torch.backends
     tf32 = backends.cudnn.rnn.fp32_precision == "tf32"
     differs = tf32 != (backends.cuda.matmul.fp32_precision == "tf32")
-    fits = all(0 < size <= _cublas.LARGEST_SIZE for size in (*a.shape, *b.shape))
+    fits = all(0 < size <= cublas.LARGEST_SIZE for size in (*a.shape, *b.shape))
     return (
-        _cublas.multiply(a, b, tf32=tf32) if backends.cudnn.enabled and differs and fits else a @ b
+        cublas.multiply(a, b, tf32=tf32) if backends.cudnn.enabled and differs and fits else a @ b
     )
 
 
@@ -50,7 +50,7 @@ def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor | None = None)
 
 
 class _Product(torch.autograd.Function):
-    """The operator below without PyTorch's dispatcher, which costs more than a small product."""
+    """The product for calls that skip the dispatcher, which costs more than a small product."""
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_result: Tensor) -> tuple[Tensor | None, Tensor | None]:
         (a, b), (needs_a, needs_b) = ctx.saved_tensors, ctx.needs_input_grad
-        # That of b comes transposed, as b does, so that the weight's gradient needs no copy.
+        # b is a transposed weight. With the same layout, its gradient needs no copy.
         return (
             _product(d_result, b.t()) if needs_a else None,
             _product(d_result.t(), a).t() if needs_b else None,

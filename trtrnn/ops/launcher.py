@@ -27,19 +27,28 @@ Inputs = Sequence[Tensor | None]
 TORCH_TYPES: dict[int, torch.dtype] = {dtype: getattr(torch, dtype.name.lower()) for dtype in DType}
 _CORE_TYPES = {torch_type: dtype for dtype, torch_type in TORCH_TYPES.items()}
 
-# Twice a huge page, so that a whole one lies inside the tensor wherever it starts.
+# Each cache that is keyed by shapes holds this many calls. More would save planning again when
+# lengths and batches vary widely, at the cost of memory.
+CACHED_CALLS = 1024
+
+# This is two huge pages, so that a whole one lies inside the tensor wherever it starts.
 _HUGE_PAGES_FROM_BYTES = 4 << 20
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 def core_type(op: Op, port: int, dtype: torch.dtype) -> int:
+    """Return the core's code for `dtype`. An error names the op's input at index `port`."""
     if dtype not in _CORE_TYPES:
         raise TypeError(f"{op.name}: {op.inputs[port].name} cannot be {dtype}")
     return _CORE_TYPES[dtype]
 
 
 def launch(name: str, inputs: Inputs, attributes: Attributes) -> list[Tensor]:
+    """Run an op on the device of its inputs, without autograd, and return its outputs.
+
+    The core checks types and shapes. It sees only addresses, so the devices are checked here.
+    """
     op = core().ops[name]
     if inputs[0] is None:
         raise ValueError(f"{op.name}: input {op.inputs[0].name} is required, got none")
@@ -51,11 +60,19 @@ def launch(name: str, inputs: Inputs, attributes: Attributes) -> list[Tensor]:
                 f"{op.name}: {port.name} must be on {device}, as {op.inputs[0].name} is, "
                 f"got {tensor.device}"
             )
-    return LAUNCHERS[device_type(inputs[0])](op, inputs, attributes, device)
+    return launch_unchecked(name, inputs, attributes)
+
+
+def launch_unchecked(name: str, inputs: Inputs, attributes: Attributes) -> list[Tensor]:
+    """Run an op as `launch` does, on inputs that are known to be on one device."""
+    first = inputs[0]
+    assert first is not None
+    return LAUNCHERS[device_type(first)](core().ops[name], inputs, attributes, first.device)
 
 
 def device_type(tensor: Tensor) -> str:
-    return "cpu" if tensor.is_cpu else tensor.device.type  # which makes a new string each time
+    # Reading device.type builds a new string each time, which is slow beside a short kernel.
+    return "cpu" if tensor.is_cpu else tensor.device.type
 
 
 def _on_cpu(op: Op, inputs: Inputs, attributes: Attributes, device: torch.device) -> list[Tensor]:
@@ -78,7 +95,7 @@ def runs_on_gpu(tensor: Tensor) -> bool:
     return LAUNCHERS.get(device_type(tensor)) is _on_cuda
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=CACHED_CALLS)
 def gpu_schedule(
     name: str,
     attributes: Attributes,
@@ -104,31 +121,37 @@ def _run(
 ) -> list[Tensor]:
     signature = tuple([None if t is None else (t.dtype, t.shape) for t in inputs])
     plan, buffers, large = _plan(op, attributes, signature, kind)
-    dense = [None if t is None else t.contiguous() for t in inputs]
-    made = [torch.empty(*shape, dtype=dtype, device=device) for dtype, shape in buffers]
+    contiguous = [None if t is None else t.contiguous() for t in inputs]
+    allocated = [torch.empty(*shape, dtype=dtype, device=device) for dtype, shape in buffers]
     for index in large:
-        _prefer_huge_pages(made[index])
-    *addresses, workspace = [0 if t is None else t.data_ptr() for t in (*dense, *made)]
+        _prefer_huge_pages(allocated[index])
+    *addresses, workspace = [0 if t is None else t.data_ptr() for t in (*contiguous, *allocated)]
     plan.run(addresses, workspace, executor)
     if OPEN_RECORDS:
         record(op.name, plan.schedule())
-    return made[:-1]
+    return allocated[:-1]
 
 
 def _prefer_huge_pages(tensor: Tensor) -> None:
-    """Faulting a large new tensor in 4 KB at a time can take four times as long as the kernel."""
+    """Ask Linux to back a new tensor with huge pages.
+
+    Faulting a large tensor in 4 KB at a time can take four times as long as the kernel.
+    """
     offset = -tensor.data_ptr() % mmap.PAGESIZE
     _madvise(tensor.data_ptr() + offset, tensor.nbytes - offset, mmap.MADV_HUGEPAGE)
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=CACHED_CALLS)
 def _plan(
     op: Op,
     attributes: Attributes,
     signature: tuple[tuple[torch.dtype, torch.Size] | None, ...],
     kind: Device,
 ) -> tuple[Plan, list[tuple[torch.dtype, Sequence[int]]], list[int]]:
-    """With what to allocate, outputs and then workspace, and which of those are large."""
+    """Return the plan, the buffers to allocate, and the indices of those that get huge pages.
+
+    The buffers are the outputs and then the workspace.
+    """
     specs = [
         None if entry is None else TensorType(core_type(op, port, entry[0]), entry[1])
         for port, entry in enumerate(signature)

@@ -6,19 +6,19 @@ from typing import NamedTuple
 
 
 class Scheduled(NamedTuple):
-    """One call: an op such as "LstmRecurrence" or "SruBackward", and its schedule's name."""
+    """The record of one call: its op, such as "LstmRecurrence", and the name of its schedule."""
 
     op: str
     schedule: str
 
 
-# They are not kept for each thread, since autograd runs a GPU's backward pass on one of its own.
+# All threads share the records, since autograd runs a GPU's backward pass on a thread of its own.
 OPEN_RECORDS: dict[int, list[Scheduled]] = {}
 
 
 @contextlib.contextmanager
 def record_schedules() -> Iterator[list[Scheduled]]:
-    """Give a list that gains an `(op, schedule)` for each call that any thread makes in the block.
+    """Yield a list that records `(op, schedule)` for each call that any thread makes in the block.
 
     The schedule is "cpu", a GPU schedule such as "polling" or "stepwise", or "torch" where a layer
     called PyTorch's own kernels.

@@ -20,7 +20,7 @@ from trtrnn.export.runtime.tensorrt.backend import tensorrt
 from trtrnn.export.runtime.tensorrt.registry import cpp_library_for
 from trtrnn.native import Device, Plan, TensorType, abi, core, library_path
 from trtrnn.ops import launcher
-from trtrnn.ops.registry import node_inputs
+from trtrnn.ops.onnx_nodes import node_inputs
 
 RANGES = ["--shape", "time=1:8:64", "--shape", "batch=1:2:4"]
 

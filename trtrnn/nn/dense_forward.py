@@ -1,4 +1,4 @@
-"""The forward pass that LSTM, GRU and RNN share, and the one that their cells do."""
+"""The forward pass of LSTM, GRU and RNN, and that of their cells."""
 
 import importlib
 from collections.abc import Callable, Sequence
@@ -8,30 +8,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from trtrnn.nn._common import (
-    Lengths,
-    checked_lengths,
-    drop_in_state,
-    padding_mask,
-    reorder_states,
-    state_depth,
-    zero_padding,
-)
-from trtrnn.nn._handover import (
+from trtrnn.nn.handover import (
     hands_over,
     run_cell_in_torch,
     run_layers_in_torch,
     run_padded_in_torch,
 )
-from trtrnn.nn._packed import traced_lengths
-from trtrnn.ops.arguments import Arguments
+from trtrnn.nn.padding import Lengths, checked_lengths, padding_mask, traced_lengths, zero_padding
+from trtrnn.nn.states import reorder_states, returned_state, state_depth
+from trtrnn.ops.arguments import Arguments, check_rank
 
-# One layer: (x, weight_ih, weight_hh, bias_ih, bias_hh, *states, ...) -> (y, *states).
+# This runs one layer: (x, weight_ih, weight_hh, bias_ih, bias_hh, *states, ...) -> (y, *states).
 Layer = Callable[..., Sequence[Tensor]]
 
 
 def allow_compiling() -> None:
-    """torch.compile refuses every instance of torch.nn's recurrent layers, subclasses included."""
+    """Let torch.compile trace torch.nn's recurrent layers. By default it refuses even ours."""
     importlib.import_module("torch._dynamo").config.allow_rnn = True
 
 
@@ -42,63 +34,70 @@ def run_layers(
     hx: Any,
     lengths: Lengths | None,
 ) -> tuple[Any, Any]:
-    """What torch.nn's module returns."""
+    """Check a call of an LSTM, GRU or RNN, and return the output and state as torch.nn does."""
     name = type(module).__name__
     if not isinstance(input, PackedSequence):
-        given = Arguments(name, "input", input, None)
+        given = Arguments(name, "input", input)
         if (rank := input.dim()) == 2:
-            states = _states(given, module, hx, (state_depth(module),), "layers * directions")
+            states = _checked_states(
+                given, module, hx, (state_depth(module),), "layers * directions"
+            )
             y, finals = _run_padded(
                 given, module, op, input[:, None], [s[:, None] for s in states], lengths
             )
-            return y[:, 0], _returned([final[:, 0] for final in finals], input)
+            return y[:, 0], _as_hx([final[:, 0] for final in finals], input)
         if rank != 3:
-            axes = ("batch", "time") if module.batch_first else ("time", "batch")
-            given.check_rank("input", input, (*axes, "input_size"))
+            leading = "batch, time" if module.batch_first else "time, batch"
+            check_rank(name, "input", input, 3, f"{leading}, input_size")
         x = input.transpose(0, 1) if module.batch_first else input
-        states = _states(
+        states = _checked_states(
             given, module, hx, (state_depth(module), x.shape[1]), "layers * directions, batch"
         )
         y, finals = _run_padded(given, module, op, x, states, lengths)
-        return y.transpose(0, 1) if module.batch_first else y, _returned(finals, x)
+        return y.transpose(0, 1) if module.batch_first else y, _as_hx(finals, x)
 
     if lengths is not None:
         raise ValueError(f"{name}: lengths must be None with a PackedSequence, which has its own")
     if torch.compiler.is_dynamo_compiling() and traced_lengths(input) is None:
-        # Unpacking breaks the graph anyway, and torch 2.11 raises instead.
+        # Unpacking breaks the graph anyway, and torch 2.11 raises an error unless it is told to.
         y, final = torch.compiler.disable(run_layers)(module, op, input, hx, lengths)
         return y, final
     return _run_packed(module, op, input, hx)
 
 
 def run_cell(cell: nn.RNNCellBase, op: Layer, input: Tensor, hx: Any) -> Any:
-    """What torch.nn's cell returns."""
-    given = Arguments(type(cell).__name__, "input", input, None)
+    """Check a call of a cell, and return the next state as torch.nn does."""
+    given = Arguments(type(cell).__name__, "input", input)
     if input.dim() != 1:
-        given.check_rank("input", input, ("batch", "input_size"))
+        check_rank(given.caller, "input", input, 2, "batch, input_size")
     leading, axes = tuple(input.shape[:-1]), "batch, " * (input.dim() - 1)
-    given.check("input", input, f"{axes}input_size", (*leading, cell.input_size))
+    given.check_shape("input", input.shape, f"{axes}input_size", (*leading, cell.input_size))
     weight_hh = cell.weight_hh
     given.check_parameter("the cell", weight_hh)
-    lift = (None,) * (3 - input.dim())
-    x = input[lift]
-    states = [state[lift] for state in _states(given, cell, hx, leading, axes.rstrip(", "))]
+    new_axes = (None,) * (3 - input.dim())
+    x = input[new_axes]
+    states = [
+        state[new_axes] for state in _checked_states(given, cell, hx, leading, axes.rstrip(", "))
+    ]
     if hands_over(cell, x, 1, x.shape[1]):
         finals = run_cell_in_torch(cell, x, states)
     else:
         _, *finals = op(x, cell.weight_ih, weight_hh, cell.bias_ih, cell.bias_hh, *states)
-    # Copies, since a view cannot be detached in place, as truncated backpropagation does.
-    return _returned([final[(0,) * len(lift)].clone() for final in finals], input)
+    # These are copies because truncated backpropagation detaches in place, which a view refuses.
+    return _as_hx([final[(0,) * len(new_axes)].clone() for final in finals], input)
 
 
-def _states(
+def _checked_states(
     given: Arguments,
     module: nn.RNNBase | nn.RNNCellBase,
     hx: Any,
     leading: tuple[int, ...],
     axes: str,
 ) -> list[Tensor]:
-    """The checked initial states; none if `hx` is None."""
+    """Return the initial states as a list, which is empty if `hx` is None.
+
+    `leading` holds the sizes of all but their last axis, and `axes` names those.
+    """
     if hx is None:
         return []
     axes = f"{axes}, size" if axes else "size"
@@ -110,12 +109,13 @@ def _states(
     return [given.state(f"hx[{i}]", hx[i], axes, (*leading, sizes[i])) for i in range(2)]
 
 
-def _returned(finals: Sequence[Tensor], input: Tensor) -> Tensor | tuple[Tensor, ...]:
-    states = [drop_in_state(final, input.dtype) for final in finals]
+def _as_hx(finals: Sequence[Tensor], input: Tensor) -> Tensor | tuple[Tensor, ...]:
+    """Return the final states in torch.nn's form: a pair for an LSTM, and otherwise a tensor."""
+    states = [returned_state(final, input.dtype) for final in finals]
     return states[0] if len(states) == 1 else tuple(states)
 
 
-def _check_input(given: Arguments, module: nn.RNNBase, x: Tensor) -> None:
+def _check_input_size(given: Arguments, module: nn.RNNBase, x: Tensor) -> None:
     if x.shape[-1] != module.input_size:
         raise ValueError(
             f"{given.caller}: the last axis of input must be input_size = {module.input_size}, "
@@ -132,7 +132,7 @@ def _run_padded(
     lengths: Lengths | None,
 ) -> tuple[Tensor, Sequence[Tensor]]:
     """Run the layers on an input of shape (time, batch, size), on our kernels or PyTorch's."""
-    _check_input(given, module, x)
+    _check_input_size(given, module, x)
     steps, batch, _ = x.shape
     if lengths is not None:
         lengths = checked_lengths(given.caller, lengths, steps, batch)
@@ -145,13 +145,14 @@ def _run_padded(
 def _run_packed(
     module: nn.RNNBase, op: Layer, input: PackedSequence, hx: Any
 ) -> tuple[PackedSequence, Any]:
-    """The rows keep their sorted order throughout, so that the output packs as the input did."""
+    """Run a PackedSequence. The rows stay sorted, so that the output packs as the input did."""
     data, sizes, traced = input.data, input.batch_sizes, traced_lengths(input)
-    rows = ("sum of lengths",) if traced is None else ("time", "batch")
-    given = Arguments(type(module).__name__, "input", data, (*rows, "input_size"))
-    _check_input(given, module, data)
+    given = Arguments(type(module).__name__, "input", data)
+    rank, leading = (2, "sum of lengths") if traced is None else (3, "time, batch")
+    check_rank(given.caller, "input", data, rank, f"{leading}, input_size")
+    _check_input_size(given, module, data)
     steps, batch = (len(sizes), int(sizes[0])) if traced is None else data.shape[:2]
-    unsorted = _states(
+    unsorted = _checked_states(
         given, module, hx, (state_depth(module), batch), "layers * directions, batch"
     )
     states = reorder_states(unsorted, input.sorted_indices)
@@ -166,7 +167,7 @@ def _run_packed(
         y, finals = _run_on_kernels(given, module, op, x, states, lengths)
         y = pack_padded_sequence(y, lengths).data
     packed = PackedSequence(y, sizes, input.sorted_indices, input.unsorted_indices)
-    return packed, _returned(reorder_states(finals, input.unsorted_indices), data)
+    return packed, _as_hx(reorder_states(finals, input.unsorted_indices), data)
 
 
 def _run_on_kernels(
@@ -187,16 +188,15 @@ def _run_on_kernels(
     for layer in range(module.num_layers):
         if layer > 0 and module.training and module.dropout:
             x = nn.functional.dropout(x, module.dropout)
-        weight_ih, weight_hh = (
-            _joined(module, "weight_ih", layer),
-            _joined(module, "weight_hh", layer),
-        )
+        weight_ih = _parameter(module, "weight_ih", layer)
+        weight_hh = _parameter(module, "weight_hh", layer)
         given.check_parameter("the layer", weight_ih)
         biases = [
-            _joined(module, name, layer) if module.bias else None for name in ("bias_ih", "bias_hh")
+            _parameter(module, name, layer) if module.bias else None
+            for name in ("bias_ih", "bias_hh")
         ]
-        options = {"weight_hr": _joined(module, "weight_hr", layer)} if module.proj_size else {}
-        own = (
+        options = {"weight_hr": _parameter(module, "weight_hr", layer)} if module.proj_size else {}
+        initial = (
             states
             if module.num_layers == 1
             else [s[layer * directions : (layer + 1) * directions] for s in states]
@@ -206,19 +206,22 @@ def _run_on_kernels(
             weight_ih,
             weight_hh,
             *biases,
-            *own,
+            *initial,
             pad=pad,
             direction="both" if module.bidirectional else "forward",
             **options,
         )
         finals.append(final)
-    return x, finals[0] if len(finals) == 1 else [
-        torch.cat(parts) for parts in zip(*finals, strict=True)
-    ]
+    if len(finals) == 1:
+        return x, finals[0]
+    return x, [torch.cat(parts) for parts in zip(*finals, strict=True)]
 
 
-def _joined(module: nn.RNNBase, name: str, layer: int) -> Tensor:
-    """Looked up at each call, so that weight drop, pruning and parametrizations are seen."""
+def _parameter(module: nn.RNNBase, name: str, layer: int) -> Tensor:
+    """Return a layer's parameter, with that of the reverse direction after it if there is one.
+
+    It is looked up at each call, so that weight drop, pruning and parametrizations take effect.
+    """
     forward: Tensor = getattr(module, f"{name}_l{layer}")
     if not module.bidirectional:
         return forward

@@ -1,7 +1,8 @@
-"""One differentiable operator, made of a node, its training op and its backward op.
+"""A differentiable recurrence, made of three ops of the table.
 
-The table's names do the wiring. The backward op's inputs are inputs or outputs of the training op,
-or "d_" + an output; its outputs are "d_" + an input.
+The node serves inference. The training op also returns what the backward op needs. The names of
+their ports connect them: an input of the backward op is an input or output of the training op, or
+"d_" and an output's name for its gradient. Its outputs are "d_" and an input's name.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,14 +10,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from trtrnn.native import core
-from trtrnn.ops.launcher import LAUNCHERS, device_type, launch
-from trtrnn.ops.registry import define, emit_node, exporting_to_onnx, is_unobserved
+from trtrnn.ops.dispatch import define, has_kernels, is_unobserved
+from trtrnn.ops.launcher import Inputs, launch, launch_unchecked
+from trtrnn.ops.onnx_nodes import emit_node, exporting_to_onnx
+from trtrnn.ops.shape_rules import IntAttributes, checked_inputs
+
+_Operator = Callable[..., Sequence[Tensor]]
 
 
-class Operator:
+class Recurrence:
+    """Runs a cell on the kernels, as its reference or as an ONNX node, whichever a call needs.
+
+    Inputs and attributes come in the table's order, with None for an absent input.
+
+    Args:
+        node, training, backward: the names of the three ops.
+        reference: the node in plain PyTorch, called with its inputs and then its attributes.
+        other_gradient: computes the gradient of an input for which the backward op has none. It
+            is called with that input's name, a dict of the tensors and gradients known so far,
+            and the attributes.
+    """
+
     def __init__(
         self,
         *,
@@ -26,16 +42,12 @@ class Operator:
         reference: Callable[..., Sequence[Tensor]],
         other_gradient: Callable[..., Tensor] | None = None,
     ) -> None:
-        """`reference` is plain PyTorch, with the node's inputs, attributes and outputs.
-
-        `other_gradient(name, known, *attributes)` gives an input's gradient that the backward op
-        does not, from the tensors and gradients known so far.
-        """
         table = core().ops
         self._node, self._training, self._backward = table[node], table[training], table[backward]
         self._reference, self._other_gradient = reference, other_gradient
         self._input_count, self._output_count = len(self._node.inputs), len(self._node.outputs)
-        self._infer, self._train = define(self._node), define(self._training)
+        self._infer: _Operator = define(self._node)
+        self._train: _Operator = define(self._training)
         self._differentiate = define(self._backward)
 
         self._input_names = [port.name for port in self._node.inputs]
@@ -47,28 +59,44 @@ class Operator:
         self._backward_inputs = [port.name for port in self._backward.inputs]
         self._backward_outputs = [port.name for port in self._backward.outputs]
         torch.library.register_autograd(self._train, self._gradients, setup_context=self._save)
+        # This is the training op's autograd again, for the calls that skip the dispatcher.
         methods = {
             "forward": staticmethod(self._forward),
             "backward": staticmethod(self._gradients),
         }
         self._function: Any = type(node, (torch.autograd.Function,), methods)
 
-    def __call__(self, *arguments: Any) -> Sequence[Tensor]:
-        if exporting_to_onnx():
-            return emit_node(self._node, arguments)
-        if not has_kernels(arguments[0]):
-            return self._reference(*arguments)
-        inputs, attributes = arguments[: self._input_count], arguments[self._input_count :]
+    def __call__(self, caller: str, inputs: Inputs, attributes: IntAttributes) -> Sequence[Tensor]:
+        """Check the inputs, and return the node's outputs. Errors begin with `caller`."""
         direct = is_unobserved(inputs)
+        inputs = checked_inputs(caller, self._node, inputs, attributes, cache=direct)
+        return self._run(inputs, attributes, direct)
+
+    def check(self, caller: str, inputs: Inputs, attributes: IntAttributes) -> list[Any]:
+        """Check and convert the inputs, for a caller that must change them before `run`."""
+        cache = is_unobserved(inputs)
+        return list(checked_inputs(caller, self._node, inputs, attributes, cache=cache))
+
+    def run(self, inputs: Inputs, attributes: IntAttributes) -> Sequence[Tensor]:
+        """Return the node's outputs for inputs that came from `check`."""
+        return self._run(inputs, attributes, is_unobserved(inputs))
+
+    def _run(self, inputs: Any, attributes: IntAttributes, direct: bool) -> Sequence[Tensor]:
+        """Choose how to run the call. `direct` allows it to skip the dispatcher."""
+        if exporting_to_onnx():
+            return emit_node(self._node, inputs, attributes)
+        if not has_kernels(inputs[0]):
+            return self._reference(*inputs, *attributes)
         if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
-            train = self._function.apply if direct else self._train
-            outputs: Sequence[Tensor] = train(*arguments)
-            return outputs[: self._output_count]
-        return launch(self._node.name, inputs, attributes) if direct else self._infer(*arguments)
+            train: _Operator = self._function.apply if direct else self._train
+            return train(*inputs, *attributes)[: self._output_count]
+        if direct:
+            return launch_unchecked(self._node.name, inputs, attributes)
+        return self._infer(*inputs, *attributes)
 
     def _forward(self, ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
         count = self._input_count
-        outputs = tuple(launch(self._training.name, arguments[:count], arguments[count:]))
+        outputs = tuple(launch_unchecked(self._training.name, arguments[:count], arguments[count:]))
         self._save(ctx, arguments, outputs)
         return outputs
 
@@ -121,6 +149,7 @@ class Operator:
         attributes: Sequence[Any],
         wanted: list[str],
     ) -> dict[str, Tensor]:
+        """Differentiate the reference, so that the gradients have gradients of their own."""
         # Through aliases, each input gets its own gradient even if another was computed from it.
         aliases = {n: t.view_as(t) for n in self._input_names if (t := known[n]) is not None}
         outputs = self._reference(*map(aliases.get, self._input_names), *attributes)
@@ -136,10 +165,3 @@ class Operator:
             ys, [aliases[name] for name in wanted], ds, create_graph=True, allow_unused=True
         )
         return dict(zip(wanted, results, strict=True))
-
-
-def has_kernels(tensor: Tensor) -> bool:
-    # The kernels have no forward-mode derivative, which PyTorch would take to be zero, and
-    # torch.func refuses their registered backward pass.
-    transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-    return device_type(tensor) in LAUNCHERS and not transformed

@@ -1,4 +1,4 @@
-"""Reading a QRNN's sizes off another library's checkpoint."""
+"""Inferring a QRNN's sizes from another library's checkpoint."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -33,7 +33,7 @@ def read_layout(
 
     gates = 3 if output_gate else 2
     hidden = shapes[0][0] // gates
-    # A later layer's window shows in its shape. The first layer's does not.
+    # Only the later layers have a known input size, so only their shapes give their windows.
     later = [shape[-1] // max(hidden, 1) for shape in shapes[1:]]
     first = window or (2 if flavor == "fastai" or 2 in later else 1)
     input_size = shapes[0][-1] // first

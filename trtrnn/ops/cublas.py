@@ -13,7 +13,7 @@ from torch import Tensor
 
 LARGEST_SIZE = 2**31 - 1
 
-# From cublas_api.h. The pedantic type means float32 whatever the handle's math mode says.
+# These come from cublas_api.h. The pedantic type is float32 whatever the handle's math mode is.
 _FLOAT32, _COMPUTE_PEDANTIC, _COMPUTE_TF32, _DEFAULT_ALGORITHM = 0, 69, 77, -1
 
 
@@ -21,15 +21,15 @@ def multiply(a: Tensor, b: Tensor, *, tf32: bool) -> Tensor:
     """Return a @ b, for matrices whose sizes are from 1 to LARGEST_SIZE."""
     (rows, inner), columns = a.shape, b.shape[1]
     result = a.new_empty(rows, columns)
-    (a, a_transposed, a_pitch), (b, b_transposed, b_pitch) = _dense(a), _dense(b)
+    (a, a_transposed, a_stride), (b, b_transposed, b_stride) = _without_gaps(a), _without_gaps(b)
     with torch.cuda.device(a.device):
         # cuBLAS is column-major, so it is asked for the transpose: b.T @ a.T.
         status = _library().cublasGemmEx(
             c_void_p(torch.cuda.current_blas_handle()),
             *(b_transposed, a_transposed, columns, rows, inner),
             byref(c_float(1)),
-            *(c_void_p(b.data_ptr()), _FLOAT32, b_pitch),
-            *(c_void_p(a.data_ptr()), _FLOAT32, a_pitch),
+            *(c_void_p(b.data_ptr()), _FLOAT32, b_stride),
+            *(c_void_p(a.data_ptr()), _FLOAT32, a_stride),
             byref(c_float(0)),
             *(c_void_p(result.data_ptr()), _FLOAT32, columns),
             _COMPUTE_TF32 if tf32 else _COMPUTE_PEDANTIC,
@@ -43,8 +43,8 @@ def multiply(a: Tensor, b: Tensor, *, tf32: bool) -> Tensor:
     return result
 
 
-def _dense(matrix: Tensor) -> tuple[Tensor, int, int]:
-    """Return the matrix without gaps, 1 if it is stored transposed, and a stored row's size."""
+def _without_gaps(matrix: Tensor) -> tuple[Tensor, int, int]:
+    """Return a dense matrix, 1 if it is stored transposed or else 0, and its leading dimension."""
     if matrix.t().is_contiguous():
         return matrix, 1, matrix.shape[0]
     return matrix.contiguous(), 0, matrix.shape[1]
@@ -52,5 +52,5 @@ def _dense(matrix: Tensor) -> tuple[Tensor, int, int]:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    """Symbols are looked up in a library's dependencies too, so this is PyTorch's own cuBLAS."""
+    """Return PyTorch's extension, through whose dependencies the loader finds its own cuBLAS."""
     return ctypes.CDLL(torch._C.__file__)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from trtrnn.nn._common import reorder_states, state_depth
-from trtrnn.ops._columns import DIRECTIONS
-from trtrnn.ops._operator import has_kernels
+from trtrnn.nn.states import reorder_states, state_depth
+from trtrnn.ops.arguments import DIRECTIONS
+from trtrnn.ops.dispatch import has_kernels
 from trtrnn.ops.launcher import gpu_schedule, runs_on_gpu
 from trtrnn.ops.schedules import record
 
@@ -24,7 +24,7 @@ def hands_over(
     module: Module, x: Tensor, steps: int, batch: int, lengths: Tensor | None = None
 ) -> bool:
     """Return whether PyTorch should run this call, and warn if our schedule would be stepwise."""
-    # A traced graph has symbolic sizes, and serves whichever schedule they later give.
+    # A traced graph has symbolic sizes, so its schedule is not known until it runs.
     if not runs_on_gpu(x) or torch.compiler.is_compiling() or not has_kernels(x) or not x.numel():
         return False
     node, schedule = _schedule(module, x, steps, batch)
@@ -71,7 +71,7 @@ def run_layers_in_torch(
         module.bias,
         module.num_layers,
         module.dropout if module.training else 0.0,
-        # cuDNN keeps nothing for a backward pass otherwise, and ours works in eval mode too.
+        # Our layers have gradients in eval mode too, but cuDNN needs this flag for them.
         module.training or torch.is_grad_enabled(),
         module.bidirectional,
     )
@@ -85,7 +85,7 @@ def run_layers_in_torch(
 
 
 def run_cell_in_torch(cell: nn.RNNCellBase, x: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
-    """The input and the states all have the shape (1, batch, size)."""
+    """Run one step. The input and all states, given or returned, are (1, batch, size)."""
     hx = _hx([state[0] for state in _initial(cell, x, states, x.shape[:2])])
     function = getattr(torch, f"{_function_name(cell)}_cell")
     finals = function(x[0], hx, cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh)
@@ -100,7 +100,7 @@ def _schedule(module: Module, x: Tensor, steps: int, batch: int) -> tuple[str, s
     elif isinstance(module, nn.GRU | nn.GRUCell):
         node, gates, option = "GruRecurrence", 3, int(bool(module.linear_before_reset))
     else:
-        node, gates, option = "ElmanRecurrence", 1, 0  # the activation decides nothing
+        node, gates, option = "ElmanRecurrence", 1, 0  # The activation never changes the schedule.
     both = getattr(module, "bidirectional", False)
     directions = 2 if both else 1
     size = directions * gates * hidden
@@ -112,6 +112,7 @@ def _schedule(module: Module, x: Tensor, steps: int, batch: int) -> tuple[str, s
 
 
 def _obstacle(module: Module, x: Tensor, lengths: Tensor | None) -> str | None:
+    """Return why PyTorch's kernels cannot run this call, or None if they can."""
     if not getattr(module, "linear_before_reset", True):
         return "they lack linear_before_reset=False"
     if (nonlinearity := getattr(module, "nonlinearity", "tanh")) not in ("tanh", "relu"):
@@ -126,6 +127,7 @@ def _obstacle(module: Module, x: Tensor, lengths: Tensor | None) -> str | None:
 
 
 def _computed_type(x: Tensor) -> torch.dtype:
+    """Return the type that the input product will have, which autocast may narrow."""
     kind = x.device.type
     casts = torch.is_autocast_enabled(kind) and x.dtype != torch.float64
     return torch.get_autocast_dtype(kind) if casts else x.dtype
