@@ -66,11 +66,11 @@ def main() -> None:
     else:
         model = DistributedDataParallel(model)
 
-    torch.manual_seed(1 + rank)  # each process draws batches of its own
+    torch.manual_seed(1 + rank)  # Each process draws batches of its own.
     accuracy = train(model, options.steps)
     if rank == 0:
         print(f"Trained on {processes} processes: accuracy {accuracy:.3f}")
-    del model  # DistributedDataParallel can hang if it outlives its group
+    del model  # DistributedDataParallel can hang if it outlives its group.
     distributed.destroy_process_group()
 
 

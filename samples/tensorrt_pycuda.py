@@ -63,7 +63,7 @@ def main() -> None:
     try:
         # Unlike pycuda.autoinit's, the primary context is shared with torch and CuPy.
         importlib.import_module("pycuda.autoprimaryctx")
-    except Exception as error:  # PyCUDA's own errors cannot be named before it is imported
+    except Exception as error:  # PyCUDA's own errors cannot be named before it is imported.
         sys.exit(f"This needs PyCUDA (pip install '.[pycuda]'), a GPU and its driver: {error}")
     trt = importlib.import_module(
         "tensorrt" if importlib.util.find_spec("tensorrt") else "tensorrt_rtx"

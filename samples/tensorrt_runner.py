@@ -47,7 +47,7 @@ def main() -> None:
     expected = model(x, h)[0].detach().numpy()
     difference = np.abs(np.stack([whole, np.concatenate(chunks)]) - expected).max()
     print(f"Whole and in chunks, the engine differs from PyTorch by {difference:.1e}")
-    if not difference < 1e-2:  # TensorRT multiplies in TF32
+    if not difference < 1e-2:  # TensorRT multiplies in TF32.
         sys.exit(f"{engine.path} does not match the model.")
 
 

@@ -17,7 +17,7 @@ SHAPES = [
     ((5, 1), (2, 77)),  # The rows are shorter than a vector.
     ((3,), (50_001,)),  # The gradient has too few elements to give each thread one.
     ((2, 8), (150, 41)),
-    ((5000,), (3,)),  # The row is too long for one task.
+    ((5000,), (3,)),  # One row is much longer than a vector.
     ((3, 4), (2, 1, 3)),  # There are more repeats than axes.
     ((2, 3, 4), (2,)),  # There are fewer repeats than axes.
     ((2, 3), ()),

@@ -30,15 +30,17 @@ class _Expected(NamedTuple):
     axes: str
 
 
-class _Verdict(NamedTuple):
+class _Checked(NamedTuple):
     """The result of checking a valid call."""
 
-    casts: list[tuple[int, torch.dtype]]  # the index of each input to cast, and its new type
+    # Each cast is the index of an input and its new type.
+    casts: list[tuple[int, torch.dtype]]
     needs_autocast: bool
 
 
-# The key is the op, its attributes, and each input's type, shape and device.
-_VERDICTS: dict[tuple[Any, ...], _Verdict] = {}
+# These calls have passed. The key is the op, its attributes, and each input's type, shape and
+# device.
+_CHECKED: dict[tuple[Any, ...], _Checked] = {}
 
 
 def checked_inputs(
@@ -51,18 +53,18 @@ def checked_inputs(
     """
     if cache:
         key = (op, attributes, *[t if t is None else (t.dtype, t.shape, t.device) for t in inputs])
-        verdict = _VERDICTS.get(key)
+        checked = _CHECKED.get(key)
         # The key does not say whether autocast is on, and some casts are allowed only then.
-        if verdict is None or (verdict.needs_autocast and not under_autocast(inputs[0].device)):
-            if len(_VERDICTS) >= CACHED_CALLS:
-                _VERDICTS.clear()
-            verdict = _VERDICTS[key] = _check(caller, op, inputs, attributes)
+        if checked is None or (checked.needs_autocast and not under_autocast(inputs[0].device)):
+            if len(_CHECKED) >= CACHED_CALLS:
+                _CHECKED.clear()
+            checked = _CHECKED[key] = _check(caller, op, inputs, attributes)
     else:
-        verdict = _check(caller, op, inputs, attributes)
-    if not verdict.casts:
+        checked = _check(caller, op, inputs, attributes)
+    if not checked.casts:
         return inputs
     converted = list(inputs)
-    for index, dtype in verdict.casts:
+    for index, dtype in checked.casts:
         converted[index] = _cast(op.inputs[index].name, converted[index], dtype)
     return converted
 
@@ -83,7 +85,7 @@ def shapes_of(inputs: Inputs) -> list[torch.Size | None]:
     return [tensor.shape if isinstance(tensor, Tensor) else None for tensor in inputs]
 
 
-def _check(caller: str, op: Op, inputs: Sequence[Any], attributes: IntAttributes) -> _Verdict:
+def _check(caller: str, op: Op, inputs: Sequence[Any], attributes: IntAttributes) -> _Checked:
     first = inputs[0]
     given = Arguments(caller, op.inputs[0].name, first)
     # The rules need numbers, and operator.index makes a tracer fix a symbol at its present value.
@@ -100,10 +102,10 @@ def _check(caller: str, op: Op, inputs: Sequence[Any], attributes: IntAttributes
         if tensor.dtype == dtype:
             continue
         casts.append((index, dtype))
-        if dtype != torch.int32:  # a mask may have any type
+        if dtype != torch.int32:  # A mask may have any type.
             given.check_type(name, tensor, dtype)
             needs_autocast = needs_autocast or tensor.dtype != given.dtype
-    return _Verdict(casts, needs_autocast)
+    return _Checked(casts, needs_autocast)
 
 
 def _expected(node: str, attributes: IntAttributes, dtype: torch.dtype) -> tuple[_Expected, ...]:

@@ -19,7 +19,7 @@ def column_loop(
     """Run a cell whose units are independent, and return all its outputs and the final state.
 
     Each step is `output, state = step(state, *sequences at t)`. The sequences are (time, batch,
-    width). In both directions, the second half of the width runs in reverse.
+    width). With the direction "both", the second half of the width runs in reverse.
     """
     if batch_first:
         outputs, state = column_loop(
@@ -69,7 +69,7 @@ def dense_loop(
         zero = part.new_zeros(part.shape[2])
         weights = [zero if p is None else p.to(dtype).chunk(directions)[d] for p in parameters]
         current = [part.new_zeros(batch, size) + (0 if s is None else s[d]) for s, size in states]
-        # One more, empty entry keeps y in the autograd graph when there are no steps.
+        # An extra, empty entry keeps y in the autograd graph when there are no steps.
         ys = [part[:0, :, : states[0][1]]] * (steps + 1)
         reverse = d == 1 or direction == DIRECTIONS["reverse"]
         for t in reversed(range(steps)) if reverse else range(steps):
