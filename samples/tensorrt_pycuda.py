@@ -1,6 +1,6 @@
 """Run the engine of tensorrt_runner.py with plain TensorRT and PyCUDA, with the state on the GPU.
 
-All that this takes from trtrnn is one call, which registers the plugins.
+It uses trtrnn only to register the plugins.
 """
 
 import argparse
@@ -63,7 +63,7 @@ def main() -> None:
     try:
         # Unlike pycuda.autoinit's, the primary context is shared with torch and CuPy.
         importlib.import_module("pycuda.autoprimaryctx")
-    except Exception as error:  # PyCUDA's own errors cannot be named before it is imported
+    except Exception as error:  # PyCUDA's own errors cannot be named before it is imported.
         sys.exit(f"This needs PyCUDA (pip install '.[pycuda]'), a GPU and its driver: {error}")
     trt = importlib.import_module(
         "tensorrt" if importlib.util.find_spec("tensorrt") else "tensorrt_rtx"

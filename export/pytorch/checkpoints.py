@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trtrnn._extras import require
 from trtrnn.export.base.files import existing_file
+from trtrnn.extras import require
 
 # A checkpoint often holds the state_dict under one of these keys, beside the optimizer's state.
 _STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model")

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import onnx_ir as ir
 
-from trtrnn._extras import require
 from trtrnn.export.base.files import PathLike, staging
 from trtrnn.export.graph.fallbacks.attach import attach_functions
 from trtrnn.export.graph.onnx_api import infer_shapes
@@ -17,6 +16,7 @@ from trtrnn.export.graph.queries import all_values
 from trtrnn.export.graph.storage import save
 from trtrnn.export.pytorch.verification import verify_file
 from trtrnn.export.runtime.comparison import TOLERANCE, TOLERANCE_IN_16_BITS
+from trtrnn.extras import require
 
 if TYPE_CHECKING:
     import torch

@@ -5,7 +5,7 @@ import functools
 import importlib.metadata
 from typing import Any, NamedTuple
 
-from trtrnn._extras import install_command
+from trtrnn.extras import install_command
 from trtrnn.native import core
 
 # The oldest Linux driver that runs each major version of CUDA, in all its minor versions.

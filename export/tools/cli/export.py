@@ -9,7 +9,6 @@ from typing import Annotated
 
 import typer
 
-from trtrnn._extras import require
 from trtrnn.export.graph import rewriter
 from trtrnn.export.graph.stock import STOCK
 from trtrnn.export.pytorch.exporter import to_onnx
@@ -17,6 +16,7 @@ from trtrnn.export.tools.cli.inputs import read_inputs
 from trtrnn.export.tools.cli.inspect import describe_onnx, print_onnx
 from trtrnn.export.tools.cli.options import InputOption, JsonFlag
 from trtrnn.export.tools.cli.output import print_json, say
+from trtrnn.extras import require
 
 OnnxOutput = Annotated[Path, typer.Option("--output", "-o", help="The ONNX file to write.")]
 

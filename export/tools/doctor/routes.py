@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtrnn._extras import require
 from trtrnn.export.base.errors import NoGpuError
 from trtrnn.export.base.specs import Arrays
 from trtrnn.export.graph.storage import save
@@ -18,6 +17,7 @@ from trtrnn.export.runtime.onnxruntime import onnxruntime_module, require_cuda_p
 from trtrnn.export.runtime.tensorrt.backend import is_rtx, require_gpu, tensorrt
 from trtrnn.export.runtime.tensorrt.builder import build_engine
 from trtrnn.export.tools.doctor.cases import Case, as_model
+from trtrnn.extras import require
 from trtrnn.native import DType
 
 _ALL_TYPES = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)
