@@ -2,8 +2,6 @@
 // are few the units, so that each core multiplies by weights that stay in its own cache.
 #pragma once
 
-#include <vector>
-
 #include "cells/dense_workspace.h"
 #include "cpu/team.h"
 #include "cpu/turn.h"
@@ -56,22 +54,26 @@ void run(const Phases<P...>& cell, const Call& call) {
     const int64_t wanted = std::max<int64_t>(threads / lead.directions, 1);
     const int64_t least_rows = rows_to_hide(weights * sizeof(S));
     const int64_t bands = std::clamp<int64_t>(lead.batch / least_rows, 1, wanted);
+    const int64_t team_count = lead.directions * bands;
+    const int64_t most_parts =
+        std::clamp<int64_t>(Teams::kMostPartsInAll / team_count, 1, Teams::kMostParts);
     const int parts = int(std::clamp<int64_t>(
         std::min(wanted / bands, std::min(lead.batch / bands, kTurnGrain) * weights / kTurnGrain),
-        1, Team::kMostParts));
-    std::vector<Team> teams(lead.directions * bands);
+        1, most_parts));
+    Teams teams(team_count, parts);
 
     S* const messages = DenseWorkspace::at<S>(call.workspace, layout.messages);
     const int64_t pitch = layout.message_pitch;
-    parallel_for(call.executor, threads, teams.size() * parts, [&](int64_t task) {
+    parallel_for(call.executor, threads, team_count * parts, [&](int64_t task) {
         const int64_t team = task / parts, band = team % bands;
         const int direction = int(team / bands);
         const auto message = [&](int64_t turn) {
             return messages + (direction * 2 + turn % 2) *
                                   (lead.batch * pitch + DenseWorkspace::kCpuMessageGap / sizeof(S));
         };
-        teams[team].serve(
-            int(task % parts), parts, (lead.steps + 1) * cell.kCount, [&](int64_t turn, int part) {
+        teams.serve(
+            team, int(task % parts), parts, (lead.steps + 1) * cell.kCount,
+            [&](int64_t turn, int part) {
                 cell.each([&](const auto& phase, int index) {
                     if (index != turn % cell.kCount) return;
                     take_turn(phase,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <memory>
 #include <thread>
 
 #include "cpu/parallel.h"
@@ -12,24 +13,32 @@ inline namespace TRTRNN_LEVEL {
 // Each turn has `parts`, which must all end before the next turn starts. A member does its own
 // part, so that the same weights stay in its cache, and then any that nobody has claimed. It thus
 // waits only for work that a running thread holds, and one member alone can do everything.
-class Team {
+class Teams {
 public:
     static constexpr int kMostParts = 16;
+    // The parts of all teams live on the stack, at 256 bytes each, so that a run allocates nothing.
+    // Teams of one part need none, and may be any number.
+    static constexpr int kMostPartsInAll = 128;
+
+    Teams(int64_t count, int parts) {
+        if (parts > 1) std::uninitialized_default_construct_n(parts_, count * parts);
+    }
 
     template <class Work>
-    void serve(int member, int parts, int64_t turns, Work work) {
+    void serve(int64_t team, int member, int parts, int64_t turns, Work work) {
         if (parts == 1) {
             for (int64_t turn = 0; turn < turns; ++turn) work(turn, 0);
             return;
         }
+        Part* const ours = parts_ + team * parts;
         bool took[kMostParts] = {};  // in the turn before, so its owner is probably absent
         for (int64_t turn = 0;; ++turn) {
             // A latecomer skips the turns that are known to be over.
-            turn = std::max(turn, parts_[member].turns_ended() - 1);
+            turn = std::max(turn, ours[member].turns_ended() - 1);
             if (turn >= turns) return;
             for (int i = 0; i < parts; ++i) {
                 const int index = (member + i) % parts;
-                Part& part = parts_[index];
+                Part& part = ours[index];
                 const int patience = i == 0 || took[i] ? 0 : kSpinsBeforeTaking;
                 took[i] = !part.ends_within(turn, patience) && part.claim(turn);
                 if (!took[i]) continue;
@@ -37,7 +46,7 @@ public:
                 part.end(turn);
             }
             for (int i = 0; i < parts; ++i)
-                while (!parts_[i].ends_within(turn, kSpinsBeforeYield)) std::this_thread::yield();
+                while (!ours[i].ends_within(turn, kSpinsBeforeYield)) std::this_thread::yield();
         }
     }
 
@@ -75,7 +84,9 @@ private:
         alignas(128) std::atomic<int64_t> ended_ = 0;
     };
 
-    Part parts_[kMostParts];
+    union {  // leaves the parts uninitialized
+        Part parts_[kMostPartsInAll];
+    };
 };
 
 }  // namespace TRTRNN_LEVEL
