@@ -41,7 +41,7 @@ def attributes_of(node: onnx.NodeProto, op: Op) -> Attributes:
             return tuple(found.ints)
         return found.i if found.type == onnx.AttributeProto.INT else ()
 
-    return tuple(value(*spec) for spec in op.attributes)
+    return tuple(value(spec.name, spec.is_list) for spec in op.attributes)
 
 
 def check_nodes(model: onnx.ModelProto) -> None:

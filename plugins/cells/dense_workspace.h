@@ -27,7 +27,7 @@ struct DenseWorkspace {
 
     explicit DenseWorkspace(const Plan& plan) {
         Name lead = plan.first_input();
-        const bool gpu = plan.device() == TRTRNN_CUDA, backward = find_port(plan.op(), "d_y") >= 0;
+        const bool gpu = plan.device() == TRTRNN_CUDA, backward = plan.find_port("d_y") >= 0;
         const int64_t element = size_of(plan.dtype());
         const int64_t scalar = size_of(role_dtype(TRTRNN_ROLE_STATE, plan.dtype()));
         const auto padded = [&](int64_t size) {

@@ -36,7 +36,7 @@ struct LeakyColumns : Columns {
     Sequence<Scalar> entering;  // the state before each step; absent in inference
 
     LeakyColumns(const Call& call, Name from, Name to, bool against_time)
-        : Columns(call, against_time ? "entering" : "h", against_time),
+        : Columns(call, against_time ? Name("entering") : Name("h"), against_time),
           first(call, from),
           last(call, to),
           entering(call, "entering") {}

@@ -61,7 +61,7 @@ struct SruInputs : Columns {
     Rows<const Scalar> mask;
 
     SruInputs(const Call& call, bool against_time)
-        : Columns(call, against_time ? "entering" : "h", against_time),
+        : Columns(call, against_time ? Name("entering") : Name("h"), against_time),
           activation(Activation(call.attribute("activation"))),
           skip_form(SruSkip(call.attribute("skip"))),
           u(call, "u", skip_form == SruSkip::projected ? 4 : 3),
