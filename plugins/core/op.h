@@ -1,4 +1,4 @@
-// One entry of the op table.
+// The types and functions with which a file under ops/ declares its entries of the op table.
 #pragma once
 
 #include "core/cpu_level.h"
@@ -7,17 +7,19 @@
 
 namespace trtrnn {
 
-// A Kernel names one computation, and binds a call's tensors to its cell. These two are defined,
-// and instantiated for each kernel, under cpu/ and cuda/.
+// A Kernel is a type that stands for one computation. Its `with_cell` builds a cell from a call's
+// tensors and passes it to a schedule. These two functions are defined under cpu/ and cuda/, which
+// also instantiate them for each Kernel.
 template <class Kernel, CpuLevel level>
 void run_on_cpu(const Call& call);
 
 template <class Kernel>
 void run_on_cuda(const Call& call);
 
-// The CUDART_VERSION that cuda/ was compiled with.
+// Returns the CUDART_VERSION that cuda/ was compiled with.
 int cuda_version();
 
+// Runs a Kernel on the call's device, and on the CPU with the best instruction set that it has.
 template <class Kernel>
 void launch(const Call& call) {
     if (call.device() == TRTRNN_CUDA) {
@@ -37,7 +39,7 @@ void launch(const Call& call) {
     }
 }
 
-// The Kernel of a cell whose only template argument is the element type.
+// Makes a Kernel of a cell whose only template argument is the element type.
 template <template <class> class Cell>
 struct KernelOf {
     template <class Schedule>
@@ -48,55 +50,93 @@ struct KernelOf {
 
 inline size_t no_workspace(const Plan&) { return 0; }
 
-struct Op : trtrnn_op {
+constexpr int32_t max_values(const trtrnn_attribute_spec& spec) {
+    return spec.is_list == TRTRNN_LONG_LIST ? INT32_MAX : spec.is_list ? TRTRNN_MAX_RANK : 1;
+}
+
+// An entry of the op table. OpSpec describes the members.
+struct Op : Signature {
     void (*shapes)(Rules&);
     size_t (*workspace)(const Plan&);
     size_t (*prepared_bytes)(const Plan&);
     void (*run)(const Call&);
 };
 
+inline const Op& op_of(const Rules& rules) { return static_cast<const Op&>(rules.op()); }
+
 struct OpSpec {
     const char* name;
     bool is_node = false;
     std::span<const trtrnn_port> inputs, outputs;
     std::span<const trtrnn_attribute_spec> attributes;
+    // To add an attribute to a released node, append it to `attributes` and its default here. The
+    // default must give the old behaviour, and can never change, since stored files rely on it.
+    std::span<const Default> defaults = {};
+    // Declares the shape of each port, and makes any further checks of the attributes.
     void (*shapes)(Rules&);
+    // Returns the size of the workspace in bytes.
     size_t (*workspace)(const Plan&) = no_workspace;
     void (*run)(const Call&);
-    // `run` gets a call with `preparing` set if, and only if, this gives a size above 0.
+    // Returns the size of the packed weights. If it is above 0, `run` may get a call with
+    // `preparing` set. The size and the contents may depend only on the attributes, the device, the
+    // type and the inputs in the bit mask `prepared_inputs`.
     size_t (*prepared_bytes)(const Plan&) = no_workspace;
     uint32_t prepared_inputs = 0;
 };
 
-consteval Op make_op(const OpSpec& spec) {
-    if (spec.inputs.size() + spec.outputs.size() > kMaxPorts) throw "raise kMaxPorts";
-    return {{spec.name, spec.is_node, int(spec.inputs.size()), int(spec.outputs.size()),
-             int(spec.attributes.size()), spec.inputs.data(), spec.outputs.data(),
-             spec.attributes.data(), spec.prepared_inputs},
-            spec.shapes,
-            spec.workspace,
-            spec.prepared_bytes,
-            spec.run};
+consteval void check_defaults(const OpSpec& spec) {
+    if (spec.defaults.size() > spec.attributes.size()) throw "more defaults than attributes";
+    const auto attributes = spec.attributes.last(spec.defaults.size());
+    for (size_t i = 0; i < attributes.size(); ++i) {
+        const auto& [name, values] = spec.defaults[i];
+        if (name.key() != key_of(attributes[i].name))
+            throw "defaults must be those of the last attributes, in their order";
+        if (values.size() == 0 || values.size() > size_t(max_values(attributes[i])))
+            throw "a default has too few or too many values";
+        for (const int64_t value : values)
+            if (value < attributes[i].min || value > attributes[i].max)
+                throw "a default is outside its attribute's range";
+    }
 }
 
-// A cell's three entries: the node that runtimes see, a forward pass that also keeps what the
+consteval Op make_op(const OpSpec& spec) {
+    check_defaults(spec);
+    const trtrnn_op entry{spec.name,
+                          spec.is_node,
+                          int(spec.inputs.size()),
+                          int(spec.outputs.size()),
+                          int(spec.attributes.size()),
+                          spec.inputs.data(),
+                          spec.outputs.data(),
+                          spec.attributes.data(),
+                          spec.prepared_inputs};
+    const Name first_input(spec.inputs[0].name);
+    const Signature signature{
+        entry, {spec.inputs, spec.outputs}, {spec.attributes}, first_input, spec.defaults};
+    return {signature, spec.shapes, spec.workspace, spec.prepared_bytes, spec.run};
+}
+
+// A cell has three entries: the node that runtimes see, a forward pass that also saves what the
 // backward pass needs, and the backward pass.
 struct Recurrence {
     Op node, training, backward;
 };
 
+// Describes a cell's three entries at once. The members mean what they do in OpSpec.
 struct RecurrenceSpec {
-    const char* names[3];
+    const char* names[3];  // the node, the training op and the backward op
     std::span<const trtrnn_port> inputs, outputs;
-    size_t node_outputs = 2;  // the node has this many of the outputs, from the first
+    size_t node_outputs = 2;  // the node has only the first so many of the training op's outputs
     std::span<const trtrnn_port> backward_inputs, backward_outputs;
     std::span<const trtrnn_attribute_spec> attributes;
+    std::span<const Default> defaults = {};
     void (*shapes)(Rules&);
     void (*forward)(const Call&);
     void (*backward)(const Call&);
     size_t (*workspace)(const Plan&) = no_workspace;
     size_t (*backward_workspace)(const Plan&) = workspace;
-    // For a node that can prepare its inputs named weight* once, ahead of its calls.
+    // Set this if the node can pack its weights, which are the inputs whose names start with
+    // "weight", once for all its runs.
     size_t (*prepared_bytes)(const Plan&) = no_workspace;
 };
 
@@ -105,6 +145,7 @@ consteval Recurrence make_recurrence(const RecurrenceSpec& cell) {
                     .inputs = cell.inputs,
                     .outputs = cell.outputs,
                     .attributes = cell.attributes,
+                    .defaults = cell.defaults,
                     .shapes = cell.shapes,
                     .workspace = cell.workspace,
                     .run = cell.forward};
@@ -127,7 +168,18 @@ constexpr int32_t kData = TRTRNN_ROLE_DATA, kState = TRTRNN_ROLE_STATE, kMask = 
 
 std::span<const Op* const> op_table();
 
-// Fails unless `op` came from the table.
-const Op& table_entry(const trtrnn_op* op);
+// Returns null unless `op` points to an entry of the table. It does not read through the pointer.
+inline const Op* find_entry(const trtrnn_op* op) {
+    for (const Op* entry : op_table())
+        if (entry == op) return entry;
+    return nullptr;
+}
+
+// Throws unless `op` points to an entry of the table.
+inline const Op& table_entry(const trtrnn_op* op) {
+    const Op* entry = find_entry(op);
+    require(entry != nullptr, "op must come from trtrnn_op_at");
+    return *entry;
+}
 
 }  // namespace trtrnn

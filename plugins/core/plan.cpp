@@ -1,6 +1,7 @@
 #include "core/plan.h"
 
 #include <algorithm>
+#include <bit>
 #include <functional>
 #include <numeric>
 
@@ -10,7 +11,8 @@
 namespace trtrnn {
 namespace {
 
-// Far above any memory, and low enough that no byte offset or workspace size overflows.
+// This limit is far above any real memory, and low enough that no byte offset or workspace size
+// overflows.
 constexpr int64_t kMaxElements = int64_t(1) << 52;
 
 std::string type_name(int32_t dtype) {
@@ -39,7 +41,7 @@ std::string axis_names(const trtrnn_rule& rule) {
     return tuple_text(rule.rank, [&](int i) { return rule.axes[i].name; });
 }
 
-// Empty axes count as 1, since kernels multiply the other sizes all the same.
+// An empty axis counts as 1 here, because kernels still multiply the other sizes together.
 void check_extent(const char* name, const trtrnn_tensor& tensor) {
     int64_t room = kMaxElements;
     for (const int64_t size : std::span(tensor.shape, tensor.rank)) {
@@ -49,11 +51,6 @@ void check_extent(const char* name, const trtrnn_tensor& tensor) {
             fail(TRTRNN_INVALID_ARGUMENT, name, " is too large to index: ", shape_text(tensor));
         room /= std::max<int64_t>(size, 1);
     }
-}
-
-bool holds_data(const trtrnn_tensor& tensor) {
-    return tensor.dtype != TRTRNN_ABSENT &&
-           !std::count(tensor.shape, tensor.shape + tensor.rank, 0);
 }
 
 bool is_aligned(const void* address, int64_t bytes) {
@@ -67,20 +64,34 @@ int32_t role_dtype(int32_t role, int32_t dtype) {
     return role == TRTRNN_ROLE_DATA || dtype == TRTRNN_FLOAT64 ? dtype : TRTRNN_FLOAT32;
 }
 
-Plan::Plan(const trtrnn_problem& problem) : Rules(problem.node), device_(problem.device) {
-    const int inputs = op().input_count;
-    require(device_ == TRTRNN_CPU || device_ == TRTRNN_CUDA,
-            "device must be TRTRNN_CPU or TRTRNN_CUDA, got ", device_);
-    require(problem.input_count == inputs, "expected ", inputs, " inputs, got ",
-            problem.input_count);
-    require(problem.output_count == op().output_count, "expected ", op().output_count,
-            " outputs, got ", problem.output_count);
-    require(problem.inputs != nullptr, "inputs is null");
+void check_device(int32_t device) {
+    require(device == TRTRNN_CPU || device == TRTRNN_CUDA,
+            "device must be TRTRNN_CPU or TRTRNN_CUDA, got ", device);
+}
 
-    // Ranks come first, since one input's rule reads another's sizes.
+void check_ports(const trtrnn_op& op, const trtrnn_tensor* inputs, int32_t input_count,
+                 int32_t output_count) {
+    require(input_count == op.input_count, "expected ", op.input_count, " inputs, got ",
+            input_count);
+    require(output_count == op.output_count, "expected ", op.output_count, " outputs, got ",
+            output_count);
+    require(inputs != nullptr, "inputs is null");
+}
+
+bool same_type_and_shape(const trtrnn_tensor& checked, const trtrnn_tensor& other) {
+    if (checked.dtype != other.dtype) return false;
+    if (checked.dtype == TRTRNN_ABSENT) return true;
+    return checked.rank == other.rank &&
+           std::equal(checked.shape, checked.shape + checked.rank, other.shape);
+}
+
+Plan::Plan(const Rules& rules, int32_t device, const trtrnn_tensor* given_inputs)
+    : rules_(&rules), device_(device) {
+    const int inputs = op().input_count, ports = port_count(op());
+    // All ranks are checked first, because one input's rule reads another's sizes.
     for (int i = 0; i < inputs; ++i) {
-        const trtrnn_tensor& given = problem.inputs[i];
-        const trtrnn_rule& rule = (*this)[i];
+        const trtrnn_tensor& given = given_inputs[i];
+        const trtrnn_rule& rule = rules[i];
         const char* name = op().inputs[i].name;
         if (given.dtype == TRTRNN_ABSENT) {
             require(rule.optional, "input ", name, " is required, got none");
@@ -90,46 +101,48 @@ Plan::Plan(const trtrnn_problem& problem) : Rules(problem.node), device_(problem
             fail(TRTRNN_INVALID_ARGUMENT, name, " must have the ", rule.rank, " axes ",
                  axis_names(rule), ", got ", given.rank);
         check_extent(name, given);
-        tensors_[i] = given;
+        tensors_[i].dtype = given.dtype;
+        tensors_[i].rank = given.rank;
+        for (int a = 0; a < given.rank; ++a) tensors_[i].shape[a] = given.shape[a];
     }
     for (int i = 0; i < inputs; ++i) {
         if (tensors_[i].dtype == TRTRNN_ABSENT) continue;
         check_type(i);
         check_shape(i);
     }
-    for (int i = inputs; i < port_count(op()); ++i) {
+    for (int i = inputs; i < ports; ++i) {
         trtrnn_tensor& output = tensors_[i];
         output.dtype = role_dtype(port_at(op(), i).role, dtype());
-        output.rank = (*this)[i].rank;
-        for (int a = 0; a < output.rank; ++a) output.shape[a] = size((*this)[i].axes[a]);
+        output.rank = rules[i].rank;
+        for (int a = 0; a < output.rank; ++a) output.shape[a] = size(rules[i].axes[a]);
         check_extent(port_at(op(), i).name, output);
     }
+    for (int i = 0; i < ports; ++i) {
+        const auto& [dtype, rank, shape] = tensors_[i];
+        const int64_t count = std::accumulate(shape, shape + rank, int64_t(1), std::multiplies());
+        most_elements_ = std::max(most_elements_, count);
+        ports_with_data_ |= uint32_t(dtype != TRTRNN_ABSENT && count > 0) << i;
+    }
+    workspace_bytes_ = op_of(rules).workspace(*this);
 }
 
-const trtrnn_tensor& Plan::shape_of(const char* name) const {
+const trtrnn_tensor& Plan::shape_of(Name name) const {
     static constexpr trtrnn_tensor kAbsent{};
-    const int port = find_port(op(), name);
+    const int port = find_port(name);
     return port < 0 ? kAbsent : tensors_[port];
 }
 
-int Plan::find_axis(const char* port, const char* axis) const {
-    const int index = find_port(op(), port);
-    if (index < 0 || tensors_[index].dtype == TRTRNN_ABSENT) return -1;
-    const trtrnn_rule& rule = (*this)[index];
-    for (int a = 0; a < rule.rank; ++a)
-        if (std::strcmp(rule.axes[a].name, axis) == 0) return a;
-    fail(TRTRNN_FAILED, "the op table gives ", port, " no axis ", axis);
+int64_t Plan::size(Name name, Name axis) const {
+    const int port = find_port(name);
+    if (port < 0 || tensors_[port].dtype == TRTRNN_ABSENT) return 0;
+    return tensors_[port].shape[rules_->find_axis(port, axis)];
 }
 
-int64_t Plan::size(const char* port, const char* axis) const {
-    const int found = find_axis(port, axis);
-    return found < 0 ? 0 : shape_of(port).shape[found];
-}
-
-int64_t Plan::stride(const char* port, const char* axis) const {
-    const int found = find_axis(port, axis);
-    if (found < 0) return 0;
-    const trtrnn_tensor& tensor = shape_of(port);
+int64_t Plan::stride(Name name, Name axis) const {
+    const int port = find_port(name);
+    if (port < 0 || tensors_[port].dtype == TRTRNN_ABSENT) return 0;
+    const trtrnn_tensor& tensor = tensors_[port];
+    const int found = rules_->find_axis(port, axis);
     int64_t elements = tensor.shape[found] != 1;
     for (int a = found + 1; a < tensor.rank; ++a) elements *= tensor.shape[a];
     return elements;
@@ -148,7 +161,7 @@ void Plan::check_type(int port) const {
 }
 
 void Plan::check_shape(int port) const {
-    const trtrnn_rule& rule = (*this)[port];
+    const trtrnn_rule& rule = (*rules_)[port];
     const trtrnn_tensor& given = tensors_[port];
     for (int a = 0; a < rule.rank; ++a) {
         const trtrnn_axis& axis = rule.axes[a];
@@ -167,35 +180,30 @@ int64_t Plan::size(const trtrnn_axis& axis) const {
     return product;
 }
 
-int64_t Plan::most_elements() const {
-    int64_t most = 0;
-    for (const auto& [dtype, rank, shape] : tensors_)
-        most = std::max(most, std::accumulate(shape, shape + rank, int64_t(1), std::multiplies()));
-    return most;
-}
-
-Call::Call(const trtrnn_problem& problem, void* const* data, void* scratch, size_t scratch_bytes,
+Call::Call(const Plan& plan, void* const* data, void* scratch, size_t scratch_bytes,
            const trtrnn_executor& where)
-    : Plan(problem), workspace(scratch), executor(where) {
+    : Plan(plan), workspace(scratch), executor(where) {
     bind(data, ~0u);
-    const size_t needed = table_entry(&op()).workspace(*this);
-    const size_t given = scratch ? scratch_bytes : 0;
+    const size_t needed = workspace_bytes(), given = scratch ? scratch_bytes : 0;
     require(given >= needed, "the workspace must have ", needed, " bytes, got ", given);
     require(needed == 0 || is_aligned(scratch, 16), "the workspace must be aligned to 16 bytes");
 }
 
-Call::Call(const trtrnn_problem& problem, void* const* data, void* prepared)
-    : Plan(problem), preparing(prepared) {
+Call::Call(const Plan& plan, void* const* data, void* prepared) : Plan(plan), preparing(prepared) {
     bind(data, op().prepared_inputs);
 }
 
-Call::Call(const trtrnn_problem& problem, const char** schedule)
-    : Plan(problem), schedule_(schedule) {}
+Call::Call(const Plan& plan, const char** schedule) : Plan(plan), schedule_(schedule) {}
+
+void* Call::address_of(Name name) const {
+    const int port = find_port(name);
+    return port < 0 ? nullptr : data_[port];
+}
 
 void Call::bind(void* const* data, uint32_t ports) {
     require(data != nullptr, "data is null");
-    for (int i = 0; i < port_count(op()); ++i) {
-        if (!(ports >> i & 1) || !holds_data(tensor_at(i))) continue;
+    for (ports &= ports_with_data_; ports != 0; ports &= ports - 1) {
+        const int i = std::countr_zero(ports);
         const char* name = port_at(op(), i).name;
         const int64_t element = size_of(tensor_at(i).dtype);
         require(data[i] != nullptr, "the address of ", name, " is null");

@@ -1,4 +1,5 @@
-// A problem that has passed every check, and a call of it. Kernels see nothing else.
+// A Plan holds tensor types and shapes that have passed every check, and a Call adds the addresses
+// for one run. Kernels get all that they know from these two.
 #pragma once
 
 #include "core/rules.h"
@@ -6,64 +7,93 @@
 
 namespace trtrnn {
 
+// Returns the type of a port with this role when the op's first input has type `dtype`.
 int32_t role_dtype(int32_t role, int32_t dtype);
 
-class Plan : public Rules {
+// Throws unless `device` is TRTRNN_CPU or TRTRNN_CUDA.
+void check_device(int32_t device);
+
+// Throws unless the arrays of inputs and outputs that a caller describes suit the op.
+void check_ports(const trtrnn_op& op, const trtrnn_tensor* inputs, int32_t input_count,
+                 int32_t output_count);
+
+// Compares the type, the rank and the sizes. Whatever lies past the rank is ignored.
+bool same_type_and_shape(const trtrnn_tensor& checked, const trtrnn_tensor& other);
+
+class Plan {
 public:
-    explicit Plan(const trtrnn_problem& problem);
+    // Checks the inputs, of which there is one for each of the op's, and works out the outputs and
+    // the workspace. `rules` must outlive this plan and its copies.
+    Plan(const Rules& rules, int32_t device, const trtrnn_tensor* inputs);
+
+    operator const Rules&() const { return *rules_; }
+    const Signature& op() const { return rules_->op(); }
+    Name first_input() const { return rules_->first_input(); }
+    int find_port(Name name) const { return rules_->find_port(name); }
+    std::span<const int64_t> list(Name name) const { return rules_->list(name); }
+    int64_t attribute(Name name) const { return rules_->attribute(name); }
 
     int32_t device() const { return device_; }
+    // Returns the type of the first input, from which all the other types follow.
     int32_t dtype() const { return tensors_[0].dtype; }
+    size_t workspace_bytes() const { return workspace_bytes_; }
     const trtrnn_tensor& tensor_at(int port) const { return tensors_[port]; }
-    // Absent, with a rank of 0, if the op has no such port.
-    const trtrnn_tensor& shape_of(const char* name) const;
-    // Along the axis that the port's rule calls `axis`. The stride is 0 where the size is 1.
-    int64_t size(const char* port, const char* axis) const;
-    int64_t stride(const char* port, const char* axis) const;
-    // The size of the largest tensor.
-    int64_t most_elements() const;
+    // Returns an absent tensor, of rank 0, if the op has no such port.
+    const trtrnn_tensor& shape_of(Name name) const;
+    // These two return 0 for an absent tensor. A stride is in elements, and is 0 along an axis of
+    // size 1, so that the axis broadcasts.
+    int64_t size(Name name, Name axis) const;
+    int64_t stride(Name name, Name axis) const;
+    // Returns the number of elements in the largest tensor.
+    int64_t most_elements() const { return most_elements_; }
+
+protected:
+    uint32_t ports_with_data_ = 0;  // bit i is set unless port i is absent or empty
 
 private:
-    int find_axis(const char* port, const char* axis) const;
     void check_type(int port) const;
     void check_shape(int port) const;
     int64_t size(const trtrnn_axis& axis) const;
 
+    const Rules* rules_;
     int32_t device_;
+    size_t workspace_bytes_ = 0;
+    int64_t most_elements_ = 1;
     std::array<trtrnn_tensor, kMaxPorts> tensors_{};
 };
 
 class Call : public Plan {
 public:
-    Call(const trtrnn_problem& problem, void* const* data, void* workspace, size_t workspace_bytes,
+    // Makes a call that runs the op. `data` holds an address for each port.
+    Call(const Plan& plan, void* const* data, void* workspace, size_t workspace_bytes,
          const trtrnn_executor& executor);
-    // A call that only prepares the constant inputs, into `prepared`.
-    Call(const trtrnn_problem& problem, void* const* data, void* prepared);
-    // A call with no data, which only asks for the name of its schedule.
-    Call(const trtrnn_problem& problem, const char** schedule);
+    // Makes a call that only packs the op's prepared_inputs into `prepared`.
+    Call(const Plan& plan, void* const* data, void* prepared);
+    // Makes a call with no data, which only writes the name of its schedule to `schedule`.
+    Call(const Plan& plan, const char** schedule);
 
-    // Every schedule calls this with its name before it starts, and stops if that was all that the
-    // call asked for.
+    // Records the name of the chosen schedule, and returns true if that is all that the caller
+    // asked for. Every schedule calls this before it starts, and stops on true.
     bool only_asks(const char* schedule) const {
         if (schedule_) *schedule_ = schedule;
         return schedule_ != nullptr;
     }
 
-    // Null if the tensor is absent or empty, or the op has no such port.
+    // Returns null if the tensor is absent or empty, or if the op has no such port.
     template <class T>
-    T* data(const char* name) const {
-        const int port = find_port(op(), name);
-        return port < 0 ? nullptr : static_cast<T*>(data_[port]);
+    T* data(Name name) const {
+        return static_cast<T*>(address_of(name));
     }
 
-    // Whether every tensor but the masks starts at a multiple of `bytes`.
+    // Returns whether every tensor but the masks starts at a multiple of `bytes`.
     bool is_aligned_to(int64_t bytes) const;
 
     void* const workspace = nullptr;
-    void* const preparing = nullptr;
+    void* const preparing = nullptr;  // where to pack the weights, in a call that only does that
     const trtrnn_executor executor{};
 
 private:
+    void* address_of(Name name) const;
     void bind(void* const* data, uint32_t ports);
 
     std::array<void*, kMaxPorts> data_{};

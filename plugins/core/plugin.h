@@ -1,4 +1,4 @@
-// All that a TensorRT plugin does which needs no TensorRT header.
+// The part of the C++ TensorRT plugin that needs no TensorRT header, so every build can test it.
 #pragma once
 
 #include <span>
@@ -8,52 +8,57 @@
 
 namespace trtrnn {
 
-// The numbers are those of nvinfer1::PluginFieldType. The ONNX parser passes integers as either.
+// These are values of nvinfer1::PluginFieldType. The ONNX parser passes integers as either type.
 constexpr int32_t kInt32Field = 5, kInt64Field = 10;
 
-// `data` holds `length` values of `type`, at any alignment.
+// Mirrors nvinfer1::PluginField. `data` holds `length` values of `type`, and may be unaligned.
 struct Field {
     const char* name;
     const void* data;
     int32_t type, length;
 };
 
-// One node of an engine. Immutable, so copies share nothing that changes. Failures throw Error.
+// One node of an engine. Its methods throw Error. Only one thread may plan or enqueue it at a time,
+// which holds because TensorRT makes a copy for each execution context.
 class Plugin {
 public:
-    // Fields that the op lacks, or that hold no integers, are ignored.
+    // Ignores fields that are not attributes of the op. An attribute with no field gets its
+    // default.
     Plugin(const trtrnn_op& op, std::span<const Field> fields);
 
     const trtrnn_op& op() const { return *op_; }
 
-    // What an engine stores: each attribute as int64, in the table's order. Points into this.
+    // Returns what an engine stores, which is each attribute as int64, in the op table's order. The
+    // fields point into this object.
     std::vector<Field> fields() const;
 
-    // Ports are numbered through the inputs and on through the outputs. TRTRNN_ABSENT if an engine
-    // cannot run the op on a first input of this type.
+    // Returns the type of a port, counting the inputs first and then the outputs. Returns
+    // TRTRNN_ABSENT if an engine cannot run the op on a first input of this type.
     int32_t port_type(int port, int32_t first_input) const;
 
     const trtrnn_rule& output_rule(int output) const {
         return rules_.at(op_->input_count + output);
     }
 
-    // Checks the inputs, and returns the workspace that they need.
-    size_t plan(std::span<const trtrnn_tensor> inputs) const;
+    // Checks the inputs, and returns the size of the workspace that they need.
+    size_t plan(std::span<const trtrnn_tensor> inputs) { return handle_.plan(inputs, outputs_); }
 
-    // Enough for any inputs up to these bounds, which need not agree with each other.
+    // Returns a workspace size that is enough for any inputs up to these shapes. TensorRT bounds
+    // each input on its own, so the shapes need not agree with each other.
     size_t workspace_bound(std::span<const trtrnn_tensor> largest) const;
 
-    // The workspace has the size of a bound that covers these inputs.
+    // The workspace must have the size that workspace_bound gave for inputs at least this large.
     void enqueue(std::span<const trtrnn_tensor> inputs, const void* const* input_data,
-                 void* const* output_data, void* workspace, void* stream) const;
+                 void* const* output_data, void* workspace, void* stream);
 
 private:
-    trtrnn_node node() const { return {op_, attributes_.data(), op_->attribute_count}; }
-    trtrnn_problem problem(std::span<const trtrnn_tensor> inputs) const;
-
     const trtrnn_op* op_;
-    std::vector<trtrnn_attribute> attributes_;
+    std::vector<AttributeValues> attributes_;
+    Handle handle_;
     std::vector<trtrnn_rule> rules_;
+    // These two are members so that enqueue allocates nothing.
+    std::vector<trtrnn_tensor> outputs_;
+    std::vector<void*> data_;
 };
 
 }  // namespace trtrnn

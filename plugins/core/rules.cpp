@@ -1,6 +1,7 @@
 #include "core/rules.h"
 
 #include <algorithm>
+#include <type_traits>
 
 #include "core/error.h"
 #include "core/op.h"
@@ -8,90 +9,116 @@
 namespace trtrnn {
 namespace {
 
-constexpr char kGradient[] = "d_";
-
-// Several times faster than strcmp on names this short, and every call looks up dozens.
-bool is_named(const char* text, const char* prefix, const char* name) {
-    for (; *prefix; ++prefix, ++text)
-        if (*text != *prefix) return false;
-    for (; *name; ++name, ++text)
-        if (*text != *name) return false;
-    return *text == '\0';
-}
-
-void check_attribute(const trtrnn_attribute_spec& spec, const trtrnn_attribute& given) {
-    const int most = spec.is_list ? TRTRNN_MAX_RANK : 1;
+// `Attribute` is trtrnn_attribute or trtrnn_attribute_view.
+template <class Attribute>
+std::span<const int64_t> checked_values(const trtrnn_attribute_spec& spec, const Attribute& given) {
+    const int32_t most = max_values(spec);
     require(given.count != 0, "attribute ", spec.name, " is missing, or is not ",
             spec.is_list ? "a list of integers" : "an integer");
     require(given.count > 0 && given.count <= most, "attribute ", spec.name, " must have at most ",
             most, " values, got ", given.count);
-    for (const int64_t value : std::span(given.values, given.count))
+    if constexpr (std::is_same_v<Attribute, trtrnn_attribute>) {
+        require(given.count <= TRTRNN_MAX_RANK, "attribute ", spec.name, " has ", given.count,
+                " values, but a trtrnn_attribute holds ", TRTRNN_MAX_RANK,
+                ". Use trtrnn_handle_create.");
+    } else {
+        require(given.values != nullptr, "the values of attribute ", spec.name, " are null");
+    }
+    const std::span<const int64_t> values(given.values, given.count);
+    for (const int64_t value : values)
         require(value >= spec.min && value <= spec.max, "attribute ", spec.name, " must be from ",
                 spec.min, " to ", spec.max, ", got ", value);
+    return values;
 }
 
 }  // namespace
 
-int find_port(const trtrnn_op& op, const char* name, const char* prefix) {
-    for (int i = 0; i < port_count(op); ++i)
-        if (is_named(port_at(op, i).name, prefix, name)) return i;
-    return -1;
+template <class Attribute>
+void Rules::read_attributes(const Attribute* given, int32_t count) {
+    const int least = op_->required_attributes(), most = op_->attribute_count;
+    if (count < least || count > most)
+        fail(TRTRNN_INVALID_ARGUMENT, "expected ", least < most ? to_text(least) + " to " : "",
+             most, " attributes, got ", count);
+    require(given != nullptr || count == 0, "attributes is null");
+    for (int i = 0; i < most; ++i) {
+        const bool takes_default = i >= least && (i >= count || given[i].count == 0);
+        attributes_[i] =
+            takes_default ? op_->default_of(i) : checked_values(op_->attributes[i], given[i]);
+    }
 }
 
-Rules::Rules(const trtrnn_node& node) : node_(node) {
-    const Op& entry = table_entry(node.op);
-    require(node.attribute_count == entry.attribute_count, "expected ", entry.attribute_count,
-            " attributes, got ", node.attribute_count);
-    require(node.attributes != nullptr, "attributes is null");
-    for (int i = 0; i < entry.attribute_count; ++i)
-        check_attribute(entry.attributes[i], node.attributes[i]);
-    entry.shapes(*this);
+Rules::Rules(const trtrnn_node& node) : op_(&table_entry(node.op)) {
+    read_attributes(node.attributes, node.attribute_count);
+    op_of(*this).shapes(*this);
 }
 
-std::span<const int64_t> Rules::list(const char* name) const {
-    for (int i = 0; i < op().attribute_count; ++i)
-        if (is_named(op().attributes[i].name, "", name))
-            return {node_.attributes[i].values, size_t(node_.attributes[i].count)};
-    fail(TRTRNN_FAILED, "the op table has no attribute ", name);
+Rules::Rules(const trtrnn_op* op, const trtrnn_attribute_view* attributes, int32_t count)
+    : op_(&table_entry(op)) {
+    read_attributes(attributes, count);
+    size_t total = 0;
+    for (const auto values : attributes_) total += values.size();
+    copied_values_ = std::make_unique<int64_t[]>(total);
+    int64_t* next = copied_values_.get();
+    for (auto& values : attributes_) {
+        std::ranges::copy(values, next);
+        values = {next, values.size()};
+        next += values.size();
+    }
+    op_of(*this).shapes(*this);
 }
 
-Axis Rules::axis(const char* name, const char* input, int axis) const {
-    return {{name, 1, find_port(op(), input), axis, 0}};
+int Rules::find_axis(int port, Name label) const {
+    for (int a = 0; a < rules_[port].rank; ++a)
+        if (axis_keys_[port][a] == label.key()) return a;
+    fail(TRTRNN_FAILED, "the op table gives ", port_at(op(), port).name, " no axis ", label);
 }
 
-void Rules::tensor(const char* name, std::span<const Axis> axes) {
-    if (const int port = find_port(op(), name); port >= 0) {
-        rules_[port].rank = int(axes.size());
+std::span<const int64_t> Rules::list(Name name) const {
+    const int index = op_->attribute_table.find(name.key());
+    if (index < 0) fail(TRTRNN_FAILED, "the op table has no attribute ", name);
+    return attributes_[index];
+}
+
+void Rules::set_axes(int port, std::span<const Axis> axes) {
+    if (axes.size() > TRTRNN_MAX_RANK)
+        fail(TRTRNN_FAILED, "the op table gives ", port_at(op(), port).name, " too many axes");
+    rules_[port].rank = int(axes.size());
+    for (size_t a = 0; a < axes.size(); ++a) {
+        rules_[port].axes[a] = axes[a];
+        axis_keys_[port][a] = axes[a].key;
+    }
+}
+
+void Rules::tensor(Name name, std::span<const Axis> axes) {
+    if (const int port = find_port(name); port >= 0) {
+        set_axes(port, axes);
         rules_[port].optional = 0;
-        std::copy(axes.begin(), axes.end(), rules_[port].axes);
     }
-    if (const int port = find_port(op(), name, kGradient); port >= 0) {
+    if (const int port = op_->port_table.find(name.gradient_key()); port >= 0) {
+        set_axes(port, axes);
         trtrnn_rule& rule = rules_[port];
-        rule.rank = int(axes.size());
-        rule.optional = port < op().input_count;  // an output that nothing used has no gradient
-        for (int i = 0; i < rule.rank; ++i) {
-            rule.axes[i] = axes[i];
-            rule.axes[i].broadcasts = 0;
-        }
+        // An incoming gradient is optional, because an output that nothing used has none.
+        rule.optional = port < op_->input_count;
+        for (int a = 0; a < rule.rank; ++a) rule.axes[a].broadcasts = 0;
     }
 }
 
-void Rules::tensor(const char* name, std::initializer_list<Axis> axes) {
+void Rules::tensor(Name name, std::initializer_list<Axis> axes) {
     tensor(name, std::span(axes.begin(), axes.size()));
 }
 
-void Rules::optional(const char* name, std::initializer_list<Axis> axes, int fill) {
+void Rules::optional(Name name, std::initializer_list<Axis> axes, int fill) {
     tensor(name, axes);
-    if (const int port = find_port(op(), name); port >= 0) {
+    if (const int port = find_port(name); port >= 0) {
         rules_[port].optional = 1;
         rules_[port].fill = fill;
     }
 }
 
-void Rules::sequence_if(bool used, const char* name, Axis time, Axis batch, Axis width) {
+void Rules::sequence_if(bool used, Name name, Axis time, Axis batch, Axis width) {
     if (used) return tensor(name, {time, batch, width});
     optional(name, {time.or_one(), batch.or_one(), width});
-    if (const int port = find_port(op(), name, kGradient); port >= 0)
+    if (const int port = op_->port_table.find(name.gradient_key()); port >= 0)
         rules_[port].axes[0].factor = 0;
 }
 

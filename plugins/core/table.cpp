@@ -1,28 +1,40 @@
+// The list of all ops. Each is defined in a file under ops/.
 #include <vector>
 
 #include "core/op.h"
 
 namespace trtrnn {
+namespace {
 
-// These are defined under ops/.
-extern const Recurrence kSru, kForgetMult, kQrnn, kLstm, kGru, kElman;
-extern const Op kTileCopies, kTileBackward;
+void add(std::vector<const Op*>& ops, const Op& op) { ops.push_back(&op); }
 
-std::span<const Op* const> op_table() {
-    static const auto table = [] {
-        std::vector<const Op*> ops;
-        for (const Recurrence* cell : {&kSru, &kForgetMult, &kQrnn, &kLstm, &kGru, &kElman})
-            ops.insert(ops.end(), {&cell->node, &cell->training, &cell->backward});
-        ops.insert(ops.end(), {&kTileCopies, &kTileBackward});
-        return ops;
-    }();
-    return table;
+void add(std::vector<const Op*>& ops, const Recurrence& cell) {
+    ops.insert(ops.end(), {&cell.node, &cell.training, &cell.backward});
 }
 
-const Op& table_entry(const trtrnn_op* op) {
-    for (const Op* entry : op_table())
-        if (entry == op) return *entry;
-    fail(TRTRNN_INVALID_ARGUMENT, "op must come from trtrnn_op_at");
+}  // namespace
+
+// Declares a definition from ops/ and adds it to the list, so that it is named only once here.
+#define TRTRNN_ADD(Type, name) \
+    extern const Type name;    \
+    add(ops, name)
+
+static std::vector<const Op*> all_ops() {
+    std::vector<const Op*> ops;
+    TRTRNN_ADD(Recurrence, kSru);
+    TRTRNN_ADD(Recurrence, kForgetMult);
+    TRTRNN_ADD(Recurrence, kQrnn);
+    TRTRNN_ADD(Recurrence, kLstm);
+    TRTRNN_ADD(Recurrence, kGru);
+    TRTRNN_ADD(Recurrence, kElman);
+    TRTRNN_ADD(Op, kTileCopies);
+    TRTRNN_ADD(Op, kTileBackward);
+    return ops;
+}
+
+std::span<const Op* const> op_table() {
+    static const auto table = all_ops();
+    return table;
 }
 
 }  // namespace trtrnn

@@ -8,7 +8,7 @@
 
 namespace trtrnn {
 
-// Storage only: arithmetic happens in State<T>.
+// The 16-bit types are only for storage. Arithmetic on a T is done in State<T>.
 struct Half {
     uint16_t bits;
 };
@@ -28,12 +28,12 @@ constexpr int64_t divide_up(int64_t count, int64_t group) { return (count + grou
 
 constexpr int64_t round_up(int64_t count, int64_t group) { return divide_up(count, group) * group; }
 
-// Where part i begins when `count` is dealt evenly into `parts`.
+// Returns the first item of part i when `count` items are split evenly into `parts` parts.
 constexpr int64_t share(int64_t count, int64_t parts, int64_t i) {
     return count / parts * i + (i < count % parts ? i : count % parts);
 }
 
-// Calls work(T{}) for a floating-point type that the core has already checked.
+// Calls work(T{}), where T is the C++ type of `dtype`, which must be a floating-point type.
 template <class Work>
 void with_type(int32_t dtype, Work&& work) {
     switch (dtype) {

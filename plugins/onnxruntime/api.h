@@ -1,5 +1,6 @@
 // The part of ONNX Runtime's C interface that the adapter uses, at API version 17. No wheel ships
-// the real header. Its function table only ever grows, so a function is known by its slot.
+// the real header. Its function table only ever grows, so each function is identified by
+// its index in that table, called its slot.
 #pragma once
 
 #include <cstddef>
@@ -25,7 +26,7 @@ template <int kSlot, class Signature>
 struct Function {};
 
 struct Api {
-    // Calls one of the functions below.
+    // Calls one of the functions that are declared below, as in api(ReleaseStatus, status).
     template <int kSlot, class Result, class... Parameters, class... Arguments>
     Result operator()(Function<kSlot, Result(Parameters...)>, Arguments... arguments) const {
         const auto* table = reinterpret_cast<Result (*const*)(Parameters...)>(this);
@@ -68,11 +69,11 @@ constexpr Function<253, Status*(const Context*, const MemoryInfo*, Allocator**)>
     KernelContext_GetAllocator;
 constexpr Function<274, Status*(const Context*, void (*)(void*, size_t), size_t, size_t, void*)>
     KernelContext_ParallelFor;
-// Only from kCudaApiVersion on.
+// This function exists only from kCudaApiVersion on.
 constexpr Function<277, Status*(const Context*, const MemoryInfo*, size_t, void**)>
     KernelContext_GetScratchBuffer;
 
-// The members that stay null are for features that the adapter does not use.
+// Mirrors OrtCustomOp. The members that stay null are for features that the adapter does not use.
 struct CustomOp {
     uint32_t version = kApiVersion;
     void* CreateKernel = nullptr;

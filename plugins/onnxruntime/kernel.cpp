@@ -3,7 +3,7 @@
 #include <sched.h>
 
 #include <algorithm>
-#include <cstring>
+#include <string_view>
 
 namespace trtrnn::ort {
 namespace {
@@ -13,22 +13,43 @@ bool succeeded(const Api& api, Status* status) {
     return !status;
 }
 
-// The core reports an attribute that is missing or too long, by its count.
-trtrnn_attribute read_attribute(const Api& api, const KernelInfo* info,
-                                const trtrnn_attribute_spec& spec) {
-    trtrnn_attribute found{};
+// Returns whether the node has this attribute, of any type. Only the text of ONNX Runtime's error
+// tells a wrong type from a missing attribute. If a release rewords it, old files still load.
+bool has_attribute(const Api& api, const KernelInfo* info, const char* name) {
+    int64_t ignored = 0;
+    Status* status = api(KernelInfoGetAttribute_int64, info, name, &ignored);
+    if (!status) return true;
+    const std::string_view message = api(GetErrorMessage, status);
+    const bool has_another_type = message.find("type don't match") != message.npos;
+    api(ReleaseStatus, status);
+    return has_another_type;
+}
+
+// Returns no values if the attribute is missing or has another type.
+AttributeValues read_integers(const Api& api, const KernelInfo* info,
+                              const trtrnn_attribute_spec& spec) {
     if (!spec.is_list) {
-        found.count =
-            succeeded(api, api(KernelInfoGetAttribute_int64, info, spec.name, found.values));
-        return found;
+        int64_t value = 0;
+        if (!succeeded(api, api(KernelInfoGetAttribute_int64, info, spec.name, &value))) return {};
+        return {value};
     }
     size_t count = 0;
     if (!succeeded(api, api(KernelInfoGetAttributeArray_int64, info, spec.name, nullptr, &count)))
-        return found;
-    if (count <= TRTRNN_MAX_RANK)
-        check(api, api(KernelInfoGetAttributeArray_int64, info, spec.name, found.values, &count));
-    found.count = int32_t(std::min<size_t>(count, INT32_MAX));
-    return found;
+        return {};
+    AttributeValues values(count);
+    check(api, api(KernelInfoGetAttributeArray_int64, info, spec.name, values.data(), &count));
+    return values;
+}
+
+std::vector<AttributeValues> read_attributes(const Api& api, const KernelInfo* info,
+                                             const trtrnn_op& op) {
+    std::vector<AttributeValues> attributes;
+    for (int i = 0; i < op.attribute_count; ++i) {
+        const trtrnn_attribute_spec& spec = op.attributes[i];
+        AttributeValues& values = attributes.emplace_back(read_integers(api, info, spec));
+        if (values.empty()) values = default_values(op, i, has_attribute(api, info, spec.name));
+    }
+    return attributes;
 }
 
 trtrnn_tensor describe(const Api& api, const Value* value) {
@@ -46,7 +67,8 @@ trtrnn_tensor describe(const Api& api, const Value* value) {
     return tensor;
 }
 
-// Memory from the allocator that holds `beside`, or for a frame or two on the CPU, from the stack.
+// Owns the workspace of one run. A small one on the CPU, such as a stream's frame needs, is on the
+// stack. Any other comes from the allocator that holds the tensor `beside`.
 class Workspace {
 public:
     Workspace(const Api& api) : api_(api) {}
@@ -63,8 +85,9 @@ public:
         const MemoryInfo* memory = nullptr;
         check(api_, api_(GetTensorMemoryInfo, beside, &memory));
         check(api_, api_(KernelContext_GetAllocator, context, memory, &allocator_));
-        // On CUDA it is freed while the kernels are still queued. A scratch buffer is tied to the
-        // stream, so the arena lends it to no other until then. That call can crash on the CPU.
+        // On CUDA the workspace is freed while the kernels are still queued. A scratch buffer is
+        // safe then, because the arena gives it to no other stream until they have run. On the CPU,
+        // KernelContext_GetScratchBuffer crashes in some releases.
         check(api_, device == TRTRNN_CUDA
                         ? api_(KernelContext_GetScratchBuffer, context, memory, bytes, &data_)
                         : api_(AllocatorAlloc, allocator_, bytes, &data_));
@@ -89,7 +112,8 @@ struct Pool {
     }
 };
 
-// ONNX Runtime does not tell its pool's size. Splitting for too many threads costs little.
+// ONNX Runtime does not report the size of its pool, so this stands in for it. Splitting the work
+// for too many threads costs little.
 int32_t usable_cores() {
     cpu_set_t cores;
     return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
@@ -110,7 +134,8 @@ Kernel::Kernel(const Api& api, const trtrnn_op& op, int32_t device, const Kernel
       constants_(op.input_count),
       device_(device),
       threads_(usable_cores()),
-      can_prepare_(device == TRTRNN_CPU && op.prepared_inputs != 0) {
+      prototype_(op, read_attributes(api, info, op), device),
+      needs_packing_(op.prepared_inputs != 0) {
     for (int i = 0; i < op.input_count; ++i) {
         int is_constant = 0;
         const Value* value = nullptr;
@@ -118,51 +143,34 @@ Kernel::Kernel(const Api& api, const trtrnn_op& op, int32_t device, const Kernel
             succeeded(api, api(KernelInfoGetConstantInput_tensor, info, i, &is_constant, &value)) &&
             is_constant;
         if (known) constants_[i] = describe(api, value);
-        if (op.prepared_inputs >> i & 1) can_prepare_ = can_prepare_ && known;
+        if (op.prepared_inputs >> i & 1 && !known) needs_packing_ = false;
     }
-    for (int i = 0; i < op.attribute_count; ++i)
-        attributes_.push_back(read_attribute(api, info, op.attributes[i]));
-    // Refuses bad attributes when the session is made, not at its first run.
-    std::vector<trtrnn_rule> rules(op.input_count + op.output_count);
-    const trtrnn_node self = node();
-    trtrnn_error error;
-    check(trtrnn_shape_rules(&self, rules.data(), int32_t(rules.size()), &error), error);
 }
 
-Status* Kernel::compute(Context* context) const noexcept {
+Status* Kernel::compute(Context* context) noexcept {
     return guarded(api_, [&] { run(context); });
 }
 
-// Fills in the outputs, and returns the workspace's size. A stream repeats one plan for ever.
-size_t Kernel::plan(const trtrnn_problem& problem, std::vector<trtrnn_tensor>& tensors) const {
+Handle Kernel::borrow_handle(std::span<trtrnn_tensor> tensors, std::span<void* const> data) {
     const std::lock_guard lock(mutex_);
-    if (!planned_.empty() &&
-        !std::memcmp(planned_.data(), tensors.data(), op_.input_count * sizeof tensors[0])) {
-        std::ranges::copy(planned_, tensors.begin());
-        return workspace_bytes_;
+    // Packing needs a plan, so it waits for the shapes of the first run.
+    if (needs_packing_) {
+        prototype_.plan(tensors.first(op_.input_count), tensors.subspan(op_.input_count));
+        prototype_.pack(data.first(op_.input_count));
+        needs_packing_ = false;
     }
-    trtrnn_error error;
-    size_t bytes = 0;
-    check(trtrnn_plan(&problem, &tensors[op_.input_count], &bytes, &error), error);
-    planned_ = tensors;
-    return workspace_bytes_ = bytes;
+    if (idle_handles_.empty()) return prototype_;
+    Handle handle = std::move(idle_handles_.back());
+    idle_handles_.pop_back();
+    return handle;
 }
 
-const void* Kernel::prepared(const trtrnn_problem& problem, void* const* data) const {
-    if (!can_prepare_) return nullptr;
+void Kernel::return_handle(Handle handle) {
     const std::lock_guard lock(mutex_);
-    if (prepared_.empty()) {
-        trtrnn_error error;
-        size_t bytes = 0;
-        check(trtrnn_prepare(&problem, data, nullptr, &bytes, &error), error);
-        std::vector<char> memory(bytes);
-        check(trtrnn_prepare(&problem, data, memory.data(), &bytes, &error), error);
-        prepared_ = std::move(memory);
-    }
-    return prepared_.empty() ? nullptr : prepared_.data();
+    idle_handles_.push_back(std::move(handle));
 }
 
-void Kernel::run(Context* context) const {
+void Kernel::run(Context* context) {
     std::vector<trtrnn_tensor> tensors(op_.input_count + op_.output_count);
     std::vector<void*> data(tensors.size());
     for (int i = 0; i < op_.input_count; ++i) {
@@ -173,9 +181,9 @@ void Kernel::run(Context* context) const {
         check(api_, api_(GetTensorMutableData, input, &data[i]));
     }
 
-    const trtrnn_problem problem{node(), tensors.data(), op_.input_count, op_.output_count,
-                                 device_};
-    const size_t bytes = plan(problem, tensors);
+    Handle handle = borrow_handle(tensors, data);
+    const std::span ports(tensors);
+    const size_t bytes = handle.plan(ports.first(op_.input_count), ports.subspan(op_.input_count));
 
     Value* output = nullptr;
     for (int i = 0; i < op_.output_count; ++i) {
@@ -187,13 +195,11 @@ void Kernel::run(Context* context) const {
 
     Workspace workspace(api_);
     Pool pool{api_, context};
-    trtrnn_executor executor{nullptr, Pool::parallel_for, &pool, threads_,
-                             prepared(problem, data.data())};
+    trtrnn_executor executor{nullptr, Pool::parallel_for, &pool, threads_, nullptr};
     if (device_ == TRTRNN_CUDA)
         check(api_, api_(KernelContext_GetGPUComputeStream, context, &executor.stream));
-    void* const scratch = workspace.allocate(context, output, device_, bytes);
-    trtrnn_error error;
-    check(trtrnn_run(&problem, data.data(), scratch, bytes, &executor, &error), error);
+    handle.run(data, workspace.allocate(context, output, device_, bytes), bytes, executor);
+    return_handle(std::move(handle));
 }
 
 }  // namespace trtrnn::ort

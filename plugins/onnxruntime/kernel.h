@@ -1,4 +1,4 @@
-// One node of a session: any op of the table, on ONNX Runtime's memory, and its threads or stream.
+// Runs any node of the op table in a session, with ONNX Runtime's memory, threads and stream.
 #pragma once
 
 #include <mutex>
@@ -9,9 +9,7 @@
 
 namespace trtrnn::ort {
 
-using trtrnn::check;
-
-// Throws the status, if there is one.
+// Does nothing if `status` is null, which means success. Otherwise releases it and throws.
 void check(const Api& api, Status* status);
 
 // Runs `work`, and returns what it throws as a status.
@@ -28,29 +26,30 @@ Status* guarded(const Api& api, Work&& work) noexcept {
     }
 }
 
-// A session may run it from several threads at once.
+// One node of a session. The session may call `compute` from several threads at once.
 class Kernel {
 public:
+    // Throws if the attributes are wrong, so that the session fails to open.
     Kernel(const Api& api, const trtrnn_op& op, int32_t device, const KernelInfo* info);
 
-    Status* compute(Context* context) const noexcept;
+    Status* compute(Context* context) noexcept;
 
 private:
-    trtrnn_node node() const { return {&op_, attributes_.data(), op_.attribute_count}; }
-    void run(Context* context) const;
-    size_t plan(const trtrnn_problem& problem, std::vector<trtrnn_tensor>& tensors) const;
-    const void* prepared(const trtrnn_problem& problem, void* const* data) const;
+    void run(Context* context);
+    Handle borrow_handle(std::span<trtrnn_tensor> tensors, std::span<void* const> data);
+    void return_handle(Handle handle);
 
     const Api& api_;
     const trtrnn_op& op_;
-    std::vector<trtrnn_attribute> attributes_;
-    std::vector<trtrnn_tensor> constants_;  // absent where the input is not a constant
+    std::vector<trtrnn_tensor> constants_;  // an input that is not a constant is TRTRNN_ABSENT here
     int32_t device_, threads_;
-    bool can_prepare_;
-    mutable std::mutex mutex_;
-    mutable std::vector<char> prepared_;  // set once
-    mutable std::vector<trtrnn_tensor> planned_;
-    mutable size_t workspace_bytes_ = 0;
+
+    // Concurrent runs may have different shapes, so each borrows its own clone of the prototype.
+    // The clones share the packed weights. The mutex guards the three members after it.
+    std::mutex mutex_;
+    Handle prototype_;
+    bool needs_packing_;
+    std::vector<Handle> idle_handles_;
 };
 
 }  // namespace trtrnn::ort

@@ -1,4 +1,5 @@
-// The custom-op library: registers every node of the op table, once for each type and provider.
+// The entry point of the custom-op library. It registers every node of the op table, once for each
+// element type and execution provider.
 #include <deque>
 
 #include "onnxruntime/kernel.h"
@@ -41,7 +42,7 @@ struct TypedOp : CustomOp {
             });
         };
         KernelComputeV2 = [](void* kernel, Context* context) {
-            return static_cast<const Kernel*>(kernel)->compute(context);
+            return static_cast<Kernel*>(kernel)->compute(context);
         };
         KernelDestroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
     }
@@ -55,7 +56,7 @@ Domain* make_domain(const Api& api, const ApiBase& base) {
     check(api, api(CreateCustomOpDomain, kDomain, &domain));
     for (int i = 0; const trtrnn_op* op = trtrnn_op_at(i); ++i) {
         if (!op->is_node) continue;
-        // Even a core without CUDA registers for it, so that a GPU session fails with the reason
+        // CUDA is registered even if the core lacks it, so that a GPU session fails with the reason
         // and does not quietly run these nodes on the CPU.
         for (const int32_t device : {TRTRNN_CPU, TRTRNN_CUDA})
             for (const int32_t dtype :

@@ -1,5 +1,5 @@
-# The C++ plugin library, if the headers of TensorRT or TensorRT-RTX are at hand. It links to no
-# TensorRT library.
+# Builds the C++ plugin library if the headers of TensorRT or TensorRT-RTX are found. The library
+# does not link to TensorRT.
 if(NOT TENSORRT_ROOT)
   set(TENSORRT_ROOT "$ENV{TENSORRT_ROOT}")
 endif()
@@ -35,14 +35,15 @@ else()
   set(backend TRTRNN_TENSORRT_MODULE="tensorrt" TRTRNN_TENSORRT_LIBRARY="libnvinfer.so")
 endif()
 
-# It holds its own copy of the core, since an engine that embeds it can load nothing beside it.
+# The library has its own copy of the core, because an engine that embeds it can load no other file.
 add_library(trtrnn_tensorrt SHARED
   tensorrt/plugin.cpp tensorrt/library.cpp $<TARGET_OBJECTS:trtrnn>)
 get_target_property(cpu_levels trtrnn LINK_LIBRARIES)
 target_link_libraries(trtrnn_tensorrt PRIVATE ${cpu_levels})
 set_target_properties(trtrnn_tensorrt PROPERTIES LINKER_LANGUAGE CUDA CUDA_ARCHITECTURES OFF
                                                  CUDA_RUNTIME_LIBRARY Static)
-# In the place of the common version script: the core's copy must not stand in for libtrtrnn.so.
+# This replaces the common version script, so that the copy's trtrnn_* symbols stay hidden and
+# cannot override those of libtrtrnn.so.
 set_property(TARGET trtrnn_tensorrt PROPERTY LINK_OPTIONS "LINKER:--no-undefined"
   "LINKER:-z,nodelete" "LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map")
 

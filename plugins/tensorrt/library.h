@@ -11,6 +11,7 @@ TRTRNN_API nvinfer1::IPluginCreatorInterface* const* getCreators(int32_t& count)
 
 TRTRNN_API void setLoggerFinder(nvinfer1::ILoggerFinder* finder);
 
-// The headers that it was compiled against, as a Python module and its version: "tensorrt 10.16".
+// Returns which TensorRT the library was compiled against, as the name of its Python module and a
+// version, such as "tensorrt 10.16".
 TRTRNN_API const char* trtrnn_tensorrt_headers();
 }

@@ -22,7 +22,8 @@ constexpr std::pair<DataType, int32_t> kTypes[] = {{DataType::kFLOAT, TRTRNN_FLO
                                                    {DataType::kBF16, TRTRNN_BFLOAT16},
                                                    {DataType::kINT32, TRTRNN_INT32}};
 
-// Not TRTRNN_ABSENT, which the core would accept for an optional input.
+// Stands for any type that the core lacks. TRTRNN_ABSENT would not do, because the core accepts it
+// for an optional input.
 constexpr int32_t kForeignType = -1;
 
 int32_t core_type(DataType type) {
@@ -36,12 +37,7 @@ trtrnn_tensor tensor(DataType type, const Dims& dims) {
     return made;
 }
 
-std::vector<trtrnn_tensor> tensors(const PluginTensorDesc* ports, int32_t count) {
-    std::vector<trtrnn_tensor> made;
-    for (const auto& port : std::span(ports, count)) made.push_back(tensor(port.type, port.dims));
-    return made;
-}
-
+// Describes the inputs at one of their profile's shapes: `min`, `opt` or `max`.
 std::vector<trtrnn_tensor> tensors(const DynamicPluginTensorDesc* ports, int32_t count,
                                    Dims DynamicPluginTensorDesc::* bound) {
     std::vector<trtrnn_tensor> made;
@@ -50,7 +46,7 @@ std::vector<trtrnn_tensor> tensors(const DynamicPluginTensorDesc* ports, int32_t
     return made;
 }
 
-// Runs `work`, and logs what it throws. Returns TensorRT's status: 0 for success.
+// Runs `work`, and logs what it throws. Returns TensorRT's status, which is 0 for success.
 template <class Work>
 int32_t guarded(Work&& work) noexcept {
     try {
@@ -67,7 +63,7 @@ int32_t guarded(Work&& work) noexcept {
     }
 }
 
-// Nothing in it changes after construction: each call is given the shapes that it needs.
+// Adapts a Plugin to TensorRT's interfaces.
 class Layer final : public IPluginV3,
                     public IPluginV3OneCore,
                     public IPluginV3OneBuild,
@@ -141,7 +137,7 @@ public:
                             const DynamicPluginTensorDesc*, int32_t) noexcept override {
         return guarded([&] {
             plugin_.plan(tensors(inputs, input_count, &DynamicPluginTensorDesc::opt));
-            // getWorkspaceSize has no way to fail the build.
+            // The largest shapes are checked here, because getWorkspaceSize cannot fail the build.
             plugin_.workspace_bound(tensors(inputs, input_count, &DynamicPluginTensorDesc::max));
         });
     }
@@ -158,19 +154,27 @@ public:
 
     int32_t onShapeChange(const PluginTensorDesc* inputs, int32_t input_count,
                           const PluginTensorDesc*, int32_t) noexcept override {
-        return guarded([&] { plugin_.plan(tensors(inputs, input_count)); });
+        return guarded([&] { plugin_.plan(describe(inputs, input_count)); });
     }
 
     int32_t enqueue(const PluginTensorDesc* inputs, const PluginTensorDesc*,
                     const void* const* input_data, void* const* output_data, void* workspace,
                     cudaStream_t stream) noexcept override {
         return guarded([&] {
-            plugin_.enqueue(tensors(inputs, plugin_.op().input_count), input_data, output_data,
+            plugin_.enqueue(describe(inputs, plugin_.op().input_count), input_data, output_data,
                             workspace, stream);
         });
     }
 
 private:
+    // The result lasts until the next call. Its memory is reused so that enqueue allocates nothing.
+    std::span<const trtrnn_tensor> describe(const PluginTensorDesc* ports, int32_t count) {
+        inputs_.clear();
+        for (const auto& port : std::span(ports, count))
+            inputs_.push_back(tensor(port.type, port.dims));
+        return inputs_;
+    }
+
     void check_counts(int32_t inputs, int32_t outputs) const {
         const trtrnn_op& op = plugin_.op();
         require(inputs == op.input_count && outputs == op.output_count, op.name, ": expected ",
@@ -189,8 +193,9 @@ private:
         return builder.operation(DimensionOperation::kPROD, *source.d[axis.axis], *factor);
     }
 
-    const Plugin plugin_;
+    Plugin plugin_;
     const FieldList stored_;
+    std::vector<trtrnn_tensor> inputs_;
 };
 
 std::vector<Field> declared_fields(const trtrnn_op& op) {

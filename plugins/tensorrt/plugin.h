@@ -1,4 +1,5 @@
-// One IPluginV3 and one creator for every node of the op table, as the Python plugin has.
+// The C++ TensorRT plugin. One IPluginV3 class and one creator class serve every node of the op
+// table. The Python plugin stores the same fields, so either can load the other's engines.
 #pragma once
 
 #include <NvInferRuntime.h>
@@ -9,10 +10,12 @@
 
 namespace trtrnn::trt {
 
-// Set by TensorRT when it loads the library itself. Without it, failures go to standard error.
+// TensorRT sets this when it loads the library itself. While it is null, failures are written to
+// standard error.
 extern std::atomic<nvinfer1::ILoggerFinder*> logger_finder;
 
-// Fields in TensorRT's form. The names and values that they point to are not copied.
+// Holds fields as a PluginFieldCollection. It does not copy the names and values that they point
+// to.
 class FieldList {
 public:
     explicit FieldList(std::span<const Field> fields);

@@ -1,4 +1,4 @@
-// Registers the plugins when it is loaded, for hosts that only dlopen a library, as Triton does.
+// Loading this library registers the plugins, for hosts such as Triton that only call dlopen.
 // The plugin library cannot do that itself: IPluginRegistry::loadLibrary refuses a library whose
 // creators are registered already.
 #include <dlfcn.h>
@@ -13,7 +13,7 @@ namespace trtrnn {
 namespace {
 
 __attribute__((constructor)) void register_creators() {
-    // By name, since a host may have loaded TensorRT out of sight of the global scope.
+    // TensorRT is opened by name, because the host may have loaded it with RTLD_LOCAL.
     const std::string name = TRTRNN_TENSORRT_LIBRARY "." + to_text(NV_TENSORRT_MAJOR);
     void* library = dlopen(name.c_str(), RTLD_LAZY);
     void* function = library ? dlsym(library, "getPluginRegistry") : nullptr;

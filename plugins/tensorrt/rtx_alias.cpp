@@ -1,3 +1,4 @@
-// Empty on purpose. TensorRT-RTX's ONNX parser opens "libtensorrt_rtx.so" on meeting a plugin node
-// and aborts, since the wheel has only "libtensorrt_rtx.so.1". Built under the first name and
-// linked to the second, this library stands in for the missing link once it has been loaded.
+// This file is empty on purpose. When TensorRT-RTX's ONNX parser meets a plugin node, it opens
+// "libtensorrt_rtx.so" and aborts, because the wheel has only "libtensorrt_rtx.so.1". This library
+// has the first name as its SONAME and links to the second, so once it is loaded it takes the place
+// of the missing symbolic link.

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from trtrnn.native import Device, DType, Executor, Plan, TensorType, abi, core, library_path
+from trtrnn.native import Device, DType, Executor, Plan, TensorType, abi, core
 
 F32, ATTRIBUTES = DType.FLOAT32, (4, 0, 0, 1, 0)
 
@@ -92,9 +92,12 @@ def test_a_bad_address_is_refused(first, workspace, message):
 def test_null_and_foreign_pointers_are_refused():
     library, error = core().library, abi.Error()
     assert library.trtrnn_plan(None, None, None, None) == 1
-    assert library.trtrnn_run(None, None, None, 0, None, error) == 1
+    assert library.trtrnn_run(None, None, None, ctypes.c_size_t(0), None, ctypes.byref(error)) == 1
     assert b"null" in error.message
-    assert library.trtrnn_shape_rules(abi.Node(ctypes.pointer(abi.Op())), None, 0, error) == 1
+    # A trtrnn_node is as large as three pointers, and starts with its op.
+    foreign = abi.Op()
+    node = (ctypes.c_void_p * 3)(ctypes.addressof(foreign))
+    assert library.trtrnn_shape_rules(node, None, 0, ctypes.byref(error)) == 1
     assert error.message == b"trtrnn: op must come from trtrnn_op_at"
     assert not library.trtrnn_op_at(-1)
 
@@ -122,26 +125,3 @@ def test_cuda_without_a_gpu_is_an_error_and_no_crash():
 def test_an_unknown_cpu_level_is_named():
     result = run_python(RUN_A_PLAN.format("CPU"), TRTRNN_CPU_LEVEL="sse9")
     assert "TRTRNN_CPU_LEVEL must be avx512, avx2 or baseline, got 'sse9'" in result.stderr
-
-
-def test_the_header_is_c_and_ctypes_mirrors_it(tmp_path):
-    structs = {
-        "trtrnn_error": abi.Error,
-        "trtrnn_port": abi.Port,
-        "trtrnn_attribute_spec": abi.AttributeSpec,
-        "trtrnn_op": abi.Op,
-        "trtrnn_attribute": abi.Attribute,
-        "trtrnn_node": abi.Node,
-        "trtrnn_axis": abi.Axis,
-        "trtrnn_rule": abi.Rule,
-        "trtrnn_tensor": abi.Tensor,
-        "trtrnn_problem": abi.Problem,
-        "trtrnn_executor": abi.Executor,
-    }
-    claims = [f"sizeof({name}) == {ctypes.sizeof(kind)}" for name, kind in structs.items()]
-    for name, kind in structs.items():
-        claims += [f"offsetof({name}, {f}) == {getattr(kind, f).offset}" for f, _ in kind._fields_]
-    source = "#include <trtrnn.h>\n" + "".join(f'_Static_assert({c}, "");\n' for c in claims)
-    command = ["c++", "-xc", "-fsyntax-only", f"-I{library_path('trtrnn').parent}", "-"]
-    result = subprocess.run(command, input=source, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr

@@ -8,14 +8,17 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
+from tests.native import handles
 from tests.support.cases import ONE_OF_EACH
 from tests.support.compare import results_and_gradients
 from tests.support.nodes import node_of, open_node
+from trtrnn.native import Device, DType, Plan, TensorType, core
 
-# Half of the smallest block that either allocator gives out.
+# This is half the size of the smallest block that malloc or Python's allocator gives out.
 LEAK_BYTES = 8
 
 
@@ -34,7 +37,7 @@ pytestmark = pytest.mark.skipif(not hasattr(LIBC, "mallinfo2"), reason="needs gl
 
 
 def bytes_in_use():
-    """From malloc, and at least as much as from Python's own allocator."""
+    """Return the bytes in use from malloc, plus a lower bound on those from Python's allocator."""
     sys._clear_type_cache()
     gc.collect()
     LIBC.mallinfo2.restype = MallocInfo
@@ -43,13 +46,16 @@ def bytes_in_use():
 
 
 def on_a_new_thread(work):
-    """malloc counts the blocks that a thread keeps for reuse as in use, until the thread ends."""
+    """Run `work` on a thread that then ends, since malloc counts a live thread's cache as used."""
     with ThreadPoolExecutor(1) as pool:
         pool.submit(work).result()
 
 
 def leaks(works, calls):
-    """Whether taking the works in turn keeps growing. A cache fills once, and a leak goes on."""
+    """Return whether memory keeps growing while the functions are called in turn.
+
+    A cache grows only until it is full, so only growth in every round counts as a leak.
+    """
     rounds = math.ceil(calls / 2 / len(works))
 
     def half_of_the_calls():
@@ -70,7 +76,7 @@ def examples():
 
 
 def served(op, attributes, arrays):
-    """A session whose weights are constants, and its feed."""
+    """Return a session whose weights are constants, and the other inputs to feed it."""
     constants = [name for name in arrays if name.startswith("weight")]
     feed = {name: array for name, array in arrays.items() if name not in constants}
     return open_node(op, attributes, arrays, constants), feed
@@ -90,6 +96,28 @@ def test_the_measure_sees_the_smallest_leaks():
 def test_100_000_calls_from_pytorch_leak_nothing():
     calls = [partial(op, **arguments) for op, arguments in examples()]
     assert not leaks(calls, 100_000)
+
+
+def test_handles_leak_nothing():
+    gates, weights = (np.zeros(shape, np.float32) for shape in [(4, 2, 3), (3, 3)])
+
+    def use_a_handle_and_its_clone():
+        original = handles.create()
+        workspace_bytes = handles.plan(original)
+        handles.pack(original, weights)
+        clone = handles.clone(original)
+        handles.pack(original, weights)
+        handles.destroy(original)
+        handles.run(clone, gates, weights, workspace_bytes)
+        handles.destroy(clone)
+
+    def plan_from_python(reps, shape):
+        with contextlib.suppress(ValueError):
+            Plan(core().ops["TileCopies"], (reps,), [TensorType(DType.FLOAT32, shape)], Device.CPU)
+
+    # The second has a bad attribute, and the third a bad shape.
+    plans = [partial(plan_from_python, *case) for case in [(2, (3,)), (-1, (3,)), (2, ())]]
+    assert not leaks([use_a_handle_and_its_clone, *plans], 2_000)
 
 
 def test_training_leaks_nothing():

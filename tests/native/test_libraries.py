@@ -1,4 +1,4 @@
-"""The installed libraries, as the dynamic linker sees them."""
+"""The installed libraries export and depend on only what they should, and are small enough."""
 
 import re
 import subprocess

@@ -1,4 +1,4 @@
-"""The core and its kernels under AddressSanitizer and UBSan."""
+"""The core and its kernels are clean under AddressSanitizer and UBSan."""
 
 import os
 import re
@@ -31,6 +31,12 @@ def test_whatever_is_planned_runs_within_its_bounds():
     assert events(fuzz("run", 0, 500)) >= {f"ran {name}" for name in core().ops}
 
 
+def test_defaults_and_long_lists_are_refused_or_run_within_their_bounds():
+    reached = events(fuzz("run", 0, 1000, program="fuzz_extra_op"))
+    assert reached >= {"used a default", "accepted a long list", "ran AddPattern"}
+    assert reached >= {"refused the fields", "refused the attributes"}
+
+
 def test_the_fuzzer_finds_a_planted_write_out_of_bounds():
     result = fuzz("run", 0, 5000, program="fuzz_past_the_end")
     assert "AddressSanitizer: heap-buffer-overflow" in result.stderr
@@ -38,9 +44,11 @@ def test_the_fuzzer_finds_a_planted_write_out_of_bounds():
     assert re.search(r"To repeat: fuzz run \d+ 1", result.stderr)
 
 
-# The build has no bfloat16, and the dense cells share their schedules. It has a pretended GPU.
+# The sanitized build has no bfloat16 and always has an emulated GPU. The dense cells share their
+# schedules, so the LSTM's padded cases stand for the others'.
 SELECTION = """
     (test_core.py and not without_a_gpu and not cpu_level)
+    or test_handle.py
     or (schedule_matches and not bfloat16 and not gru-padded and not elman-padded)
 """
 
@@ -54,7 +62,7 @@ def test_the_cores_tests_and_each_gpu_schedule_are_clean():
     # Python itself leaks. The fuzzer, which has no Python, looks for leaks.
     environment = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     command = [sys.executable, "-m", "pytest", "-qxs", "-p", "tests.simt.sanitized"]
-    command += ["tests/native/test_core.py", "tests/simt"]
+    command += ["tests/native/test_core.py", "tests/native/test_handle.py", "tests/simt"]
     command += ["-k", " ".join(SELECTION.split())]
     result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

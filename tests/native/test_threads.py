@@ -1,4 +1,4 @@
-"""Threads that share one module, or one session."""
+"""Threads that share one module, or one session, get the right results."""
 
 import copy
 import threading
@@ -13,13 +13,13 @@ from tests.support.nodes import node_of, open_node
 from trtrnn import nn
 
 THREADS, CALLS = 8, 5
-# Large enough for each call to use the host's pool too.
+# This is large enough that each call uses the host's thread pool too.
 HIDDEN = 128
 SIZES = [(20 + 3 * i, 1 + i % 4) for i in range(THREADS)]
 
 
 def all_at_once(work, inputs):
-    """For each input, a thread's results of several calls. The first calls start together."""
+    """Call `work` repeatedly on each input, in threads that start together. Return the results."""
     start = threading.Barrier(len(inputs))
 
     def repeat(given):

@@ -79,3 +79,4 @@ add_mutant(marker_sent lstm.h "Phases<LstmForward<float, false>>" polling.cuh
            "word < kUnwritten ? word : kUnwritten - 1" "word")
 
 include(sanitized.cmake)
+include(../native/extra_op/targets.cmake)

@@ -1,4 +1,4 @@
-"""Taking a plugin through what TensorRT does with it."""
+"""Drive the Python plugin through the calls that TensorRT would make."""
 
 import contextlib
 import gc
@@ -41,6 +41,7 @@ def describe(tensor, trt=None):
 
 
 def bounded(tensor, trt=None):
+    """Describe a port whose profile allows only this tensor's shape."""
     port = (trt or tensorrt()).DynamicPluginTensorDesc()
     port.desc = describe(tensor, trt)
     port.min = port.opt = port.max = port.desc.dims
@@ -48,12 +49,15 @@ def bounded(tensor, trt=None):
 
 
 def recreated(op, attributes, trt=None):
-    """Made from INT32 fields, as by the parser; serialized to bytes; and made again from those."""
+    """Return a plugin that was built from INT32 fields, serialized, and loaded from those bytes.
+
+    Attributes past the end of `attributes` get no field, as when an ONNX file lacks them.
+    """
     trt = trt or tensorrt()
     creator = make_creator(trt, op)
     parsed = [
         trt.PluginField(spec.name, np.array(value, np.int32, ndmin=1), trt.PluginFieldType.INT32)
-        for spec, value in zip(op.attributes, attributes, strict=True)
+        for spec, value in zip(op.attributes[: len(attributes)], attributes, strict=True)
     ]
     built = creator.create_plugin(
         "layer", trt.PluginFieldCollection(parsed), trt.TensorRTPhase.BUILD
@@ -71,7 +75,7 @@ def recreated(op, attributes, trt=None):
 
 
 def enqueue(op, attributes, inputs, stream, trt=None):
-    """Run a recreated plugin on these tensors, wherever they are, and return its outputs."""
+    """Run a recreated plugin on these CPU or GPU tensors, and return its outputs."""
     plugin, shapes = recreated(op, attributes, trt), [tensor.shape for tensor in inputs]
     types = plugin.get_output_data_types([describe(tensor, trt).type for tensor in inputs])
     outputs = [
@@ -92,7 +96,7 @@ def enqueue(op, attributes, inputs, stream, trt=None):
 
 
 def through_the_plugin(emulator, function, arguments):
-    """Call an op of trtrnn.ops, with the plugin's enqueue in the place of the launch."""
+    """Call a function of trtrnn.ops, with the plugin running its kernel on the emulator."""
 
     def launch(op, inputs, attributes, device):
         inputs = [tensor.contiguous() for tensor in node_inputs(op, inputs, attributes)]
@@ -104,7 +108,10 @@ def through_the_plugin(emulator, function, arguments):
 
 
 def run_with_plugins(path, inputs, device, trt):
-    """Run a file's own nodes on plugins, and the rest in NumPy. Also return what was enqueued."""
+    """Run an ONNX file with plugins for trtrnn's nodes and NumPy for the rest.
+
+    Return the outputs, and the names of the nodes that the plugins ran.
+    """
     enqueued = []
 
     def run(node, *arrays, **attributes):

@@ -1,4 +1,4 @@
-"""What the Python plugin uses of TensorRT's bindings, for a GPU machine that has no TensorRT."""
+"""A stand-in for TensorRT's bindings, so the Python plugin can run on a GPU without TensorRT."""
 
 from enum import Enum
 from types import SimpleNamespace

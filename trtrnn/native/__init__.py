@@ -1,4 +1,4 @@
-"""The core library and its op table. Internal to trtrnn; imports no torch."""
+"""The core library and its op table. This package is internal to trtrnn, and imports no torch."""
 
 from trtrnn.native.abi import Device, DType, Executor
 from trtrnn.native.files import library_path
@@ -6,6 +6,8 @@ from trtrnn.native.table import (
     DOMAIN,
     DOMAIN_VERSION,
     Attributes,
+    AttributeSpec,
+    Axis,
     Core,
     Op,
     Plan,
@@ -17,7 +19,9 @@ from trtrnn.native.table import (
 __all__ = [
     "DOMAIN",
     "DOMAIN_VERSION",
+    "AttributeSpec",
     "Attributes",
+    "Axis",
     "Core",
     "DType",
     "Device",

@@ -1,9 +1,10 @@
-"""plugins/core/trtrnn.h, in ctypes."""
+"""The ctypes declarations for the part of plugins/core/trtrnn.h that Python uses."""
 
 import ctypes
 from ctypes import POINTER, Structure, c_char, c_char_p, c_int32, c_int64, c_size_t, c_void_p
 from enum import IntEnum
 from pathlib import Path
+from typing import Self
 
 MAX_RANK = 8
 
@@ -25,6 +26,7 @@ class Error(Structure):
     _fields_ = (("message", c_char * 512),)
 
     def exception(self, status: int) -> Exception:
+        """Return the Python exception for a trtrnn_status, with this message."""
         kind = {1: ValueError, 2: TypeError}.get(status, RuntimeError)
         return kind(self.message.decode(errors="replace"))
 
@@ -51,16 +53,14 @@ class Op(Structure):
     )
 
 
-class Attribute(Structure):
-    _fields_ = (("count", c_int32), ("values", c_int64 * MAX_RANK))
+class AttributeView(Structure):
+    _fields_ = (("count", c_int32), ("values", POINTER(c_int64)))
 
-
-class Node(Structure):
-    _fields_ = (
-        ("op", POINTER(Op)),
-        ("attributes", POINTER(Attribute)),
-        ("attribute_count", c_int32),
-    )
+    @classmethod
+    def of(cls, value: int | tuple[int, ...]) -> Self:
+        """Return a view of a copy of the integers, which the view keeps alive."""
+        values = value if isinstance(value, tuple) else (value,)
+        return cls(len(values), (c_int64 * len(values))(*values))
 
 
 class Axis(Structure):
@@ -86,16 +86,6 @@ class Tensor(Structure):
     _fields_ = (("dtype", c_int32), ("rank", c_int32), ("shape", c_int64 * MAX_RANK))
 
 
-class Problem(Structure):
-    _fields_ = (
-        ("node", Node),
-        ("inputs", POINTER(Tensor)),
-        ("input_count", c_int32),
-        ("output_count", c_int32),
-        ("device", c_int32),
-    )
-
-
 class Executor(Structure):
     _fields_ = (
         ("stream", c_void_p),
@@ -107,21 +97,36 @@ class Executor(Structure):
 
 
 def bind(path: Path) -> ctypes.CDLL:
+    """Load a build of the core library, and declare the types of its functions."""
     library = ctypes.CDLL(str(path))
-    error = POINTER(Error)
+    op, handle, error = POINTER(Op), c_void_p, POINTER(Error)
+    views, tensors = POINTER(AttributeView), POINTER(Tensor)
     library.trtrnn_op_at.argtypes = (c_int32,)
-    library.trtrnn_op_at.restype = POINTER(Op)
+    library.trtrnn_op_at.restype = op
     library.trtrnn_role_dtype.argtypes = (c_int32, c_int32)
-    library.trtrnn_shape_rules.argtypes = (POINTER(Node), POINTER(Rule), c_int32, error)
-    library.trtrnn_plan.argtypes = (POINTER(Problem), POINTER(Tensor), POINTER(c_size_t), error)
-    library.trtrnn_run.argtypes = (
-        POINTER(Problem),
+    library.trtrnn_attribute_default.argtypes = (op, c_int32, views, error)
+    library.trtrnn_handle_create.argtypes = (op, views, c_int32, c_int32, POINTER(handle), error)
+    library.trtrnn_handle_destroy.argtypes = (handle,)
+    library.trtrnn_handle_destroy.restype = None
+    library.trtrnn_handle_rules.argtypes = (handle, POINTER(Rule), c_int32, error)
+    library.trtrnn_handle_plan.argtypes = (
+        handle,
+        tensors,
+        c_int32,
+        tensors,
+        c_int32,
+        POINTER(c_size_t),
+        error,
+    )
+    library.trtrnn_handle_run.argtypes = (
+        handle,
         c_void_p,
+        c_int32,
         c_void_p,
         c_size_t,
         POINTER(Executor),
         error,
     )
-    library.trtrnn_schedule.argtypes = (POINTER(Problem), POINTER(c_char_p), error)
+    library.trtrnn_handle_schedule.argtypes = (handle, POINTER(c_char_p), error)
     library.trtrnn_cpu_level.restype = c_char_p
     return library

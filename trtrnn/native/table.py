@@ -1,4 +1,4 @@
-"""The op table as Python objects: what each op takes, the shapes it gives, and running it."""
+"""Python objects that describe the ops of the core's table, and plan and run them."""
 
 import ctypes
 import functools
@@ -14,7 +14,9 @@ from trtrnn.native.files import library_path
 DOMAIN = "ai.trtrnn"
 DOMAIN_VERSION = 1
 
-# In the table's order. An empty tuple stands for a missing attribute.
+# The values of an op's attributes, in the order of `Op.attributes`. An empty tuple stands for a
+# missing attribute, which gets its default if it has one. Those with defaults may also be left off
+# the end.
 Attributes = tuple[int | tuple[int, ...], ...]
 
 
@@ -24,17 +26,26 @@ class TensorType(NamedTuple):
 
 
 class Port(NamedTuple):
+    """An input or output of an op. `Op.dtype_of` turns its role into an element type."""
+
     name: str
     role: int
 
 
 class AttributeSpec(NamedTuple):
+    """An attribute of an op. `default` is None if the attribute is required."""
+
     name: str
     is_list: bool
+    default: int | tuple[int, ...] | None = None
 
 
 class Axis(NamedTuple):
-    """A size: `factor` times axis `axis` of input `input`, or `factor` alone if `input` < 0."""
+    """The rule for one axis's size.
+
+    The size is `factor` times that of axis number `axis` of input number `input`, or `factor` alone
+    if `input` is negative. If `broadcasts` is true, a size of 1 is accepted too.
+    """
 
     name: str
     factor: int
@@ -43,11 +54,13 @@ class Axis(NamedTuple):
     broadcasts: bool
 
     def size(self, shapes: Sequence[Any]) -> Any:
-        """The sizes in `shapes` may be symbols."""
+        """Return this axis's size, given the inputs' shapes, whose sizes may be symbols."""
         return self.factor if self.input < 0 else self.factor * shapes[self.input][self.axis]
 
 
 class Rule(NamedTuple):
+    """The rule for one port's shape. An optional input that is absent acts as if full of `fill`."""
+
     axes: tuple[Axis, ...]
     optional: bool
     fill: int
@@ -56,11 +69,13 @@ class Rule(NamedTuple):
         return [axis.size(shapes) for axis in self.axes]
 
     def placeholder_shape(self, shapes: Sequence[Any]) -> list[Any]:
-        """The shape of the constant that stands for this input where it cannot be left out."""
+        """Return the shape of the constant that replaces this input where it cannot be left out."""
         return [1 if axis.broadcasts else axis.size(shapes) for axis in self.axes]
 
 
 class Op:
+    """An entry of the op table. If `is_node`, it is also an ONNX node and a TensorRT plugin."""
+
     def __init__(self, library: ctypes.CDLL, pointer: Any) -> None:
         entry = pointer.contents
         self.library = library
@@ -69,34 +84,41 @@ class Op:
         self.inputs = _ports(entry.inputs[: entry.input_count])
         self.outputs = _ports(entry.outputs[: entry.output_count])
         self.attributes = tuple(
-            AttributeSpec(spec.name.decode(), bool(spec.is_list))
-            for spec in entry.attributes[: entry.attribute_count]
+            _attribute_spec(library, pointer, index) for index in range(entry.attribute_count)
         )
-        self._pointer = pointer
+        self.pointer = pointer
 
     def dtype_of(self, port: Port, first_input: int) -> int:
+        """Return the port's element type, given that of the op's first input."""
         return int(self.library.trtrnn_role_dtype(port.role, first_input))
 
     def rules(self, attributes: Attributes) -> tuple[list[Rule], list[Rule]]:
         """Check the attributes, and return the rules of the inputs and of the outputs."""
         found = (abi.Rule * (len(self.inputs) + len(self.outputs)))()
-        _call(self.library.trtrnn_shape_rules, self.node(attributes), found, len(found))
+        handle = _Handle(self, attributes, abi.Device.CPU)
+        _call(self.library.trtrnn_handle_rules, handle.pointer, found, len(found))
         rules = [
             Rule(tuple(map(_axis, rule.axes[: rule.rank])), bool(rule.optional), rule.fill)
             for rule in found
         ]
         return rules[: len(self.inputs)], rules[len(self.inputs) :]
 
-    def node(self, attributes: Attributes) -> abi.Node:
-        lists = [value if isinstance(value, tuple) else (value,) for value in attributes]
-        packed = (abi.Attribute * len(lists))(
-            *(abi.Attribute(len(v), v[: abi.MAX_RANK]) for v in lists)
-        )
-        return abi.Node(self._pointer, packed, len(packed))
+
+class _Handle:
+    """Owns a trtrnn_handle, and destroys it when this object is collected."""
+
+    def __init__(self, op: Op, attributes: Attributes, device: abi.Device) -> None:
+        self.pointer, self._destroy = ctypes.c_void_p(), op.library.trtrnn_handle_destroy
+        views = (abi.AttributeView * len(attributes))(*map(abi.AttributeView.of, attributes))
+        _call(op.library.trtrnn_handle_create, op.pointer, views, len(views), device, self.pointer)
+
+    # weakref.finalize would also run at exit, while a daemon thread may still be using the handle.
+    def __del__(self) -> None:
+        self._destroy(self.pointer)
 
 
 class Plan:
-    """A checked problem. Immutable, so threads may share it."""
+    """An op with checked attributes and input shapes. It never changes, so threads may share it."""
 
     def __init__(
         self,
@@ -108,26 +130,33 @@ class Plan:
         tensors = (abi.Tensor * len(inputs))(*map(_tensor, inputs))
         outputs = (abi.Tensor * len(op.outputs))()
         workspace = ctypes.c_size_t()
-        self._problem = abi.Problem(op.node(attributes), tensors, len(inputs), len(outputs), device)
-        _call(op.library.trtrnn_plan, self._problem, outputs, workspace)
+        self._handle = _Handle(op, attributes, device)
+        arguments = tensors, len(tensors), outputs, len(outputs), workspace
+        _call(op.library.trtrnn_handle_plan, self._handle.pointer, *arguments)
         self.outputs = [TensorType(t.dtype, tuple(t.shape[: t.rank])) for t in outputs]
         self.workspace_bytes = workspace.value
-        self._run, self._schedule = op.library.trtrnn_run, op.library.trtrnn_schedule
+        self._run, self._schedule = op.library.trtrnn_handle_run, op.library.trtrnn_handle_schedule
         self._pack = struct.Struct(f"{len(inputs) + len(outputs)}P").pack
 
     def run(self, addresses: Sequence[int], workspace: int, executor: abi.Executor) -> None:
-        """`addresses` are those of the inputs, then of the outputs; 0 for an absent one."""
-        data = self._pack(*addresses)
-        _call(self._run, self._problem, data, workspace, self.workspace_bytes, executor)
+        """Run the op, or on CUDA enqueue it.
+
+        `addresses` are those of the inputs, then of the outputs, with 0 for an absent tensor.
+        `workspace` is the address of at least `workspace_bytes` bytes.
+        """
+        data, count, size = self._pack(*addresses), len(addresses), self.workspace_bytes
+        _call(self._run, self._handle.pointer, data, count, workspace, size, executor)
 
     def schedule(self) -> str:
         """Return the name of the schedule that `run` would take on the current device."""
         name = ctypes.c_char_p()
-        _call(self._schedule, self._problem, name)
+        _call(self._schedule, self._handle.pointer, name)
         return ctypes.string_at(name).decode()
 
 
 class Core:
+    """A loaded core library. `ops` holds its whole table by name, and `nodes` the ONNX nodes."""
+
     def __init__(self, path: Path) -> None:
         self.library = abi.bind(path)
         pointers = itertools.takewhile(bool, map(self.library.trtrnn_op_at, itertools.count()))
@@ -135,18 +164,20 @@ class Core:
         self.nodes = {name: op for name, op in self.ops.items() if op.is_node}
 
     def cpu_level(self) -> str:
+        """Return the instruction set of the CPU kernels: "avx512", "avx2" or "baseline"."""
         level: bytes | None = self.library.trtrnn_cpu_level()
         if level is None:
             raise RuntimeError("TRTRNN_CPU_LEVEL must be avx512, avx2 or baseline")
         return level.decode()
 
     def cuda_version(self) -> int:
-        """Return the CUDA version of the kernels, such as 13000, or 0 if they have none."""
+        """Return the CUDA version of the kernels, such as 13000, or 0 for a CPU-only build."""
         return int(self.library.trtrnn_cuda_version())
 
 
 @functools.cache
 def core() -> Core:
+    """Return the installed core library, which the first call loads."""
     return Core(library_path("trtrnn"))
 
 
@@ -154,6 +185,15 @@ def _call(function: Any, *arguments: Any) -> None:
     error = abi.Error()
     if status := function(*arguments, error):
         raise error.exception(status)
+
+
+def _attribute_spec(library: ctypes.CDLL, op: Any, index: int) -> AttributeSpec:
+    spec, view = op.contents.attributes[index], abi.AttributeView()
+    _call(library.trtrnn_attribute_default, op, index, view)
+    default = None
+    if view.count:
+        default = tuple(view.values[: view.count]) if spec.is_list else view.values[0]
+    return AttributeSpec(spec.name.decode(), bool(spec.is_list), default)
 
 
 def _ports(ports: Sequence[abi.Port]) -> tuple[Port, ...]:

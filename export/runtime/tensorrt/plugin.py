@@ -1,4 +1,4 @@
-"""One IPluginV3 for every node of the op table."""
+"""The Python TensorRT plugin. One IPluginV3 class serves every node of the op table."""
 
 import contextlib
 import functools
@@ -13,6 +13,7 @@ from trtrnn.native import (
     DOMAIN,
     DOMAIN_VERSION,
     Attributes,
+    AttributeSpec,
     Device,
     DType,
     Executor,
@@ -38,9 +39,9 @@ _FAULTS: ContextVar[list[Exception] | None] = ContextVar("faults", default=None)
 
 @contextlib.contextmanager
 def collecting_faults() -> Iterator[list[Exception]]:
-    """Plugins that are made in the block, and their clones, list what is wrong with their shapes.
+    """Collect the shape and type errors of the plugins made in this block, and of their clones.
 
-    Otherwise they raise it into TensorRT, whose bindings print a traceback.
+    Other plugins raise those errors into TensorRT, whose bindings print a traceback.
     """
     token = _FAULTS.set(faults := list[Exception]())
     try:
@@ -50,7 +51,11 @@ def collecting_faults() -> Iterator[list[Exception]]:
 
 
 class Plugin:
-    """The methods of the plugin. `_plugin_class` adds the bases, which belong to the backend."""
+    """One node of an engine.
+
+    Its TensorRT base classes depend on whether `tensorrt` or `tensorrt_rtx` is in use, so
+    `_plugin_class` adds them at run time.
+    """
 
     trt: Any
 
@@ -111,7 +116,8 @@ class Plugin:
     def configure_plugin(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         with self._collecting():
             self._plan([(port.desc.type, port.opt) for port in inputs])
-            self._largest_plan(inputs)  # get_workspace_size has no way to fail the build
+            # The largest shapes are checked here, because get_workspace_size cannot fail the build.
+            self._largest_plan(inputs)
 
     def get_workspace_size(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
         with self._collecting():
@@ -119,7 +125,7 @@ class Plugin:
         return 0
 
     def set_tactic(self, tactic: int) -> None:
-        """There is one tactic: the core chooses its schedule from the shapes."""
+        """Do nothing. There is only one tactic, since the core picks a schedule from the shapes."""
 
     def on_shape_change(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         self._current = self._plan([(port.type, port.dims) for port in inputs])
@@ -160,7 +166,8 @@ class Plugin:
             return Plan(self._op, self._attributes, specs, Device.CUDA)
 
     def _largest_plan(self, inputs: Sequence[Any]) -> Plan:
-        # Each input's bound is found on its own, so the rules make them agree.
+        # TensorRT bounds each input on its own, so the bounds may disagree. The rules give shapes
+        # that agree.
         largest = [tuple(port.max) for port in inputs]
         shapes = [rule.shape(largest) for rule in self._input_rules]
         return self._plan([(p.desc.type, shape) for p, shape in zip(inputs, shapes, strict=True)])
@@ -176,7 +183,7 @@ class Plugin:
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
-        """The bindings print an exception and drop it, so its message is kept for the caller."""
+        """Save the message of any exception for the caller, since the bindings only print it."""
         try:
             yield
         except Exception as error:
@@ -190,13 +197,29 @@ def _plugin_class(trt: Any) -> type[Plugin]:
     return type("Plugin", (Plugin, *bases), {"trt": trt})
 
 
+def _read_attribute(trt: Any, op: Op, spec: AttributeSpec, field: Any) -> int | tuple[int, ...]:
+    """Return an attribute's value from its plugin field, or its default if `field` is None."""
+    # The parser passes integers as INT32 or INT64, and `data` reads a field by its own type.
+    integers = (trt.PluginFieldType.INT32, trt.PluginFieldType.INT64)
+    if field is not None and field.type in integers and len(field.data):
+        return tuple(field.data.tolist())
+    if spec.default is None:
+        return ()  # the core reports it as missing
+    if field is not None:
+        kind = "a list of integers" if spec.is_list else "an integer"
+        raise ValueError(f"{op.name}: attribute {spec.name} must be {kind}")
+    return spec.default
+
+
 def make_creator(trt: Any, op: Op) -> Any:
+    """Return the plugin creator for a node, for the module `tensorrt` or `tensorrt_rtx`."""
+
     class Creator(trt.IPluginCreatorV3One):  # type: ignore[misc]
         def create_plugin(self, name: str, fields: Any, phase: Any) -> Plugin:
-            # The parser passes integers as INT32 or INT64; `data` reads a field by its own type.
-            integers = (trt.PluginFieldType.INT32, trt.PluginFieldType.INT64)
-            given = {f.name: tuple(f.data.tolist()) for f in fields if f.type in integers}
-            attributes = tuple(given.get(spec.name, ()) for spec in op.attributes)
+            given = {field.name: field for field in fields}
+            attributes = tuple(
+                _read_attribute(trt, op, spec, given.get(spec.name)) for spec in op.attributes
+            )
             return _plugin_class(trt)(op, attributes, _FAULTS.get())
 
     creator = Creator()

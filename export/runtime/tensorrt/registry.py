@@ -1,4 +1,4 @@
-"""Putting plugins in TensorRT's registry: trtrnn's own, in C++ or Python, and the user's."""
+"""Add plugins to TensorRT's registry: trtrnn's own, in C++ or Python, and the user's."""
 
 import ctypes
 import functools
@@ -21,14 +21,20 @@ Key = tuple[str, str, str]  # a creator's name, version and namespace
 
 
 def register_plugins(trt: ModuleType) -> None:
-    """Let this module, `tensorrt` or `tensorrt_rtx`, parse trtrnn's nodes and load its engines."""
+    """Register trtrnn's plugins, so that TensorRT can parse its nodes and load its engines.
+
+    `trt` is the imported module `tensorrt` or `tensorrt_rtx`.
+    """
     if getattr(trt, "__name__", None) not in BACKENDS:
         raise TypeError(f"trt must be the module tensorrt or tensorrt_rtx, got {trt!r}")
     registry(tensorrt(trt.__name__)).add_own()
 
 
 def cpp_library() -> tuple[Path, str] | None:
-    """libtrtrnn_tensorrt.so, if it was built, and whose headers: "tensorrt 10.16"."""
+    """Return the C++ plugin library's path and the TensorRT that it was compiled against.
+
+    The second is text such as "tensorrt 10.16". Return None if the library was not built.
+    """
     try:
         path = library_path("trtrnn_tensorrt")
     except ImportError:
@@ -39,7 +45,10 @@ def cpp_library() -> tuple[Path, str] | None:
 
 
 def cpp_library_for(backend: str, version: str) -> Path | None:
-    """TensorRT's C++ interfaces hold within one major version of one product."""
+    """Return the C++ plugin library's path if it suits this TensorRT, and None otherwise.
+
+    TensorRT's C++ interfaces are compatible only within one major version of one product.
+    """
     found = cpp_library()
     return (
         found[0] if found and found[1].startswith(f"{backend} {version.split('.')[0]}.") else None
@@ -47,7 +56,7 @@ def cpp_library_for(backend: str, version: str) -> Path | None:
 
 
 def plugin_file(plugin: str) -> Path | None:
-    """None for the name of a module."""
+    """Return the file that `plugin` names, which must exist, or None if it names a module."""
     is_file = os.sep in plugin or {".so", ".py"} & set(Path(plugin).suffixes)
     return existing_file(plugin) if is_file else None
 
@@ -62,7 +71,7 @@ class Registry:
     def __init__(self, trt: Any) -> None:
         self._trt, self._registry = trt, trt.get_plugin_registry()
         self._lock = threading.RLock()
-        self._loaded: dict[str, object] = {}  # the registry does not own what it holds
+        self._loaded: dict[str, object] = {}  # keeps the creators alive; TensorRT does not
         self.sources: dict[Key, str] = {}
         self.embeddable: set[str] = set()
         if not is_rtx(trt):  # the parser builds some standard operators from NVIDIA's own plugins
@@ -72,7 +81,7 @@ class Registry:
         return {(c.name, c.plugin_version, c.plugin_namespace) for c in self._registry.all_creators}
 
     def add_own(self) -> None:
-        """Unless a library of the user's has brought them."""
+        """Register trtrnn's plugins, unless they are there already, as from a user's library."""
         with self._lock:
             if self.creators() >= {(name, str(DOMAIN_VERSION), DOMAIN) for name in core().nodes}:
                 return
@@ -83,7 +92,7 @@ class Registry:
                 self._loaded[DOMAIN] = self._register(creators)
 
     def add(self, plugins: Sequence[PathLike]) -> None:
-        """Each is a shared library, a Python file or the name of a module."""
+        """Load and register plugins, each a shared library, a Python file or a module's name."""
         if isinstance(plugins, str | os.PathLike):
             raise TypeError(f"plugins must be a list, got {plugins!r}. Put it in brackets.")
         for plugin in [os.fspath(given) for given in plugins]:
@@ -109,7 +118,7 @@ class Registry:
         except OSError as error:
             raise ValueError(f"the plugin library cannot be loaded: {error}") from error
         if self.creators() != before:
-            return library  # it registers itself
+            return library  # loading it has registered its plugins
         if not (hasattr(library, "getCreators") or hasattr(library, "getPluginCreators")):
             raise ValueError(
                 f"{path} must export getCreators or register plugins with {self._trt.__name__} "

@@ -1,4 +1,4 @@
-// Memory of exactly the size asked for, so that AddressSanitizer guards its end.
+// A Buffer has exactly the size asked for, so that AddressSanitizer sees any access past its end.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +9,8 @@ namespace fuzz {
 
 class Buffer {
 public:
-    // It starts `shift` bytes past an aligned address, and is NaN in every floating-point type.
+    // The data starts `shift` bytes past an aligned address, and is filled with bytes that are NaN
+    // in every floating-point type.
     explicit Buffer(size_t bytes, size_t shift = 0)
         : memory_(new char[shift + bytes]), data_(memory_.get() + shift), bytes_(bytes) {
         std::memset(data_, kPoison, bytes);
@@ -26,6 +27,7 @@ public:
             std::memcpy(data_ + done, data_, std::min(done, bytes_ - done));
     }
 
+    // Returns whether any element of this many bytes still has its initial value.
     bool has_unwritten(size_t element) const {
         const uint64_t poison = ~uint64_t(0);
         for (size_t at = 0; at < bytes_; at += element)

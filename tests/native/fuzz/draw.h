@@ -1,4 +1,4 @@
-// The choices of one trial, which its seed repeats.
+// Makes the random choices of one trial. The same seed gives the same choices.
 #pragma once
 
 #include <cstdint>
@@ -20,13 +20,14 @@ public:
         return choices.begin()[below(int(choices.size()))];
     }
 
-    // Mostly small; otherwise at or beside an edge of some schedule.
+    // Returns a size that is usually small, and otherwise near a threshold of some schedule.
     int64_t size() {
         if (!one_in(3)) return 1 + below(9);
         return pick({0, 16, 17, 32, 33, 40, 64, 65, 70, 128, 129, 200, 257, 300, 513, 600});
     }
 
-    // The value; or now and then, in the trials that spoil anything, one that is likely to hurt.
+    // Usually returns `value`. Some trials occasionally get a value that is likely to expose a bug
+    // instead, such as 0, -1, a neighbour, a limit of the type or a large power of two.
     template <class T>
     T spoiled(T value) {
         if (spoil_one_in_ == 0 || !one_in(spoil_one_in_)) return value;
@@ -38,6 +39,12 @@ public:
             case 3: return T(uint64_t(1 + below(255)) << below(64));
             default: return T((uint64_t(1) << below(64)) + near);
         }
+    }
+
+    // Usually returns `pointer`, and in the trials that spoil values occasionally null.
+    template <class T>
+    T* or_null(T* pointer) {
+        return spoil_one_in_ != 0 && one_in(spoil_one_in_) ? nullptr : pointer;
     }
 
 private:

@@ -1,4 +1,4 @@
-// Takes a node through the fields of a TensorRT plugin, as a parser or a stored engine gives them.
+// Passes a node's attributes to the TensorRT plugin as fields, as a parser or a stored engine does.
 #pragma once
 
 #include <optional>
@@ -7,7 +7,8 @@
 #include "buffer.h"
 #include "core/plugin.h"
 #include "draw.h"
-#include "promise.h"
+#include "expect.h"
+#include "problem.h"
 
 namespace fuzz {
 
@@ -28,23 +29,22 @@ inline std::optional<trtrnn::Plugin> through_fields(Draw& draw, const trtrnn_op&
     std::vector<trtrnn::Field> fields;
     for (const trtrnn_attribute& attribute : attributes) {
         const int32_t type = draw.spoiled(draw.pick({trtrnn::kInt64Field, trtrnn::kInt32Field}));
-        // Of other types, the smallest takes a byte.
+        // A field of any other type gets one byte for each value, which is the least it can have.
         const size_t width = type == trtrnn::kInt64Field ? 8 : type == trtrnn::kInt32Field ? 4 : 1;
-        const int length = std::min(attribute.count, 4 * TRTRNN_MAX_RANK);
+        const int length = std::min(attribute.count, kLongestList);
         char* const data = storage.emplace_back(std::max(length, 0) * width, draw.below(8)).data();
         for (int i = 0; i < length; ++i)
             std::memcpy(data + i * width, &attribute.values[i % TRTRNN_MAX_RANK], width);
         const char* const name =
             op.attributes[draw.spoiled(fields.size()) % attributes.size()].name;
-        fields.push_back(
-            {draw.spoiled(1) ? name : nullptr, draw.spoiled(1) ? data : nullptr, type, length});
+        fields.push_back({draw.or_null(name), draw.or_null(data), type, length});
     }
     return unless_refused([&] { return trtrnn::Plugin(op, fields); });
 }
 
-inline void check_plugin(Draw& draw, const trtrnn::Plugin& plugin,
+inline void check_plugin(Draw& draw, trtrnn::Plugin& plugin,
                          std::span<const trtrnn_tensor> inputs) {
-    const trtrnn::Plugin restored(plugin.op(), plugin.fields());
+    trtrnn::Plugin restored(plugin.op(), plugin.fields());
     const auto needed = unless_refused([&] { return plugin.plan(inputs); });
     expect(needed == unless_refused([&] { return restored.plan(inputs); }),
            "a stored plugin plans as the original does");

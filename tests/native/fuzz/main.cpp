@@ -1,17 +1,19 @@
-// Whatever it is told, the core refuses with a message or stays within bounds.
+// Checks that for any arguments, the core either refuses with a message or stays within bounds.
 //
-//   fuzz plan FIRST_SEED COUNT    attributes, plugin fields and descriptors
-//   fuzz run FIRST_SEED COUNT     the same, and then the kernels, on what is accepted and small
+//   fuzz plan FIRST_SEED COUNT    tries attributes, plugin fields and tensor descriptors
+//   fuzz run FIRST_SEED COUNT     also runs the kernels on the small problems that are accepted
 #include <csignal>
 #include <map>
 #include <sstream>
 #include <string>
 
 #include "fields.h"
+#include "handles.h"
 #include "problem.h"
 #include "running.h"
 
-// The emulator switches stacks behind the sanitizer's back. Aborting lets the seed be reported.
+// The emulator switches stacks without telling the sanitizer, so use after return cannot be
+// checked. Aborting on an error lets the signal handler report the seed.
 extern "C" const char* __asan_default_options() {
     return "detect_stack_use_after_return=0:abort_on_error=1";
 }
@@ -20,7 +22,7 @@ extern "C" const char* __ubsan_default_options() { return "print_stacktrace=1:ab
 namespace fuzz {
 namespace {
 
-// How often each thing happened, which shows what the trials reach.
+// Counts each outcome and each kernel launch, which shows what the trials reach.
 std::map<std::string, int64_t> tally;
 char how_to_repeat[64];
 
@@ -33,31 +35,60 @@ void count_launches() {
     }
 }
 
+bool has_long_list(const trtrnn_node& node) {
+    return std::any_of(node.attributes, node.attributes + node.attribute_count,
+                       [](const auto& attribute) { return attribute.count > TRTRNN_MAX_RANK; });
+}
+
+// Gives one random problem to the functions with and without a handle, which must agree on it.
 // Returns how far the trial got.
 std::string trial(Draw draw, bool may_run) {
     const trtrnn_op& op = draw_op(draw);
     const auto attributes = draw_attributes(draw, op);
-    const auto plugin = op.is_node ? through_fields(draw, op, attributes) : std::nullopt;
+    auto plugin = op.is_node ? through_fields(draw, op, attributes) : std::nullopt;
     if (op.is_node) ++tally[plugin ? "accepted the fields" : "refused the fields"];
 
-    const trtrnn_node node{&op, attributes.data(), draw.spoiled(op.attribute_count)};
+    const trtrnn_node node{&op, attributes.data(), draw_attribute_count(draw, op)};
+    const int32_t device = draw.pick({TRTRNN_CPU, TRTRNN_CUDA});
+    Handle handle = create_handle(node, device);
+    const bool needs_handle = handle && has_long_list(node);
     std::vector<trtrnn_rule> rules(op.input_count + op.output_count);
-    if (!accepts(trtrnn_shape_rules, &node, rules.data(), int32_t(rules.size())))
-        return "refused the attributes";
+    const int32_t ports = int32_t(rules.size());
+    expect(accepts(trtrnn_shape_rules, &node, rules.data(), ports) == (handle && !needs_handle),
+           "both interfaces accept the same attributes");
+    if (!handle) return "refused the attributes";
+    if (needs_handle) {
+        ++tally["accepted a long list"];
+        expect(accepts(trtrnn_handle_rules, handle.get(), rules.data(), ports), "it has rules");
+    }
+    if (node.attribute_count < op.attribute_count) ++tally["used a default"];
 
     auto tensors = draw_inputs(draw, op, rules);
     if (plugin) check_plugin(draw, *plugin, tensors);
     tensors.resize(rules.size());
     const trtrnn_problem problem{node, tensors.data(), draw.spoiled(op.input_count),
-                                 draw.spoiled(op.output_count),
-                                 draw.spoiled<int32_t>(draw.pick({TRTRNN_CPU, TRTRNN_CUDA}))};
+                                 draw.spoiled(op.output_count), draw.spoiled(device)};
+    if (problem.device != device) handle = create_handle(node, problem.device);
+    if (handle && draw.one_in(4)) plan_something_else(draw, handle.get(), op);
     size_t workspace_bytes = 0;
-    if (!accepts(trtrnn_plan, &problem, &tensors[op.input_count], &workspace_bytes))
-        return "refused the descriptors";
+    const bool planned =
+        accepts(trtrnn_handle_plan, handle.get(), problem.inputs, problem.input_count,
+                &tensors[op.input_count], problem.output_count, &workspace_bytes);
+    if (!needs_handle) {
+        std::vector<trtrnn_tensor> outputs(op.output_count);
+        size_t bytes = 0;
+        expect(accepts(trtrnn_plan, &problem, outputs.data(), &bytes) == planned &&
+                   bytes == workspace_bytes &&
+                   !std::memcmp(outputs.data(), &tensors[op.input_count],
+                                outputs.size() * sizeof outputs[0]),
+               "both interfaces make the same plan");
+    }
+    if (!planned) return "refused the descriptors";
     expect(workspace_bytes <= PTRDIFF_MAX, "a workspace's size does not wrap");
     if (!may_run || !is_small(op, tensors, workspace_bytes)) return "planned";
 
-    run(draw, problem, tensors, workspace_bytes);
+    if (!needs_handle && draw.one_in(2)) handle.reset();
+    run(draw, std::move(handle), problem, tensors, workspace_bytes);
     count_launches();
     return std::string("ran ") + op.name;
 }

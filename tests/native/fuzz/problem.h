@@ -1,4 +1,4 @@
-// Draws problems for any op of the table: right by its shape rules, then perhaps spoiled.
+// Draws attributes and inputs for any op. They follow its rules, except where a value is spoiled.
 #pragma once
 
 #include <algorithm>
@@ -9,6 +9,10 @@
 #include "draw.h"
 
 namespace fuzz {
+
+// Wherever a trial builds a list of more than TRTRNN_MAX_RANK values, it repeats those of the
+// trtrnn_attribute, up to this length.
+constexpr int32_t kLongestList = 3000;
 
 inline const trtrnn_op& draw_op(Draw& draw) {
     int count = 0;
@@ -21,7 +25,8 @@ inline std::vector<trtrnn_attribute> draw_attributes(Draw& draw, const trtrnn_op
     for (const auto& spec : std::span(op.attributes, op.attribute_count)) {
         trtrnn_attribute& attribute = attributes.emplace_back();
         const int count = spec.is_list ? 1 + draw.below(draw.pick({3, TRTRNN_MAX_RANK})) : 1;
-        attribute.count = draw.spoiled(count);
+        const bool is_long = spec.is_list == TRTRNN_LONG_LIST && draw.one_in(2);
+        attribute.count = draw.spoiled(is_long ? 1 + draw.below(kLongestList) : count);
         for (int64_t& value : std::span(attribute.values, count)) {
             const bool is_size = spec.max > 8;
             value = !is_size         ? spec.min + draw.below(int(spec.max - spec.min + 1))
@@ -34,11 +39,22 @@ inline std::vector<trtrnn_attribute> draw_attributes(Draw& draw, const trtrnn_op
     return attributes;
 }
 
+// Sometimes leaves off attributes that have defaults.
+inline int32_t draw_attribute_count(Draw& draw, const trtrnn_op& op) {
+    int32_t count = op.attribute_count;
+    for (trtrnn_attribute_view value; count > 0; --count) {
+        trtrnn_attribute_default(&op, count - 1, &value, nullptr);
+        if (value.count == 0 || draw.one_in(2)) break;
+    }
+    return draw.spoiled(count);
+}
+
 inline std::vector<trtrnn_tensor> draw_inputs(Draw& draw, const trtrnn_op& op,
                                               std::span<const trtrnn_rule> rules) {
     const int32_t dtype = draw.pick(
         {TRTRNN_FLOAT32, TRTRNN_FLOAT16, TRTRNN_FLOAT32, TRTRNN_FLOAT64, TRTRNN_BFLOAT16});
-    // The rules leave only axes of the first input free. Spoiled here, they agree everywhere.
+    // The rules leave only axes of the first input free. A size that is spoiled here is the same in
+    // every input, so it gets past the checks that the inputs agree.
     int64_t free[TRTRNN_MAX_RANK] = {};
     for (int64_t& size : std::span(free, rules[0].rank)) size = draw.spoiled(draw.size());
 

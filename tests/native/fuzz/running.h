@@ -10,11 +10,13 @@
 #include "controls.h"
 #include "core/types.h"
 #include "draw.h"
-#include "promise.h"
+#include "expect.h"
+#include "handles.h"
 
 namespace fuzz {
 
-// Larger problems take too long. The second figure counts a weight once for each use.
+// Problems above these limits take too long to run. kMostProducts counts each weight once for every
+// step and row.
 constexpr double kMostElements = 100e3, kMostProducts = 500e3;
 
 inline double elements(const trtrnn_tensor& tensor) {
@@ -44,7 +46,7 @@ inline void fill_input(Buffer& buffer, int32_t dtype) {
     }
 }
 
-// As a pool may do that has one thread to spare.
+// Runs the tasks one after another, last first, as a pool may that has only one free thread.
 inline int32_t one_at_a_time(void*, int32_t, trtrnn_task task, void* closure, size_t count) {
     while (count > 0) task(closure, --count);
     return 0;
@@ -67,9 +69,59 @@ inline std::optional<Buffer> perhaps_prepared(Draw& draw, const trtrnn_problem& 
     return prepared;
 }
 
-// `tensors` are the inputs, then the outputs.
-inline void run(Draw& draw, const trtrnn_problem& problem, std::span<const trtrnn_tensor> tensors,
-                size_t workspace_bytes) {
+inline void run_without_handle(Draw& draw, const trtrnn_problem& problem, void* const* data,
+                               std::span<char> workspace, trtrnn_executor executor) {
+    const auto prepared = perhaps_prepared(draw, problem, data);
+    const char* schedule = nullptr;
+    expect(accepts(trtrnn_schedule, &problem, &schedule) && schedule, "a plan has a schedule");
+    executor.prepared = prepared ? prepared->data() : nullptr;
+    trtrnn_error error{};
+    const auto status =
+        trtrnn_run(&problem, data, workspace.data(), workspace.size(), &executor, &error);
+    expect(status == TRTRNN_OK, "what was planned runs", error.message);
+}
+
+// The handle has a plan for this problem.
+inline void run_with_handle(Draw& draw, Handle handle, const trtrnn_problem& problem,
+                            void* const* data, std::span<char> workspace,
+                            const trtrnn_executor& executor) {
+    const int32_t inputs = problem.input_count, ports = inputs + problem.output_count;
+    accepts(trtrnn_handle_pack, draw.or_null(handle.get()), draw.or_null(data),
+            draw.one_in(2) ? draw.spoiled(inputs) : -1);
+    if (draw.one_in(2)) replace_with_clone(handle);
+    if (draw.one_in(2)) plan_something_else(draw, handle.get(), *problem.node.op);
+
+    std::vector<trtrnn_tensor> outputs(problem.output_count);
+    size_t bytes = 0;
+    int64_t allocated = allocations();
+    expect(accepts(trtrnn_handle_plan, handle.get(), problem.inputs, inputs, outputs.data(),
+                   problem.output_count, &bytes),
+           "a handle can go back to an earlier plan");
+    expect(allocations() == allocated, "planning allocates nothing");
+
+    const char* schedule = nullptr;
+    expect(accepts(trtrnn_handle_schedule, handle.get(), &schedule) && schedule,
+           "a plan has a schedule");
+    const auto runs_with = [&](int32_t count, size_t size) {
+        return accepts(trtrnn_handle_run, handle.get(), data, count, workspace.data(), size,
+                       &executor);
+    };
+    expect(!runs_with(ports - 1, bytes), "too few addresses are refused");
+    expect(bytes == 0 || !runs_with(ports, bytes - 1), "a short workspace is refused");
+
+    allocated = allocations();
+    trtrnn_error error{};
+    const auto status = trtrnn_handle_run(handle.get(), data, ports, workspace.data(),
+                                          workspace.size(), &executor, &error);
+    expect(status == TRTRNN_OK, "what was planned runs", error.message);
+    // The emulated GPU allocates for its own threads.
+    expect(problem.device == TRTRNN_CUDA || allocations() == allocated, "a run allocates nothing");
+}
+
+// Runs through the handle if there is one, and through trtrnn_run otherwise. `tensors` describes
+// the inputs, then the outputs.
+inline void run(Draw& draw, Handle handle, const trtrnn_problem& problem,
+                std::span<const trtrnn_tensor> tensors, size_t workspace_bytes) {
     const bool aligned = !draw.one_in(4);
     std::vector<Buffer> buffers;
     std::vector<void*> data;
@@ -80,20 +132,18 @@ inline void run(Draw& draw, const trtrnn_problem& problem, std::span<const trtrn
         if (int(data.size()) < problem.input_count) fill_input(buffer, tensor.dtype);
         data.push_back(buffer.data());
     }
-    const Buffer workspace(workspace_bytes, 16 * draw.below(4));
-    const auto prepared = perhaps_prepared(draw, problem, data.data());
+    const Buffer memory(workspace_bytes, 16 * draw.below(4));
+    const std::span workspace(memory.data(), workspace_bytes);
 
     pretend_a_device(draw);
-    const char* schedule = nullptr;
-    expect(accepts(trtrnn_schedule, &problem, &schedule) && schedule, "a plan has a schedule");
     trtrnn_executor executor{};
     executor.parallel_for = one_at_a_time;
     executor.threads = draw.spoiled(draw.pick({1, 2, 3, 8, 64}));
-    executor.prepared = prepared ? prepared->data() : nullptr;
-    trtrnn_error error{};
-    const auto status =
-        trtrnn_run(&problem, data.data(), workspace.data(), workspace_bytes, &executor, &error);
-    expect(status == TRTRNN_OK, "what was planned runs", error.message);
+    if (handle) {
+        run_with_handle(draw, std::move(handle), problem, data.data(), workspace, executor);
+    } else {
+        run_without_handle(draw, problem, data.data(), workspace, executor);
+    }
     for (int i = 0; i < problem.output_count; ++i) {
         const int port = problem.input_count + i;
         expect(!buffers[port].has_unwritten(trtrnn::size_of(tensors[port].dtype)),

@@ -1,5 +1,6 @@
 // Makes a CPU session of the real ONNX Runtime run the adapter's CUDA kernels, on the emulated
-// core. It stands between the two, and is the CUDA provider in the three places where that matters.
+// core. This library sits between ONNX Runtime and the adapter, and imitates the CUDA provider in
+// the three things that matter: registering ops, the stream, and scratch buffers.
 #include <algorithm>
 #include <string_view>
 

@@ -1,5 +1,6 @@
-// Takes the C++ plugin through what TensorRT does with it: parse, clone, serialize, recreate, run.
-// With TensorRT's headers that is the IPluginV3 itself, and without them the core's part of it.
+// Drives the C++ plugin through the calls that TensorRT would make: create from parsed fields,
+// clone, serialize, recreate and run. With TensorRT's headers it drives the IPluginV3 itself, and
+// without them the Plugin class inside it.
 #include <algorithm>
 #include <cstring>
 #include <memory>
@@ -15,7 +16,7 @@ using namespace trtrnn;
 
 namespace {
 
-// As an engine holds fields: in bytes of its own.
+// Holds copies of serialized fields, as an engine does, so that they outlive the plugin.
 struct Stored {
     std::vector<std::unique_ptr<std::string>> bytes;
     std::vector<Field> fields;
@@ -49,7 +50,7 @@ Capability& as(IPluginV3& plugin, PluginCapabilityType type) {
     return *static_cast<Capability*>(plugin.getCapabilityInterface(type));
 }
 
-std::string live(const trtrnn_op& op, std::span<const Field> parsed, const Run& run) {
+std::string build_and_run(const trtrnn_op& op, std::span<const Field> parsed, const Run& run) {
     trt::Creator creator(op);
     const auto create = [&](std::span<const Field> fields, TensorRTPhase phase) {
         IPluginV3* made = creator.createPlugin("", trt::FieldList(fields).collection(), phase);
@@ -89,7 +90,7 @@ std::string live(const trtrnn_op& op, std::span<const Field> parsed, const Run& 
     return stored.text;
 }
 #else
-std::string live(const trtrnn_op& op, std::span<const Field> parsed, const Run& run) {
+std::string build_and_run(const trtrnn_op& op, std::span<const Field> parsed, const Run& run) {
     const std::span inputs(run.inputs, op.input_count);
     auto built = std::make_unique<Plugin>(op, parsed);
     built = std::make_unique<Plugin>(*built);
@@ -107,22 +108,24 @@ std::string live(const trtrnn_op& op, std::span<const Field> parsed, const Run& 
 
 }  // namespace
 
-// Returns the stored fields, one a line, or what went wrong.
-extern "C" const char* plugin_life(const trtrnn_node* node, const trtrnn_tensor* inputs,
+// Returns the serialized fields, one on each line, or "error: " and what went wrong.
+extern "C" const char* plugin_life(const trtrnn_op* op, const trtrnn_attribute_view* attributes,
+                                   int32_t attribute_count, const trtrnn_tensor* inputs,
                                    void* const* data) {
-    // In reverse and as int32: the parser keeps neither the table's order nor its type.
+    // The fields go in reversed and as int32, because the parser keeps neither the op table's order
+    // nor its type.
     std::vector<std::vector<int32_t>> values;
     std::vector<Field> parsed;
-    for (int i = node->attribute_count; i--;) {
-        const auto& [count, given] = node->attributes[i];
+    for (int i = attribute_count; i--;) {
+        const auto& [count, given] = attributes[i];
         const int32_t* narrow = values.emplace_back(given, given + count).data();
-        parsed.push_back({node->op->attributes[i].name, narrow, kInt32Field, count});
+        parsed.push_back({op->attributes[i].name, narrow, kInt32Field, count});
     }
     static std::string result;
     try {
-        result = live(*node->op, parsed, {inputs, data});
+        result = build_and_run(*op, parsed, {inputs, data});
     } catch (const std::exception& error) {
-        result = error.what();
+        result = std::string("error: ") + error.what();
     }
     return result.c_str();
 }

@@ -1,16 +1,13 @@
-"""The C++ TensorRT plugin. What needs NVIDIA's headers is skipped without them."""
+"""The C++ TensorRT plugin agrees with the Python one. Some tests need NVIDIA's headers."""
 
-import ctypes
-import importlib.metadata
 import json
-import os
 import subprocess
 import sys
 
 import pytest
 import torch
 
-from tests.export.runtime.harness import compile_harness
+from tests.export.runtime.harness import PLUGIN_VARIANTS, load_plugin_life
 from tests.simt.emulator import Emulator
 from tests.support.cases import ALL_CASES, each
 from tests.support.commands import in_new_process
@@ -18,7 +15,7 @@ from tests.support.compare import as_list, assert_close, converted, reference_on
 from tests.support.plugin import STREAM, recreated
 from trtrnn.export.runtime.tensorrt.backend import tensorrt
 from trtrnn.export.runtime.tensorrt.registry import cpp_library_for
-from trtrnn.native import Device, Plan, TensorType, abi, core, library_path
+from trtrnn.native import Device, Plan, TensorType, core, library_path
 from trtrnn.ops import launcher
 from trtrnn.ops.registry import node_inputs
 
@@ -30,19 +27,9 @@ needs_the_library = pytest.mark.skipif(
 )
 
 
-@pytest.fixture(scope="module", params=["core", "IPluginV3"])
+@pytest.fixture(scope="module", params=PLUGIN_VARIANTS)
 def plugin_life(request, tmp_path_factory):
-    sources, flags = ["core/plugin.cpp"], []
-    if request.param == "IPluginV3":
-        if not (sdk := os.environ.get("TENSORRT_ROOT")):
-            pytest.skip("TENSORRT_ROOT is not set")
-        cuda = importlib.metadata.distribution("nvidia-cuda-runtime").locate_file("nvidia/cu13")
-        sources.append("tensorrt/plugin.cpp")
-        flags = ["-DWITH_TENSORRT", f"-isystem{sdk}/include", f"-isystem{cuda}/include"]
-    library = compile_harness("plugin_life", tmp_path_factory.mktemp("harness"), sources, *flags)
-    function = ctypes.CDLL(library).plugin_life
-    function.restype = ctypes.c_char_p
-    return function
+    return load_plugin_life(request.param, tmp_path_factory.mktemp("harness"))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
@@ -62,14 +49,9 @@ def test_it_stores_the_python_plugins_fields_and_matches_float64(
             for kind, shape in Plan(op, attributes, specs, Device.CPU).outputs
         ]
         addresses = [tensor.data_ptr() for tensor in (*inputs, *outputs)]
-        stored = plugin_life(
-            ctypes.byref(emulator.core.ops[op.name].node(attributes)),
-            (abi.Tensor * len(specs))(*((kind, len(shape), shape) for kind, shape in specs)),
-            (ctypes.c_void_p * len(addresses))(*addresses),
-        )
+        stored = plugin_life(emulator.core.ops[op.name], attributes, specs, addresses)
         fields = recreated(op, attributes).get_fields_to_serialize()
-        lines = [" ".join(map(str, [f.name, int(f.type), *f.data])) for f in fields]
-        assert stored.decode().splitlines() == lines
+        assert stored == [(f.name, int(f.type), f.data.tolist()) for f in fields]
         return outputs
 
     monkeypatch.setitem(launcher.LAUNCHERS, "cpu", launch)

@@ -1,4 +1,4 @@
-"""The TensorRT plugin's fields, types and errors."""
+"""The Python TensorRT plugin stores its fields, chooses its types and reports wrong shapes."""
 
 import pytest
 import torch
