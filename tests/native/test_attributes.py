@@ -13,7 +13,7 @@ import onnxruntime
 import pytest
 import torch
 from onnx import helper
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
+from onnxruntime.capi.onnxruntime_pybind11_state import RuntimeException
 
 from tests.export.runtime.harness import PLUGIN_VARIANTS, PLUGINS, load_plugin_life
 from tests.native.c_programs import RELEASED_HEADER, compile_program, run_program
@@ -129,7 +129,7 @@ def test_onnx_runtime_takes_them(attributes):
     ],
 )
 def test_onnx_runtime_does_not_take_a_wrong_type_for_a_missing_attribute(later, message):
-    with pytest.raises((Fail, InvalidArgument), match=f"AddPattern: attribute {message}"):
+    with pytest.raises(RuntimeException, match=f"AddPattern: attribute {message}"):
         session(SHORT, *later)
 
 

@@ -68,15 +68,9 @@ class Plugin:
         self.num_outputs = len(op.outputs)
         self._op, self._attributes, self._faults = op, attributes, faults
         self._input_rules, self._output_rules = op.rules(attributes)
-        # TensorRT reads the fields after get_fields_to_serialize returns, so they live here.
-        self._fields = self.trt.PluginFieldCollection(
-            [
-                self.trt.PluginField(
-                    spec.name, np.array(value, np.int64, ndmin=1), self.trt.PluginFieldType.INT64
-                )
-                for spec, value in zip(op.attributes, attributes, strict=True)
-            ]
-        )
+        # TensorRT reads the fields after get_fields_to_serialize returns, so they are kept here.
+        self._fields = _int64_fields(self.trt, op, attributes)
+        self._collection = self.trt.PluginFieldCollection(self._fields)
 
     def get_capability_interface(self, kind: Any) -> "Plugin":
         return self
@@ -88,7 +82,7 @@ class Plugin:
         return self.clone()
 
     def get_fields_to_serialize(self) -> Any:
-        return self._fields
+        return self._collection
 
     def get_output_data_types(self, input_types: Sequence[Any]) -> list[Any]:
         return self._port_types(input_types[0])[len(self._op.inputs) :]
@@ -197,6 +191,18 @@ def _plugin_class(trt: Any) -> type[Plugin]:
     return type("Plugin", (Plugin, *bases), {"trt": trt})
 
 
+def _int64_fields(trt: Any, op: Op, attributes: Attributes) -> list[Any]:
+    """Return a PluginField for each attribute.
+
+    Keep this list for as long as a PluginFieldCollection that was made from it. The collection only
+    points to the values, which are freed with the list.
+    """
+    return [
+        trt.PluginField(spec.name, np.array(value, np.int64, ndmin=1), trt.PluginFieldType.INT64)
+        for spec, value in zip(op.attributes, attributes, strict=True)
+    ]
+
+
 def _read_attribute(trt: Any, op: Op, spec: AttributeSpec, field: Any) -> int | tuple[int, ...]:
     """Return an attribute's value from its plugin field, or its default if `field` is None."""
     # The parser passes integers as INT32 or INT64, and `data` reads a field by its own type.
@@ -215,6 +221,8 @@ def make_creator(trt: Any, op: Op) -> Any:
     """Return the plugin creator for a node, for the module `tensorrt` or `tensorrt_rtx`."""
 
     class Creator(trt.IPluginCreatorV3One):  # type: ignore[misc]
+        declared_fields = _int64_fields(trt, op, (0,) * len(op.attributes))
+
         def create_plugin(self, name: str, fields: Any, phase: Any) -> Plugin:
             given = {field.name: field for field in fields}
             attributes = tuple(
@@ -225,10 +233,5 @@ def make_creator(trt: Any, op: Op) -> Any:
     creator = Creator()
     creator.name, creator.plugin_namespace = op.name, DOMAIN
     creator.plugin_version = str(DOMAIN_VERSION)
-    creator.field_names = trt.PluginFieldCollection(
-        [
-            trt.PluginField(spec.name, np.zeros(1, np.int64), trt.PluginFieldType.INT64)
-            for spec in op.attributes
-        ]
-    )
+    creator.field_names = trt.PluginFieldCollection(creator.declared_fields)
     return creator

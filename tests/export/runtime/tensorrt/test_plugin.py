@@ -1,5 +1,6 @@
 """The Python TensorRT plugin stores its fields, chooses its types and reports wrong shapes."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -17,6 +18,14 @@ def test_the_serialized_fields_are_a_stored_format():
         ("skip", "INT64", 0),
         ("per_step_v", "INT64", 1),
     ]
+
+
+def test_the_fields_survive_later_allocations():
+    plugin = recreated(core().ops["GruRecurrence"], (7, 2, 1))
+    # NumPy gives these the memory of any small array that has been freed.
+    _reused = [np.full(1, -1, np.int64) for _ in range(100)]
+    fields = [(f.name, *f.data) for f in plugin.get_fields_to_serialize()]
+    assert fields == [("hidden_size", 7), ("direction", 2), ("linear_before_reset", 1)]
 
 
 def test_the_state_stays_float32_beside_half_data():
