@@ -22,8 +22,7 @@ struct Field {
 // which holds because TensorRT makes a copy for each execution context.
 class Plugin {
 public:
-    // Ignores fields that are not attributes of the op. An attribute with no field gets its
-    // default.
+    // Ignores fields that the op lacks. An attribute that has no field gets its default.
     Plugin(const trtrnn_op& op, std::span<const Field> fields);
 
     const trtrnn_op& op() const { return *op_; }

@@ -225,7 +225,7 @@ TRTRNN_API trtrnn_status trtrnn_handle_plan(trtrnn_handle* handle, const trtrnn_
 TRTRNN_API trtrnn_status trtrnn_handle_pack(trtrnn_handle* handle, void* const* data,
                                             int32_t data_count, trtrnn_error* error);
 
-/* Runs the handle's plan on the CPU, or enqueues it on CUDA. A run that succeeds allocates nothing.
+/* Runs the handle's plan on the CPU, or enqueues it on CUDA. The library allocates nothing for it.
  *
  * `data` holds the address of each input, then of each output, and `data_count` is their total.
  * Each must be aligned to its element's size. That of an absent or empty tensor is ignored. The

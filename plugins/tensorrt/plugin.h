@@ -1,5 +1,5 @@
 // The C++ TensorRT plugin. One IPluginV3 class and one creator class serve every node of the op
-// table. The Python plugin stores the same fields, so either can load the other's engines.
+// table. It serializes the same fields as the Python plugin.
 #pragma once
 
 #include <NvInferRuntime.h>
@@ -14,8 +14,7 @@ namespace trtrnn::trt {
 // standard error.
 extern std::atomic<nvinfer1::ILoggerFinder*> logger_finder;
 
-// Holds fields as a PluginFieldCollection. It does not copy the names and values that they point
-// to.
+// Holds fields as a PluginFieldCollection. Their names and values are not copied.
 class FieldList {
 public:
     explicit FieldList(std::span<const Field> fields);
