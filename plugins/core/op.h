@@ -131,8 +131,8 @@ struct RecurrenceSpec {
     std::span<const trtrnn_attribute_spec> attributes;
     std::span<const Default> defaults = {};
     void (*shapes)(Rules&);
-    void (*forward)(const Call&);
-    void (*backward)(const Call&);
+    void (*forward)(const Call&) = nullptr;
+    void (*backward)(const Call&) = nullptr;
     size_t (*workspace)(const Plan&) = no_workspace;
     size_t (*backward_workspace)(const Plan&) = workspace;
     // Set this if the node can pack its weights, which are the inputs whose names start with

@@ -4,7 +4,7 @@ import importlib.metadata
 from pathlib import Path
 
 # Other programs load or include these files. The keys are the names that `trtrnn paths` takes.
-_PUBLIC_FILES = {
+_FOR_OTHERS = {
     "core": "libtrtrnn.so",
     "header": "trtrnn.h",
     "onnxruntime": "libtrtrnn_onnxruntime.so",
@@ -34,5 +34,5 @@ def installed_files() -> dict[str, Path | None]:
     The TensorRT libraries exist only if the install found TensorRT's headers.
     """
     folder = library_path("trtrnn").parent
-    paths = {name: folder / file for name, file in _PUBLIC_FILES.items()}
+    paths = {name: folder / file for name, file in _FOR_OTHERS.items()}
     return {name: path if path.is_file() else None for name, path in paths.items()}
