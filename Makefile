@@ -7,8 +7,8 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 CUDA_ARCH ?= native
 
 NATIVE := $(shell find plugins -type f)
-C_FAMILY := $(shell find plugins tests samples -type f \
-	\( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \))
+C_FAMILY := $(shell find plugins tests samples -type f ! -path 'tests/stored/*' \
+	\( -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \))
 
 .PHONY: demo test test-quick test-slow check-wheel check-install fuzz lint format docs bench
 .PHONY: install gpu-build gpu-check gpu-publish gpu-sanitize clean

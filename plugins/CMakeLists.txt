@@ -13,13 +13,7 @@ add_link_options("LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/cmake/expo
                  "LINKER:-z,nodelete")
 
 add_library(trtrnn SHARED ${TRTRNN_CORE_SOURCES})
-trtrnn_add_cpu_level(trtrnn baseline 16)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(avx2 -mavx2 -mfma -mf16c)
-  trtrnn_add_cpu_level(trtrnn avx2 32 ${avx2})
-  trtrnn_add_cpu_level(trtrnn avx512 64 ${avx2} -mavx512f -mavx512vl -mavx512bw -mavx512dq)
-  target_compile_definitions(trtrnn PRIVATE TRTRNN_WITH_X86_LEVELS)
-endif()
+include(cmake/cpu_levels.cmake)
 
 if(NOT "$ENV{TRTRNN_NO_CUDA}")
   include(cmake/cuda.cmake)

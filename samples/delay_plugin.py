@@ -34,12 +34,13 @@ def get_creators(trt: Any) -> list[Any]:
     bases = (trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime)
     # The bindings free a plugin twice unless something else refers to it.
     plugins = []
+    # A PluginFieldCollection only points to its fields' values, so the fields must outlive it.
+    kept_fields = []
 
     def fields(steps: int) -> Any:
-        value = np.array([steps], np.int64)
-        return trt.PluginFieldCollection(
-            [trt.PluginField("steps", value, trt.PluginFieldType.INT64)]
-        )
+        field = trt.PluginField("steps", np.array([steps], np.int64), trt.PluginFieldType.INT64)
+        kept_fields.append(field)
+        return trt.PluginFieldCollection([field])
 
     class Plugin(*bases):  # type: ignore[misc]
         def __init__(self, steps: int) -> None:

@@ -1,4 +1,7 @@
-"""Classify digits, read row by row, with a bidirectional QRNN; export it and check the file."""
+"""Classify digits, read row by row, with a bidirectional QRNN; export it and check the file.
+
+The digits come from scikit-learn, which no extra of trtrnn installs: pip install scikit-learn
+"""
 
 import argparse
 import sys

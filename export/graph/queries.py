@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from trtrnn.native import DOMAIN, Attributes, Op
+from trtrnn.native import DOMAIN, Attributes, AttributeSpec, Op
 
 # These operators only rearrange the elements of their first input, or for Concat, of all inputs.
 LAYOUT_OPS = frozenset(
@@ -91,12 +91,15 @@ def constant(value: ir.Value | None) -> NDArray[Any] | None:
 def attributes_of(node: ir.Node, op: Op) -> Attributes:
     """Return the attributes of one of trtrnn's nodes, in the order of the op table.
 
-    An attribute that is missing, or has the wrong type, is an empty tuple.
+    A missing attribute is an empty tuple, which the core replaces with its default or refuses.
     """
 
-    def value(name: str, is_list: bool) -> Any:
-        found = node.attributes.get(name)
-        kind = ir.AttributeType.INTS if is_list else ir.AttributeType.INT
-        return found.value if found is not None and found.type == kind else ()
+    def value(spec: AttributeSpec) -> Any:
+        found = node.attributes.get(spec.name)
+        kind = ir.AttributeType.INTS if spec.is_list else ir.AttributeType.INT
+        if found is not None and found.type != kind:
+            expected = "a list of integers" if spec.is_list else "an integer"
+            raise ValueError(f"{op.name}: attribute {spec.name} must be {expected}")
+        return () if found is None else found.value
 
-    return tuple(value(spec.name, spec.is_list) for spec in op.attributes)
+    return tuple(map(value, op.attributes))

@@ -9,18 +9,6 @@
 namespace trtrnn {
 namespace {
 
-CpuLevel best_level() {
-#ifdef TRTRNN_WITH_X86_LEVELS
-    // Every CPU with AVX2 and FMA also has F16C, which older compilers cannot ask about.
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-        const bool wide = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
-                          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
-        return wide ? CpuLevel::avx512 : CpuLevel::avx2;
-    }
-#endif
-    return CpuLevel::baseline;
-}
-
 CpuLevel highest_allowed() {
     const char* cap = std::getenv("TRTRNN_CPU_LEVEL");
     if (!cap || !*cap) return CpuLevel::avx512;
@@ -29,10 +17,20 @@ CpuLevel highest_allowed() {
     fail(TRTRNN_FAILED, "TRTRNN_CPU_LEVEL must be avx512, avx2 or baseline, got '", cap, "'");
 }
 
+CpuLevel highest_built_up_to(CpuLevel limit) {
+    constexpr CpuLevel kBuilt[] = {TRTRNN_BUILT_LEVELS};
+    const CpuLevel* above = std::ranges::upper_bound(kBuilt, limit);
+    if (above == kBuilt)
+        fail(TRTRNN_FAILED, "this build has no CPU kernels for ", name_of(limit),
+             ". Build every level with: make install");
+    return above[-1];
+}
+
 }  // namespace
 
 CpuLevel cpu_level() {
-    static const CpuLevel level = std::min(best_level(), highest_allowed());
+    static const CpuLevel level =
+        highest_built_up_to(std::min(best_supported_level(), highest_allowed()));
     return level;
 }
 

@@ -5,6 +5,24 @@ namespace trtrnn {
 
 enum class CpuLevel { baseline, avx2, avx512 };
 
+// The build defines this as the list of levels for which it compiles the kernels.
+#ifndef TRTRNN_BUILT_LEVELS
+#define TRTRNN_BUILT_LEVELS CpuLevel::baseline
+#endif
+
+// Returns the highest level whose instructions this CPU has.
+inline CpuLevel best_supported_level() {
+#ifdef __x86_64__
+    // Every CPU with AVX2 and FMA also has F16C, which older compilers cannot ask about.
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+        const bool wide = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+                          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+        return wide ? CpuLevel::avx512 : CpuLevel::avx2;
+    }
+#endif
+    return CpuLevel::baseline;
+}
+
 // Returns the best level that both the CPU and the environment variable TRTRNN_CPU_LEVEL allow.
 // Throws if that variable holds anything but the name of a level.
 CpuLevel cpu_level();

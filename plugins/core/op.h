@@ -7,9 +7,8 @@
 
 namespace trtrnn {
 
-// A Kernel is a type that stands for one computation. Its `with_cell` builds a cell from a call's
-// tensors and passes it to a schedule. These two functions are defined under cpu/ and cuda/, which
-// also instantiate them for each Kernel.
+// A Kernel is a type that picks the cell for a call; see cells/kernel.h. These two functions are
+// defined under cpu/ and cuda/, and the build instantiates them for each Kernel.
 template <class Kernel, CpuLevel level>
 void run_on_cpu(const Call& call);
 
@@ -18,6 +17,11 @@ void run_on_cuda(const Call& call);
 
 // Returns the CUDART_VERSION that cuda/ was compiled with.
 int cuda_version();
+
+template <class Kernel, CpuLevel... kBuilt>
+void run_at_level(CpuLevel level, const Call& call) {
+    ((level == kBuilt ? run_on_cpu<Kernel, kBuilt>(call) : void()), ...);
+}
 
 // Runs a Kernel on the call's device, and on the CPU with the best instruction set that it has.
 template <class Kernel>
@@ -30,13 +34,7 @@ void launch(const Call& call) {
 #endif
     }
     if (call.only_asks("cpu")) return;
-    switch (cpu_level()) {
-#ifdef TRTRNN_WITH_X86_LEVELS
-        case CpuLevel::avx512: return run_on_cpu<Kernel, CpuLevel::avx512>(call);
-        case CpuLevel::avx2: return run_on_cpu<Kernel, CpuLevel::avx2>(call);
-#endif
-        default: return run_on_cpu<Kernel, CpuLevel::baseline>(call);
-    }
+    run_at_level<Kernel, TRTRNN_BUILT_LEVELS>(cpu_level(), call);
 }
 
 inline size_t no_workspace(const Plan&) { return 0; }

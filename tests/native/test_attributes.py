@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 import pytest
 import torch
@@ -20,6 +21,8 @@ from tests.native.c_programs import RELEASED_HEADER, compile_program, run_progra
 from tests.simt.build import built
 from tests.simt.emulator import emulated_core
 from tests.support.plugin import enqueue, recreated
+from trtrnn.export.graph.fallbacks.builder import make_function
+from trtrnn.export.graph.queries import attributes_of
 from trtrnn.export.runtime.tensorrt.backend import tensorrt
 from trtrnn.export.runtime.tensorrt.plugin import make_creator
 from trtrnn.native import DOMAIN, Device, DType, Executor, Plan, TensorType, core
@@ -133,6 +136,27 @@ def test_onnx_runtime_does_not_take_a_wrong_type_for_a_missing_attribute(later, 
         session(SHORT, *later)
 
 
+@each_signature
+def test_a_fallback_function_takes_them(op, attributes):
+    def body(g, *, x):
+        names = [g.attribute("gain"), g.attribute("offsets", is_list=True)]
+        gain, offsets = (g("CastLike", value, x) for value in names)
+        return [g("Add", g("Mul", x, gain), g("ReduceSum", offsets))]
+
+    with_function = ir.from_proto(onnx.load_from_string(model(*attributes)))
+    function = make_function(op, body, 20)
+    with_function.functions[function.identifier()] = function
+    stock = onnxruntime.InferenceSession(ir.to_proto(with_function).SerializeToString())
+    _, gain, offsets = with_defaults(*attributes)
+    np.testing.assert_array_equal(stock.run(None, {"x": X})[0], gain * X + sum(offsets))
+
+
+def test_the_graph_passes_do_not_take_a_wrong_type_for_a_missing_attribute(op):
+    [node] = ir.from_proto(onnx.load_from_string(model(SHORT, 2.0))).graph
+    with pytest.raises(ValueError, match="AddPattern: attribute gain must be an integer"):
+        attributes_of(node, op)
+
+
 def stored_fields(*attributes):
     """Return what an engine should store, which is every attribute, defaults included."""
     values = [np.atleast_1d(value).tolist() for value in with_defaults(*attributes)]
@@ -162,6 +186,8 @@ def test_the_python_plugin_loads_the_fields_of_an_old_engine_and_refuses_a_wrong
 
 BUILD_AN_ENGINE = """
 import sys
+from trtrnn.export.graph.fallbacks.builder import make_function
+from trtrnn.export.graph.queries import attributes_of
 from trtrnn.export.runtime.tensorrt.backend import tensorrt
 from trtrnn.export.runtime.tensorrt.plugin import make_creator
 from trtrnn.native import DOMAIN, Core

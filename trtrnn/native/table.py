@@ -33,11 +33,13 @@ class Port(NamedTuple):
 
 
 class AttributeSpec(NamedTuple):
-    """An attribute of an op. `default` is None if the attribute is required."""
+    """An attribute of an op, with its values' range. `default` is None if it is required."""
 
     name: str
     is_list: bool
-    default: int | tuple[int, ...] | None = None
+    min: int
+    max: int
+    default: int | tuple[int, ...] | None
 
 
 class Axis(NamedTuple):
@@ -167,7 +169,9 @@ class Core:
         """Return the instruction set of the CPU kernels: "avx512", "avx2" or "baseline"."""
         level: bytes | None = self.library.trtrnn_cpu_level()
         if level is None:
-            raise RuntimeError("TRTRNN_CPU_LEVEL must be avx512, avx2 or baseline")
+            raise RuntimeError(
+                "TRTRNN_CPU_LEVEL must be avx512, avx2 or baseline, and in this build"
+            )
         return level.decode()
 
     def cuda_version(self) -> int:
@@ -193,7 +197,7 @@ def _attribute_spec(library: ctypes.CDLL, op: Any, index: int) -> AttributeSpec:
     default = None
     if view.count:
         default = tuple(view.values[: view.count]) if spec.is_list else view.values[0]
-    return AttributeSpec(spec.name.decode(), bool(spec.is_list), default)
+    return AttributeSpec(spec.name.decode(), bool(spec.is_list), spec.min, spec.max, default)
 
 
 def _ports(ports: Sequence[abi.Port]) -> tuple[Port, ...]:

@@ -161,6 +161,6 @@ def make_function(op: Op, body: Callable[..., Values], opset: int) -> ir.Functio
     """Build an op's function. `body` takes a builder and the inputs by name, and gives outputs."""
     g, inputs = Builder(), {port.name: Value(name=port.name) for port in op.inputs}
     outputs = dict(zip((port.name for port in op.outputs), body(g, **inputs), strict=True))
-    attributes = [function_attribute(spec.name) for spec in op.attributes]
+    attributes = [function_attribute(spec.name, spec.default) for spec in op.attributes]
     attributes.append(function_attribute("plugin_namespace"))
     return g.function(DOMAIN, op.name, list(inputs.values()), outputs, attributes, {"": opset})

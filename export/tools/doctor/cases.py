@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from trtrnn.export.base.specs import Arrays
 from trtrnn.export.graph.fallbacks.attach import attach_functions
 from trtrnn.export.graph.opset import IR_VERSION, OPSET
-from trtrnn.native import DOMAIN, DOMAIN_VERSION, Attributes, DType, Op, Rule, core
+from trtrnn.native import DOMAIN, DOMAIN_VERSION, Attributes, AttributeSpec, DType, Op, Rule, core
 
 # Each variant is a hidden size, and the value of all other attributes. Between them they reach each
 # of the GPU's dense schedules.
@@ -34,22 +34,27 @@ class Case(NamedTuple):
 def make_cases(dtype: DType) -> list[Case]:
     random = np.random.default_rng(0)
     return [
-        _case(f"{op.name}{index}", op, dtype, *variant, random)
+        make_case(f"{op.name}{index}", op, _attributes(op, hidden, option), dtype, random, hidden)
         for op in core().nodes.values()
-        for index, variant in enumerate(_VARIANTS)
+        for index, (hidden, option) in enumerate(_VARIANTS)
     ]
 
 
-def _case(
-    name: str, op: Op, dtype: DType, hidden: int, option: int, random: np.random.Generator
+def _attributes(op: Op, hidden: int, option: int) -> Attributes:
+    def value(spec: AttributeSpec) -> int | tuple[int, ...]:
+        wanted = hidden if spec.name == "hidden_size" else option
+        return (2, 1, 3) if spec.is_list else min(max(wanted, spec.min), spec.max)
+
+    return tuple(map(value, op.attributes))
+
+
+def make_case(
+    name: str, op: Op, attributes: Attributes, dtype: DType, random: np.random.Generator, width: int
 ) -> Case:
-    attributes = tuple(
-        (2, 1, 3) if spec.is_list else hidden if spec.name == "hidden_size" else option
-        for spec in op.attributes
-    )
+    """Draw inputs by the op's shape rules. `width` is the last axis, unless attributes fix it."""
     input_rules, output_rules = op.rules(attributes)
     # The first input's axes are free unless an attribute fixes them, and the rest follow from it.
-    free = zip(input_rules[0].axes, (_STEPS, _BATCH, hidden), strict=True)
+    free = zip(input_rules[0].axes, (_STEPS, _BATCH, width), strict=True)
     shapes = [[axis.factor if axis.input < 0 else size for axis, size in free]]
     inputs = {
         f"{name}.{port.name}": _random_input(

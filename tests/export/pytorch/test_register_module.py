@@ -2,6 +2,7 @@
 
 import ctypes
 
+import numpy as np
 import onnx
 import pytest
 import torch
@@ -11,6 +12,7 @@ import trtrnn
 from samples import custom_module, delay_plugin
 from tests.support.exporting import assert_file_matches, module_of
 from trtrnn.export import register_module, to_onnx
+from trtrnn.export.runtime.tensorrt.backend import tensorrt
 
 
 @pytest.fixture
@@ -86,3 +88,13 @@ def test_the_samples_plugin_computes_its_module(monkeypatch, time):
     y = torch.full_like(x, torch.nan)
     delay_plugin.delay(x.shape, 2, x.data_ptr(), module.fill.data_ptr(), y.data_ptr(), 0)
     assert torch.equal(y, module(x))
+
+
+def test_the_sample_plugins_fields_outlive_later_allocations():
+    trt = tensorrt()
+    [creator] = delay_plugin.get_creators(trt)
+    given = [trt.PluginField("steps", np.array([7], np.int64), trt.PluginFieldType.INT64)]
+    plugin = creator.create_plugin("layer", trt.PluginFieldCollection(given), None)
+    reusing_freed_memory = [np.array([-1], np.int64) for _ in range(100)]
+    assert [field.data.tolist() for field in plugin.get_fields_to_serialize()] == [[7]]
+    del reusing_freed_memory
