@@ -6,6 +6,7 @@ kernels. Expected gradients are finite differences.
 """
 
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -58,7 +59,8 @@ def test_the_kernels_match_the_fallback(backend, node):
 
 @each_node
 def test_the_gradients_match_finite_differences(backend, node):
-    training = getattr(torch.ops.trtrnn, node.replace("Recurrence", "Training"))
+    name = re.sub(r"\B([A-Z])", r"_\1", node.replace("Recurrence", "Training")).lower()
+    training = getattr(torch.ops.trtrnn, name)
     for case in cases_of(node, DType.FLOAT64):
         inputs = [
             x.requires_grad_(x.is_floating_point() and port.name not in CONSTANT)

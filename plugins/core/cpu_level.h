@@ -23,8 +23,8 @@ inline CpuLevel best_supported_level() {
     return CpuLevel::baseline;
 }
 
-// Returns the best level that both the CPU and the environment variable TRTRNN_CPU_LEVEL allow.
-// Throws if that variable holds anything but the name of a level.
+// Returns the best level of this build that the CPU and the environment variable TRTRNN_CPU_LEVEL
+// allow. Throws if there is none, or if that variable holds anything but the name of a level.
 CpuLevel cpu_level();
 
 const char* name_of(CpuLevel level);

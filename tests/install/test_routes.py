@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.native.machine_code import tool
+from tests.native.machine_code import architectures
 
 ROOT = Path(__file__).parents[2]
 EXTRAS = "[torch,onnxruntime,tensorrt-rtx]"
@@ -82,8 +82,7 @@ def test_the_wheel_serves_without_torch_and_exports_with_it(fresh, wheel):
     assert "trtrnn/py.typed" in zipfile.ZipFile(wheel).namelist()
     fresh.install(f"{wheel}[onnxruntime]")
     [library] = fresh.folder.glob("env/lib/*/site-packages/trtrnn/native/libtrtrnn.so")
-    listed = run(tool("cuobjdump"), "--list-elf", library)
-    assert set(re.findall(r"sm_(\d+)", listed)) == {"75", "80", "90", "100", "120"}
+    assert architectures(library) == {"75", "80", "90", "100", "120"}
     assert not list(fresh.folder.glob("env/lib/*/site-packages/torch"))
     fresh.assert_serves()
     fresh.install(f"{wheel}{EXTRAS}", TORCH)

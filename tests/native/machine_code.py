@@ -34,6 +34,12 @@ def tool(name):
     return Path(package.locate_file(f"nvidia/cu13/bin/{name}"))
 
 
+def architectures(library):
+    """Return the compute capabilities, such as "90", for which the library has machine code."""
+    listed = subprocess.check_output([tool("cuobjdump"), "--list-elf", library], text=True)
+    return set(re.findall(r"sm_(\d+)", listed))
+
+
 def disassembled(library):
     """Return the instructions of each kernel, by name."""
     environment = os.environ | {"NVDISASM_PATH": str(tool("nvdisasm").parent)}

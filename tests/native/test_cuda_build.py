@@ -49,8 +49,11 @@ def ptx():
     """Return each kernel's PTX by name, skipping that for 7.5, which lacks most tensor cores."""
     bodies = {}
     for cell in CELLS:
-        file = next(f for f in report_of(cell).glob("*.ptx") if "compute_75" not in f.name)
-        _, *parts = re.split(r"\.entry (\w+)", file.read_text())
+        texts = [file.read_text() for file in report_of(cell).glob("*.ptx")]
+        assert texts, f"the report on {cell} has no PTX"
+        if not (later := [text for text in texts if ".target sm_75" not in text]):
+            pytest.skip("built for compute capability 7.5 alone: make test CUDA_ARCH=all")
+        _, *parts = re.split(r"\.entry (\w+)", later[0])
         bodies |= zip(readable(parts[::2]), parts[1::2], strict=True)
     return bodies
 
@@ -139,3 +142,29 @@ def test_packs_are_loaded_and_stored_whole(ptx, pattern, loads, bits):
     for name, body in kernels(ptx, pattern):
         assert access_bits(body, "ld.global").count(bits) >= loads, name
         assert bits in access_bits(body, "st.global"), name
+
+
+@pytest.mark.parametrize(
+    ("setting", "gpus", "codes"),
+    [
+        ("all", "", ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120", "compute_80"]),
+        ("native", "", ["sm_90", "compute_80"]),
+        ("native", "NVIDIA-SMI has failed.", ["sm_90", "compute_80"]),
+        ("native", "7.5", ["sm_75"]),
+        ("native", "8.6\n12.0", ["sm_80", "sm_120", "compute_80"]),
+        ("sm_89", "7.5", ["sm_89"]),
+    ],
+)
+def test_a_build_compiles_for_the_gpus_that_it_is_asked_for(tmp_path, setting, gpus, codes):
+    (smi := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{gpus}'\n")
+    smi.chmod(0o755)
+    script = ROOT / "plugins" / "cmake" / "cuda_architectures.cmake"
+    (tmp_path / "show.cmake").write_text(
+        f'cmake_minimum_required(VERSION 3.26)\ninclude("{script}")\n'
+        'message(STATUS "${TRTRNN_CUDA_FLAGS};")'
+    )
+    settings = [f"-DTRTRNN_CUDA_ARCH={setting}", "-DCMAKE_CUDA_COMPILER_VERSION=13.0"]
+    environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    command = ["cmake", *settings, "-P", tmp_path / "show.cmake"]
+    flags = subprocess.check_output(command, env=environment, text=True)
+    assert re.findall(r"=(\w+);", flags) == codes

@@ -8,7 +8,7 @@ import re
 
 import pytest
 
-from tests.native.machine_code import disassembled, loops, places
+from tests.native.machine_code import architectures, disassembled, loops, places
 from trtrnn.native import core, library_path
 
 pytestmark = pytest.mark.skipif(
@@ -42,6 +42,8 @@ POLLING = {
 
 @pytest.fixture(scope="module")
 def kernels():
+    if "90" not in architectures(library_path("trtrnn")):
+        pytest.skip("built without compute capability 9.0: make test CUDA_ARCH=all")
     everything = disassembled(library_path("trtrnn"))
 
     def matching(pattern):
