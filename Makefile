@@ -6,6 +6,9 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # take `all`.
 CUDA_ARCH ?= native
 
+# Ninja would start more compilers than there are cores, which is slower.
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
+
 NATIVE := $(shell find plugins -type f)
 C_FAMILY := $(shell find plugins tests samples -type f ! -path 'tests/stored/*' \
 	\( -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \))

@@ -13,6 +13,7 @@ add_link_options("LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/cmake/expo
                  "LINKER:-z,nodelete")
 
 add_library(trtrnn SHARED ${TRTRNN_CORE_SOURCES})
+target_precompile_headers(trtrnn PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${TRTRNN_PLUGINS}/core/op.h>")
 include(cmake/cpu_levels.cmake)
 
 if(NOT "$ENV{TRTRNN_NO_CUDA}")
