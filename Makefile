@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 # `native` compiles for this machine's GPU, or for one architecture if it has none. Wheels and CI
 # take `all`.
-CUDA_ARCH ?= native
+TRTRNN_CUDA_ARCH ?= native
 
 # Ninja would start more compilers than there are cores, which is slower.
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
@@ -36,11 +36,11 @@ test-slow: install
 	$(BIN)/pytest -m slow $(ARGS)
 
 check-wheel:
-	$(MAKE) install CUDA_ARCH=all
+	$(MAKE) install TRTRNN_CUDA_ARCH=all
 	$(BIN)/pytest -m install tests/install -k the_wheel
 
 check-install:
-	$(MAKE) install CUDA_ARCH=all
+	$(MAKE) install TRTRNN_CUDA_ARCH=all
 	$(BIN)/pytest -m install tests/install $(ARGS)
 
 # Each run starts from another seed. A failure prints the command that repeats it.
@@ -72,12 +72,12 @@ bench: install
 	$(BIN)/python -m tests.benchmarks $(ARGS)
 	$(BIN)/python -m tests.benchmarks.memory
 
-install: .venv/.installed-$(CUDA_ARCH)
+install: .venv/.installed-$(TRTRNN_CUDA_ARCH)
 
 PIP := $(BIN)/pip install --quiet --no-compile
 BUILD := $(PIP) --no-build-isolation --editable '.[torch,onnxruntime,tensorrt-rtx]' \
 	--config-settings build-dir=build/native \
-	--config-settings cmake.define.TRTRNN_CUDA_ARCH=$(CUDA_ARCH)
+	--config-settings cmake.define.TRTRNN_CUDA_ARCH=$(TRTRNN_CUDA_ARCH)
 
 .venv/.build-requirements: requirements-build.txt
 	$(PYTHON) -m venv .venv
@@ -96,7 +96,7 @@ BUILD := $(PIP) --no-build-isolation --editable '.[torch,onnxruntime,tensorrt-rt
 
 # compileall takes pip's place because it uses every core. Some of torch's files are written for a
 # newer Python, and it reports those as failures.
-.venv/.installed-$(CUDA_ARCH): .venv/.requirements pyproject.toml $(NATIVE)
+.venv/.installed-$(TRTRNN_CUDA_ARCH): .venv/.requirements pyproject.toml $(NATIVE)
 	rm -f .venv/.installed-* .venv/.demo
 	$(BUILD) --config-settings cmake.define.TRTRNN_CPU_LEVELS=all
 	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true

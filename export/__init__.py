@@ -1,4 +1,4 @@
-"""Deployment: ONNX files, ONNX Runtime and TensorRT. Only `to_onnx` needs PyTorch."""
+"""Deployment: ONNX files, ONNX Runtime and TensorRT. Only exporting a module needs PyTorch."""
 
 from trtrnn.export.base.errors import MismatchError, NoGpuError
 from trtrnn.export.graph.fallbacks.attach import finalize

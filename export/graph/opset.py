@@ -40,7 +40,7 @@ def _forget_shapes(model: ir.Model) -> None:
     for value in all_values(model):
         if value.is_graph_input():
             continue
-        if value.is_initializer():  # Its tensor states both.
+        if value.is_initializer():  # An initializer's tensor states its own type and shape.
             value.type = value.shape = None
         elif isinstance(value.type, ir.TensorType):
             value.shape = None

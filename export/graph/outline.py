@@ -1,8 +1,8 @@
 """Deserializing only the part of an ONNX file that loading, checking and describing it need.
 
 `onnx_ir` takes about as long to deserialize a whole model as ONNX Runtime takes to open it. It
-also refuses some valid files, such as those with maps or sparse tensors, and its objects keep the
-weights in memory until the garbage collector next runs. An outline avoids all three.
+also refuses files with maps and drops sparse initializers, and its objects keep the weights in
+memory until the garbage collector next runs. An outline avoids all three.
 """
 
 from collections import ChainMap

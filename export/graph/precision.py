@@ -69,7 +69,10 @@ class _Autocast:
         return {i: node.inputs[i] for i in inputs}, outputs
 
     def _cast(self, value: ir.Value) -> ir.Value:
-        """Return the value in 16 bits. A weight is stored so, and layout operators follow it."""
+        """Return the value in 16 bits.
+
+        A weight is stored in that type. A layout operator is repeated on 16-bit inputs.
+        """
         if value not in self._casts:
             node = value.producer()
             if (array := constant(value)) is not None:

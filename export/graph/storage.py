@@ -22,7 +22,10 @@ def read_model(path: Path) -> ir.Model:
     """Read a whole model, for editing. External weights stay on disk until they are used."""
     proto, files = _parse(path)
     if proto.graph.sparse_initializer:  # onnx_ir would silently drop them.
-        raise ValueError(f"{path} cannot be edited: sparse initializers are not supported")
+        raise ValueError(
+            f"{path} cannot be rewritten or built, because sparse initializers are not supported. "
+            "Store them as dense tensors."
+        )
     try:
         model = ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:

@@ -9,16 +9,16 @@ But a streaming model is often exported from one frame of one sequence, as this 
 
 Time and batch must grow before tracing, and the number of layers must not. The shapes do not say
 which axis is which, so we probe: we lengthen some axes, call the model, and see whether it raises.
-Writing x[0] for axis 0 of x:
+Each try uses sizes 2 and 3, since one size could pass by luck. Writing x.0 for axis 0 of x:
 
-1. Each axis of size 1 is tried alone. Only x[0] passes, since time is tied to no other axis.
-2. The rest are tried in sets, largest first, because a batch must grow in all inputs at once.
-   {x[1], h[0], h[1]} fails, {x[1], h[0]} fails, and {x[1], h[1]} passes.
+1. Each axis of size 1 is tried alone. Only x.0 passes, since time is tied to no other axis.
+2. The rest are tried in sets, largest first, because a batch must grow in all inputs at once. Each
+   set grows together with x.0. {x.1, h.0, h.1} fails, {x.1, h.0} fails, and {x.1, h.1} passes.
 
-So x[0], x[1] and h[1] can grow, and the exporter traces with x: (3, 3, 40) and h: (1, 3, 128).
+So x.0, x.1 and h.1 can grow, and the exporter traces with x: (3, 3, 40) and h: (1, 3, 128).
 
 `growable_axes` is that search. Before it, `shortened` cuts a long example so that the many calls
-are quick. After tracing, `resizable_axes` probes the axes that came out fixed, to tell a true
+are quick. After tracing, `wrongly_fixed_axes` probes the axes that came out fixed, to tell a true
 constant, such as the 40 features, from a length that the user should be warned about.
 """
 
@@ -66,19 +66,20 @@ def growable_axes(
     for tied in _subsets_largest_first(others):
         if _can_grow(accepts, tensors, [*independent, *tied]):
             return [*independent, *tied]
+    # Either the search reached its limit, or the independent axes cannot grow together.
     raise ValueError(
         f"cannot tell which of the example's {len(candidates)} axes of size 1 are time and batch. "
         "Give an example with a length and a batch above 1."
     )
 
 
-def resizable_axes(
+def wrongly_fixed_axes(
     accepts: Accepts, tensors: Sequence[Tensor], candidates: Sequence[Axis]
 ) -> Iterator[Axis]:
-    """Yield the candidates that the model also accepts at a larger size.
+    """Yield those of the fixed `candidates` that the model also accepts at a larger size.
 
     Axes of equal size may be one quantity, such as the length of both x and its mask. So they are
-    tried alone and then together, and at most one axis is yielded for each size.
+    tried alone and then together. One warning covers them all, so only one of them is yielded.
     """
     for size in dict.fromkeys(axis.size_in(tensors) for axis in candidates):
         equal = [axis for axis in candidates if axis.size_in(tensors) == size]
@@ -103,7 +104,7 @@ def lengthened(tensors: Sequence[Tensor], axes: Sequence[Axis], by: int) -> list
 
 
 def shortened(accepts: Accepts, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Return the tensors with each long axis cut to LONG_ENOUGH, where the model accepts that.
+    """Return the tensors with each long axis cut to LONG_ENOUGH (64), if the model accepts that.
 
     Axes of equal size are cut together, so that a sequence and its mask still match.
     """
@@ -127,7 +128,10 @@ def _subsets_largest_first(axes: Sequence[Axis], smallest: int = 0) -> Iterator[
 
 
 def _resample(tensors: Sequence[Tensor], old_size: int, new_size: int) -> list[Tensor]:
-    """Bring every axis of `old_size` to `new_size`, and scale any tensor of lengths to match."""
+    """Bring every axis of `old_size` to `new_size`, by taking evenly spaced slices.
+
+    An integer vector whose values fit such an axis is taken for lengths, and is scaled too.
+    """
     arrays = {str(i): to_numpy(tensor) for i, tensor in enumerate(tensors)}
     # `resized` identifies axes by name, so each axis is named after its size.
     shapes = {key: [str(n) if n > 1 else n for n in array.shape] for key, array in arrays.items()}

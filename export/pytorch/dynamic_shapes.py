@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.export import Dim
 
 from trtrnn.export.pytorch.axis_names import recurrent_axes
-from trtrnn.export.pytorch.axis_probing import Accepts, Axis, all_axes, resizable_axes
+from trtrnn.export.pytorch.axis_probing import Accepts, Axis, all_axes, wrongly_fixed_axes
 from trtrnn.export.pytorch.example import Example
 from trtrnn.export.pytorch.tracing import Traced
 
@@ -97,7 +97,7 @@ def report_fixed_axes(
     # An axis that the user fixed also fixes the axes that are tied to it, which have its size.
     intended = {axis.size_in(tensors) for axis in overrides.fixed}
     unintended = [axis for axis, size in fixed.items() if size not in intended]
-    for axis in resizable_axes(accepts, tensors, unintended):
+    for axis in wrongly_fixed_axes(accepts, tensors, unintended):
         warnings.warn(_explain(traced, axis, fixed[axis]), stacklevel=5)
 
 

@@ -28,7 +28,8 @@ def lower(model: ir.Model) -> None:
         onnxscript.optimizer.optimize(model)
     editor = Editor(model)
     for node in list(model.graph):
-        if is_onnx_op(node, *STOCK):  # Some runtimes take its weights only as initializers.
+        # Some runtimes take the weights of an LSTM, GRU or RNN only as initializers.
+        if is_onnx_op(node, *STOCK):
             editor.fold_inputs(node)
     RemoveUnusedOpsetsPass()(model)
 

@@ -16,7 +16,10 @@
 // A phase derives from `Phase` and provides the members below. `lanes` loads and stores a few
 // neighbouring units as one value of type R, and `coord` or `position` says which units.
 //
-//   constants(lanes, coord)          loads what does not change over time, such as biases; optional
+//   a constructor from a Call        passes the matrix and the ports of the states to `Phase`
+//   Result<R>                        is the type in which `step` hands its outputs to `store`
+//   constants(lanes, coord)          loads what depends on neither time nor the batch row, such as
+//                                    biases; optional
 //   fetch(lanes, position)           loads a step's inputs
 //   step(constants, fetched, products, states, exchanged)
 //                                    updates `states`, sets `exchanged` and returns a Result<R>
@@ -24,8 +27,8 @@
 //
 // Loads, arithmetic and stores are separate so that a GPU can load before the product, and store
 // after the next phase has been given its vector. `fetch` may even run a step early, so it must not
-// read what an earlier step stored. At a padded step `step` is not called: the states stay as they
-// are, and `store` gets a Result of zeros.
+// read what an earlier step stored. Where the mask `pad` marks a step as padding, `step` is not
+// called: the states stay as they are, and `store` gets a Result of zeros.
 //
 // A phase may have up to 8 gates. dense_contract.h refuses to compile a cell that breaks a rule.
 #pragma once
@@ -38,6 +41,14 @@
 
 namespace trtrnn {
 
+// A phase's `constants` gets this in place of a whole coordinate. It has no batch row, because a
+// GPU thread may load the constants once and use them for several rows.
+template <class Index>
+struct UnitCoord {
+    Index column;  // column = direction * hidden + unit
+    int direction;
+};
+
 // These name the tensors that give a state's initial value and receive its final one.
 struct StatePorts {
     Name initial, final;
@@ -49,12 +60,13 @@ inline constexpr std::array<StatePorts, 1> kOnlyHGradient{StatePorts{"d_h", "d_h
 
 // This base of every phase holds its matrix and its states. T is the element type.
 //
-// One phase of a cell owns h: its first state is h, or in a backward pass the gradient of h. The
-// owner is the last phase of a forward pass, where it always exchanges h, whatever `step` sets. It
-// is the first phase of a backward pass, where its product has been added to the gradient of h by
-// the time that `step` is called.
+// The schedule, and not the cell, passes h from one step to the next, through the one phase that
+// owns h. That phase's first state is h, or in a backward pass the gradient of h. The owner is the
+// last phase of a forward pass, where it always exchanges h, whatever `step` sets. It is the first
+// phase of a backward pass, where its product has been added to the gradient of h by the time that
+// `step` is called.
 //
-// A sequence of T steps takes T + 1 iterations, each of which runs every phase. The extra iteration
+// A sequence of n steps takes n + 1 iterations, each of which runs every phase. The extra iteration
 // does no step. In a forward pass it comes first, to exchange the initial h. In a backward pass it
 // comes last, to compute the gradient of the initial h.
 template <class T, bool kIsBackward, int kGateCount, int kExchangedCount, int kStateCount,
@@ -64,7 +76,8 @@ struct Phase : TimeLoop {
     using Scalar = State<T>;  // Arithmetic and states use this one.
     static constexpr bool kBackward = kIsBackward, kOwnsH = kIsOwnerOfH;
     static constexpr int kGates = kGateCount, kExchanged = kExchangedCount, kStates = kStateCount;
-    // A phase that has a `Scratch` tensor redeclares this as its number of values for each unit.
+    // A phase that passes further values to a later one, through a `Scratch` tensor in the
+    // workspace, redeclares this as their number for each unit.
     static constexpr int kScratch = 0;
 
     // Returns the number of units in one direction. A phase of another size redeclares this.

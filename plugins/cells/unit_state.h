@@ -34,7 +34,7 @@ struct UnitState {
     TRTRNN_INLINE Position<I> load(const P& phase, L lanes, CoordOf<I> coord, I iteration) {
         const I t = phase.time_of(iteration, coord.direction);
         const Position<I> position = phase.locate(coord, t);
-        constants = phase.constants(lanes, coord);
+        constants = phase.constants(lanes, UnitCoord<I>{coord.column, coord.direction});
         states =
             iteration > 0 ? phase.load_states(lanes, position) : phase.initial_states(lanes, coord);
         if (!phase.is_extra(iteration)) inputs = fetch(phase, lanes, position, t, coord.row);

@@ -7,6 +7,7 @@
 #include <memory>
 #include <span>
 
+#include "core/error.h"
 #include "core/name.h"
 #include "core/trtrnn.h"
 
@@ -83,6 +84,7 @@ public:
 
     // Returns an axis that is as long as axis number `axis` of `input`.
     Axis axis(const char* label, Name input, int axis) const {
+        if (find_port(input) < 0) fail(TRTRNN_FAILED, "the axis ", label, " names no input");
         return {{label, 1, find_port(input), axis, 0}, key_of(label)};
     }
     // Declares an output, or an input that is required.

@@ -53,8 +53,8 @@ TRTRNN_INLINE void poll(const T* from, int length, uint4 (&words)[kSlices]) {
     } while (__any_sync(~0u, highest == kUnwritten));
 }
 
-// The smallest kernel leaves enough registers for two blocks on a multiprocessor, so that one can
-// compute while the other polls.
+// With one slice for each value that a unit exchanges, the weights leave enough registers for two
+// blocks on a multiprocessor, so that one can compute while the other polls.
 template <class P, int kSlices>
 constexpr int kPollingBlocks = kSlices == P::kExchanged ? 2 : 1;
 
@@ -62,9 +62,9 @@ constexpr int kPollingBlocks = kSlices == P::kExchanged ? 2 : 1;
 // slices of 64 bytes, which are dealt to the warps, kSlices to each.
 //
 // The grid is (blocks of units, blocks of batch rows, directions from `first_direction` on). A
-// block takes `rows` batch rows at a time, 8 or 16. T steps take T + 1 iterations: a forward pass
+// block takes `rows` batch rows at a time, 8 or 16. n steps take n + 1 iterations: a forward pass
 // has an extra one at the start to publish the initial h, and a backward pass one at the end to
-// compute its gradient. `exchange` is (directions, T + 1, batch, padded inputs).
+// compute its gradient. `exchange` is (directions, n + 1, batch, length of h rounded up).
 template <class P, int kGroups, int kSlices, class T = typename P::Element>
 __global__ void __launch_bounds__(kPollingThreads, kPollingBlocks<P, kSlices>)
     polling(const __grid_constant__ P phase, const WeightsOf<P> weights, T* exchange,
@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(kPollingThreads, kPollingBlocks<P, kSlices>)
     CoordOf<uint32_t> coord{0, direction * uint32_t(phase.hidden) + unit, direction};
     UnitState<P, L> state;
     if (has_unit) {
-        state.constants = phase.constants(L{}, coord);
+        state.constants = phase.constants(L{}, UnitCoord<uint32_t>{coord.column, direction});
         TRTRNN_KEEP_LOOP
         for (coord.row = blockIdx.y * rows + own_row; coord.row < batch;
              coord.row += gridDim.y * rows)
@@ -111,7 +111,8 @@ __global__ void __launch_bounds__(kPollingThreads, kPollingBlocks<P, kSlices>)
          ++iteration, t += t_step)
         for (uint32_t first = blockIdx.y * rows; first < batch; first += gridDim.y * rows) {
             // 1. Start to load the states and the step's inputs, which arrive during the polling.
-            //    A thread that loads no inputs counts as padded, and so skips the update.
+            //    While `padded` is set, `step` leaves the states alone. It stays set for idle
+            //    threads and in the extra iteration, and otherwise comes from the mask.
             coord.row = first + own_row;
             const bool exists = has_unit && coord.row < batch;
             const auto position = phase.locate(coord, t);

@@ -22,14 +22,14 @@ def peak(layer, shape=SHAPE):
     x, d_y = torch.randn(shape, requires_grad=True), torch.randn(shape)
     layer(torch.randn(4, 2, SHAPE[2]))[0].sum().backward()
     gc.collect()
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
     before = megabytes("VmRSS")
     layer(x)[0].backward(d_y)
     return megabytes("VmHWM") - before
 
 
 def main():
-    # So that freed tensors leave the resident set at once.
+    # This makes freed tensors leave the resident set at once.
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 16 << 10)
     rows = []
     for name in CELLS:

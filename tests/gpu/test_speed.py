@@ -16,8 +16,8 @@ TYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 @pytest.fixture
 def timed(gpu, emulated, record_property):
-    def run(contest):
-        result = timing.run(contest, 1 if emulated else ROUNDS, gpu)
+    def run(benchmark):
+        result = timing.run(benchmark, 1 if emulated else ROUNDS, gpu)
         record_property("timing", dataclasses.asdict(result))
 
     return run

@@ -107,3 +107,12 @@ def test_a_broken_cell_is_refused_with_the_rule_that_it_breaks(device, subtests)
         own = "".join(report for report in reports if f"case_{i}::" in report)
         with subtests.test(name):
             assert message in "\n".join(re.findall("static assertion failed: (.*)", own))
+
+
+def test_a_phases_constants_cannot_depend_on_the_batch_row():
+    """The polling schedule loads them once for several rows."""
+    cell = phase(
+        "template <class L> Values<typename L::Real, 4> constants(L lanes, auto coord) const"
+        "{ return Lstm::constants(lanes, Coord{coord.row, 0, 0}); }"
+    )
+    assert re.search(r"UnitCoord.* has no member named .row", compiled([cell], ["cpu"]).stderr)

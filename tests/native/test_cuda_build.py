@@ -52,7 +52,7 @@ def ptx():
         texts = [file.read_text() for file in report_of(cell).glob("*.ptx")]
         assert texts, f"the report on {cell} has no PTX"
         if not (later := [text for text in texts if ".target sm_75" not in text]):
-            pytest.skip("built for compute capability 7.5 alone: make test CUDA_ARCH=all")
+            pytest.skip("built for compute capability 7.5 alone: make test TRTRNN_CUDA_ARCH=all")
         _, *parts = re.split(r"\.entry (\w+)", later[0])
         bodies |= zip(readable(parts[::2]), parts[1::2], strict=True)
     return bodies

@@ -43,7 +43,7 @@ POLLING = {
 @pytest.fixture(scope="module")
 def kernels():
     if "90" not in architectures(library_path("trtrnn")):
-        pytest.skip("built without compute capability 9.0: make test CUDA_ARCH=all")
+        pytest.skip("built without compute capability 9.0: make test TRTRNN_CUDA_ARCH=all")
     everything = disassembled(library_path("trtrnn"))
 
     def matching(pattern):

@@ -297,3 +297,25 @@ def test_a_bad_argument_is_named(change, error, message):
 def test_a_bad_option_is_named(options, message):
     with pytest.raises(ValueError, match=message):
         build(SRU, options)(torch.zeros(5, 3, 10))
+
+
+def test_a_cell_is_checked_against_what_an_earlier_cells_hook_returns():
+    model, x = SRU(4, 4, 2), torch.randn(3, 2, 4)
+    expected, _ = model(x)
+    model.rnn_lst[0].register_forward_hook(lambda cell, inputs, out: (out[0].double(), out[1]))
+    with pytest.raises(TypeError, match=r"SRUCell: input must be torch\.float32"):
+        model(x)
+    model.rnn_lst[1].double()
+    torch.testing.assert_close(model(x)[0].float(), expected)
+
+
+def test_the_stack_calls_a_forward_that_was_patched_on_the_class(monkeypatch):
+    forward, called = SRUCell.forward, []
+
+    def recording(cell, *arguments, **options):
+        called.append(cell)
+        return forward(cell, *arguments, **options)
+
+    monkeypatch.setattr(SRUCell, "forward", recording)
+    (model := SRU(4, 4, 2))(torch.randn(3, 2, 4))
+    assert called == list(model.rnn_lst)

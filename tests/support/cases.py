@@ -9,7 +9,7 @@ import torch
 
 from trtrnn import ops
 
-# Between them, these use every option with every other that shares code with it.
+# Every two options that share code appear together in one of these.
 SRU_OPTIONS = {
     "bare": {"skip": "none", "state": False},
     "usual": {},

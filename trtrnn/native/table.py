@@ -170,7 +170,8 @@ class Core:
         level: bytes | None = self.library.trtrnn_cpu_level()
         if level is None:
             raise RuntimeError(
-                "TRTRNN_CPU_LEVEL must be avx512, avx2 or baseline, and in this build"
+                "TRTRNN_CPU_LEVEL must be avx512, avx2 or baseline. `make demo` builds only this "
+                "CPU's best level, so run `make install` for the others."
             )
         return level.decode()
 

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from trtrnn.nn._sru_cell import SRUCell
+from trtrnn.nn._sru_cell import SRUCell, run_checked
 from trtrnn.nn.padding import padding_mask, traced_lengths, zero_padding
 from trtrnn.nn.states import returned_state
 from trtrnn.ops.arguments import Arguments, check_rank, check_rates, check_sizes
 
 Batch = TypeVar("Batch", Tensor, PackedSequence)
+
+_CELL_FORWARD = SRUCell.forward
 
 
 def _is_unobserved(cell: nn.Module) -> TypeGuard[SRUCell]:
@@ -24,12 +26,18 @@ def _is_unobserved(cell: nn.Module) -> TypeGuard[SRUCell]:
     return (
         not torch.compiler.is_compiling()
         and type(cell) is SRUCell
+        and SRUCell.forward is _CELL_FORWARD
         and "forward" not in vars(cell)
         and cell._compiled_call_impl is None
         and not (cell._forward_pre_hooks or cell._forward_hooks)
         and not (cell._backward_pre_hooks or cell._backward_hooks)
         and not nn.modules.module._has_any_global_hook()
     )
+
+
+def _is_like(h: Tensor, x: Tensor, features: int) -> bool:
+    """Return whether h has `features`, and the type, device, length and batch size of x."""
+    return h.dtype == x.dtype and h.device == x.device and h.shape == (*x.shape[:2], features)
 
 
 class SRU(nn.Module):
@@ -151,10 +159,10 @@ class SRU(nn.Module):
         states = []
         for i, cell in enumerate(self.rnn_lst):
             initial = None if c0 is None else c0[i]
-            # Calling the cell would check its arguments again. That is needed only if the user has
-            # put in a cell of another size.
-            if _is_unobserved(cell) and cell.input_size == h.shape[2]:
-                h, c = cell._run(given, h, initial, pad)
+            # Calling the cell would repeat the stack's checks. So it is called only if something
+            # observes the call, or if a hook or a replaced cell has made those checks out of date.
+            if _is_unobserved(cell) and _is_like(h, x, cell.input_size):
+                h, c = run_checked(cell, given, h, initial, pad)
             else:
                 h, c = cell(h, initial, mask_pad=pad)
             states.append(c)

@@ -143,61 +143,7 @@ class SRUCell(nn.Module):
         given.check_shape("input", sequence.shape, axes, (steps, batch, self.input_size))
         if mask_pad is not None:
             mask_pad = given.mask("mask_pad", mask_pad, "time, batch", (steps, batch))
-        return self._run(given, sequence, c0, mask_pad, one_step=input.dim() == 2)
-
-    def _run(
-        self,
-        given: Arguments,
-        sequence: Tensor,
-        c0: Tensor | None,
-        pad: Tensor | None,
-        *,
-        one_step: bool = False,
-    ) -> tuple[Tensor, Tensor]:
-        """Run the layer on a sequence and a mask that `forward`, or the stack's, has checked.
-
-        With `one_step`, `custom_m` gets its input without the time axis, as the user gave it.
-        """
-        given.check_parameter("the layer", bias := self.bias)
-        steps, batch, _ = sequence.shape
-        if pad is not None and (torch.is_grad_enabled() or self.custom_m is not None):
-            sequence = zero_padding(sequence, pad)
-
-        projected = sequence
-        if self.layer_norm is not None and not self.normalize_after:
-            projected = self.layer_norm(projected)
-        if self.training and self.rnn_dropout:
-            projected = projected * self._dropout_mask(batch, self.input_size, self.rnn_dropout)
-        mask = None
-        if self.training and self.dropout:
-            mask = self._dropout_mask(batch, self.output_size, self.dropout)
-        u, v_step = self._project(projected[0] if one_step else projected, steps, batch)
-        if not self.amp_recurrence_fp16 and under_autocast(given.device):
-            u = cast(u, state_type(u.dtype))
-
-        # When custom_m returns a V, the `sru` package reads weight_c in the order of V, which is
-        # (direction, unit, forget | reset).
-        v = self.weight_c if v_step is None else self.weight_c.view(-1, 2).T.flatten()
-        skips_input = self.has_skip_term and self.num_matrices == 3
-        h, c = run_sru(
-            given.caller,
-            self.hidden_size,
-            u,
-            v,
-            bias,
-            c0,
-            x=sequence if skips_input else None,
-            projected_skip=self.num_matrices == 4,
-            scale=self.scale_x if skips_input and self.rescale else None,
-            v_step=v_step,
-            dropout_mask=mask,
-            pad=pad,
-            direction="both" if self.bidirectional else "forward",
-            activation="tanh" if self.activation == "tanh" else "identity",
-        )
-        if self.layer_norm is not None and self.normalize_after:
-            h = self.layer_norm(h)
-        return h, returned_state(c, sequence.dtype)
+        return run_checked(self, given, sequence, c0, mask_pad, one_step=input.dim() == 2)
 
     def _project(self, x: Tensor, steps: int, batch: int) -> tuple[Tensor, Tensor | None]:
         """Return U, and V if `custom_m` gives one, each as (time, batch, size)."""
@@ -237,3 +183,58 @@ class SRUCell(nn.Module):
         shown = [f"{name}={value}" for name, value in options.items() if value]
         shown += [] if self.has_skip_term else ["has_skip_term=False"]
         return ", ".join([str(self.input_size), str(self.hidden_size), *shown])
+
+
+def run_checked(
+    cell: SRUCell,
+    given: Arguments,
+    sequence: Tensor,
+    c0: Tensor | None,
+    pad: Tensor | None,
+    *,
+    one_step: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Run a cell on a sequence and a mask that its `forward`, or the stack's, has checked.
+
+    With `one_step`, `custom_m` gets its input without the time axis, as the user gave it.
+    """
+    given.check_parameter("the layer", bias := cell.bias)
+    steps, batch, _ = sequence.shape
+    if pad is not None and (torch.is_grad_enabled() or cell.custom_m is not None):
+        sequence = zero_padding(sequence, pad)
+
+    projected = sequence
+    if cell.layer_norm is not None and not cell.normalize_after:
+        projected = cell.layer_norm(projected)
+    if cell.training and cell.rnn_dropout:
+        projected = projected * cell._dropout_mask(batch, cell.input_size, cell.rnn_dropout)
+    mask = None
+    if cell.training and cell.dropout:
+        mask = cell._dropout_mask(batch, cell.output_size, cell.dropout)
+    u, v_step = cell._project(projected[0] if one_step else projected, steps, batch)
+    if not cell.amp_recurrence_fp16 and under_autocast(given.device):
+        u = cast(u, state_type(u.dtype))
+
+    # When custom_m returns a V, the `sru` package reads weight_c in the order of V, which is
+    # (direction, unit, forget | reset).
+    v = cell.weight_c if v_step is None else cell.weight_c.view(-1, 2).T.flatten()
+    skips_input = cell.has_skip_term and cell.num_matrices == 3
+    h, c = run_sru(
+        given.caller,
+        cell.hidden_size,
+        u,
+        v,
+        bias,
+        c0,
+        x=sequence if skips_input else None,
+        projected_skip=cell.num_matrices == 4,
+        scale=cell.scale_x if skips_input and cell.rescale else None,
+        v_step=v_step,
+        dropout_mask=mask,
+        pad=pad,
+        direction="both" if cell.bidirectional else "forward",
+        activation="tanh" if cell.activation == "tanh" else "identity",
+    )
+    if cell.layer_norm is not None and cell.normalize_after:
+        h = cell.layer_norm(h)
+    return h, returned_state(c, sequence.dtype)

@@ -59,7 +59,7 @@ def run_layers(
     if lengths is not None:
         raise ValueError(f"{name}: lengths must be None with a PackedSequence, which has its own")
     if torch.compiler.is_dynamo_compiling() and traced_lengths(input) is None:
-        # Unpacking breaks the graph anyway, and torch 2.11 raises an error unless it is told to.
+        # Unpacking breaks the graph anyway, and torch 2.11 fails unless compiling is disabled.
         y, final = torch.compiler.disable(run_layers)(module, op, input, hx, lengths)
         return y, final
     return _run_packed(module, op, input, hx)

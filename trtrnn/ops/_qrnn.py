@@ -110,7 +110,8 @@ def run_qrnn(
     attributes = (hidden_size, DIRECTIONS[direction], int(output_gate), int(batch_first))
     if not isinstance(forget_scale, int | float):
         return _QRNN(caller, (gates, bias, c0, pad, forget_scale), attributes)
-    # A number becomes a tensor that the node broadcasts, which the check would refuse.
+    # A number becomes a (1, 1, width) tensor, which the node broadcasts. The check refuses sizes of
+    # 1, so the tensor is added after it.
     gates, bias, c0, pad, _ = _QRNN.check(caller, (gates, bias, c0, pad, None), attributes)
     scale = bias.new_full((1, 1, direction_count(caller, direction) * hidden_size), forget_scale)
     return _QRNN.run((gates, bias, c0, pad, scale), attributes)

@@ -81,7 +81,8 @@ def store_constants(model: ir.Model, constants: Arrays) -> None:
             value.shape = ir.Shape(constants[value.name].shape)
             graph.register_initializer(value)
     RemoveInitializersFromInputsPass()(model)
-    model.ir_version = max(model.ir_version, 4)  # Before 4, every weight had to be an input.
+    # Before IR version 4, every weight had to be an input.
+    model.ir_version = max(model.ir_version, 4)
 
 
 def constant_entries(constants: Arrays) -> dict[str, Any]:

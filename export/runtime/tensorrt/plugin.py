@@ -210,7 +210,7 @@ def _read_attribute(trt: Any, op: Op, spec: AttributeSpec, field: Any) -> int | 
     if field is not None and field.type in integers and len(field.data):
         return tuple(field.data.tolist())
     if spec.default is None:
-        return ()  # the core reports it as missing
+        return ()  # The core reports it as missing.
     if field is not None:
         kind = "a list of integers" if spec.is_list else "an integer"
         raise ValueError(f"{op.name}: attribute {spec.name} must be {kind}")

@@ -17,7 +17,8 @@ from trtrnn.export.runtime.tensorrt.backend import BACKENDS, errors, is_rtx, ten
 from trtrnn.export.runtime.tensorrt.plugin import make_creator
 from trtrnn.native import DOMAIN, DOMAIN_VERSION, core, library_path
 
-Key = tuple[str, str, str]  # a creator's name, version and namespace
+# A key is a creator's name, version and namespace.
+Key = tuple[str, str, str]
 
 
 def register_plugins(trt: ModuleType) -> None:
@@ -71,10 +72,11 @@ class Registry:
     def __init__(self, trt: Any) -> None:
         self._trt, self._registry = trt, trt.get_plugin_registry()
         self._lock = threading.RLock()
-        self._loaded: dict[str, object] = {}  # keeps the creators alive; TensorRT does not
+        # This keeps the creators alive, which TensorRT does not do.
+        self._loaded: dict[str, object] = {}
         self.sources: dict[Key, str] = {}
         self.embeddable: set[str] = set()
-        if not is_rtx(trt):  # the parser builds some standard operators from NVIDIA's own plugins
+        if not is_rtx(trt):  # The parser builds some standard operators from NVIDIA's plugins.
             trt.init_libnvinfer_plugins(errors(trt).logger, "")
 
     def creators(self) -> set[Key]:
@@ -118,7 +120,7 @@ class Registry:
         except OSError as error:
             raise ValueError(f"the plugin library cannot be loaded: {error}") from error
         if self.creators() != before:
-            return library  # loading it has registered its plugins
+            return library  # Loading it has registered its plugins.
         if not (hasattr(library, "getCreators") or hasattr(library, "getPluginCreators")):
             raise ValueError(
                 f"{path} must export getCreators or register plugins with {self._trt.__name__} "
@@ -136,7 +138,7 @@ class Registry:
         before = self.creators()
         try:
             module = _import_file(source) if os.sep in source else importlib.import_module(source)
-        except Exception as error:  # the user's code may raise anything
+        except Exception as error:  # The user's code may raise anything.
             raise ImportError(
                 f"the plugin module {source} cannot be imported: {type(error).__name__}: {error}"
             ) from error

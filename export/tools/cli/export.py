@@ -13,7 +13,7 @@ from trtrnn.export.graph import rewriter
 from trtrnn.export.graph.stock import STOCK
 from trtrnn.export.pytorch.exporter import to_onnx
 from trtrnn.export.tools.cli.inputs import read_inputs
-from trtrnn.export.tools.cli.onnx_report import describe_onnx, print_onnx
+from trtrnn.export.tools.cli.inspect import describe_onnx, print_onnx
 from trtrnn.export.tools.cli.options import InputOption, JsonFlag
 from trtrnn.export.tools.cli.output import print_json, say
 from trtrnn.extras import require

@@ -13,13 +13,13 @@ constexpr trtrnn_attribute_spec kDirection{"direction", false, 0, int(Direction:
 
 // Declares the shapes that the three cells share, and returns the axes of a (time, batch,
 // directions * hidden_size) tensor.
-std::array<Axis, 3> dense_shapes(Rules& rules, int gates, int64_t output_size) {
+std::array<Axis, 3> dense_shapes(Rules& rules, int gates, const char* gates_label,
+                                 int64_t output_size) {
     const int64_t directions = direction_count(rules), hidden_size = rules.attribute("hidden_size");
     const SequenceAxes axes(rules, rules.first_input(), false);
     const Axis direction_axis = Axis::fixed("directions", directions),
                output = Axis::fixed("output size", output_size);
-    const Axis all_gates =
-        Axis::fixed("directions * gates * hidden_size", directions * gates * hidden_size);
+    const Axis all_gates = Axis::fixed(gates_label, directions * gates * hidden_size);
     const Axis outputs = Axis::fixed("directions * output size", directions * output_size);
 
     for (Name name : Names{"gates", "activated"}) rules.tensor(name, axes.with(all_gates));
@@ -60,7 +60,8 @@ void shapes(Rules& rules) {
                   proj_size = rules.attribute("proj_size");
     require(proj_size < hidden_size,
             "attribute proj_size must be below hidden_size = ", hidden_size, ", got ", proj_size);
-    const auto sequence = dense_shapes(rules, kLstmGates, proj_size ? proj_size : hidden_size);
+    const auto sequence = dense_shapes(rules, kLstmGates, "directions * 4 * hidden_size",
+                                       proj_size ? proj_size : hidden_size);
     const Axis direction_axis = Axis::fixed("directions", direction_count(rules)),
                batch = sequence[1];
     const Axis hidden = Axis::fixed("hidden_size", hidden_size);
@@ -98,7 +99,8 @@ constexpr trtrnn_port kBackwardOutputs[] = {
     {"d_gates", kData}, {"d_h0", kState}, {"d_product_n", kData}};
 
 void shapes(Rules& rules) {
-    const auto sequence = dense_shapes(rules, kGruGates, rules.attribute("hidden_size"));
+    const auto sequence = dense_shapes(rules, kGruGates, "directions * 3 * hidden_size",
+                                       rules.attribute("hidden_size"));
     for (Name name : Names{"recurrent_n", "d_product_n"}) rules.tensor(name, sequence);
 }
 
@@ -114,7 +116,9 @@ constexpr trtrnn_port kBackwardInputs[] = {
 };
 constexpr trtrnn_port kBackwardOutputs[] = {{"d_gates", kData}, {"d_h0", kState}};
 
-void shapes(Rules& rules) { dense_shapes(rules, 1, rules.attribute("hidden_size")); }
+void shapes(Rules& rules) {
+    dense_shapes(rules, 1, "directions * hidden_size", rules.attribute("hidden_size"));
+}
 
 }  // namespace elman
 

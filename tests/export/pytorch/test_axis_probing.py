@@ -8,8 +8,8 @@ from trtrnn.export.pytorch.axis_probing import (
     all_axes,
     growable_axes,
     lengthened,
-    resizable_axes,
     shortened,
+    wrongly_fixed_axes,
 )
 from trtrnn.export.pytorch.eager import EagerModel
 from trtrnn.export.pytorch.example import Example
@@ -41,7 +41,7 @@ def test_a_search_that_finds_nothing_asks_for_a_larger_example():
 
 def test_one_axis_stands_for_each_quantity_that_can_be_resized():
     accepts, tensors = gru_example(5, 2)
-    assert list(resizable_axes(accepts, tensors, all_axes(tensors))) == [TIME, BATCH_OF_X]
+    assert list(wrongly_fixed_axes(accepts, tensors, all_axes(tensors))) == [TIME, BATCH_OF_X]
 
 
 def test_a_long_sequence_is_cut_and_a_wide_state_is_not():
