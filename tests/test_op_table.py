@@ -57,19 +57,29 @@ def test_the_kernels_match_the_fallback(backend, node):
         assert_outputs(case, launch(node, tensors(case, backend), case.attributes))
 
 
+def train(case, *inputs):
+    """Call the node's training op, and return the node's outputs."""
+    name = re.sub(r"\B([A-Z])", r"_\1", case.op.name.replace("Recurrence", "Training")).lower()
+    outputs = getattr(torch.ops.trtrnn, name)(*inputs, *case.attributes)
+    return tuple(as_list(outputs)[: len(case.outputs)])
+
+
+def is_read(case, index):
+    """Tell whether the output depends on an input. One that is not read has no gradient."""
+    changed = tensors(case)
+    changed[index] += 1
+    return not torch.equal(train(case, *changed)[0], train(case, *tensors(case))[0])
+
+
 @each_node
 def test_the_gradients_match_finite_differences(backend, node):
-    name = re.sub(r"\B([A-Z])", r"_\1", node.replace("Recurrence", "Training")).lower()
-    training = getattr(torch.ops.trtrnn, name)
     for case in cases_of(node, DType.FLOAT64):
-        inputs = [
-            x.requires_grad_(x.is_floating_point() and port.name not in CONSTANT)
-            for x, port in zip(tensors(case, backend), case.op.inputs, strict=True)
-        ]
-
-        def run(*inputs, case=case):
-            return tuple(as_list(training(*inputs, *case.attributes))[: len(case.outputs)])
-
+        inputs = tensors(case, backend)
+        for i, (x, port) in enumerate(zip(inputs, case.op.inputs, strict=True)):
+            x.requires_grad_(
+                x.is_floating_point() and port.name not in CONSTANT and is_read(case, i)
+            )
+        run = functools.partial(train, case)
         assert torch.autograd.gradcheck(run, inputs, fast_mode=True, check_undefined_grad=False)
 
 

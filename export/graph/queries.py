@@ -92,14 +92,17 @@ def attributes_of(node: ir.Node, op: Op) -> Attributes:
     """Return the attributes of one of trtrnn's nodes, in the order of the op table.
 
     A missing attribute is an empty tuple, which the core replaces with its default or refuses.
+    So is one of the wrong type, unless the core would then silently take the default.
     """
 
     def value(spec: AttributeSpec) -> Any:
         found = node.attributes.get(spec.name)
         kind = ir.AttributeType.INTS if spec.is_list else ir.AttributeType.INT
-        if found is not None and found.type != kind:
+        if found is not None and found.type == kind:
+            return found.value
+        if found is not None and spec.default is not None:
             expected = "a list of integers" if spec.is_list else "an integer"
             raise ValueError(f"{op.name}: attribute {spec.name} must be {expected}")
-        return () if found is None else found.value
+        return ()
 
     return tuple(map(value, op.attributes))
