@@ -22,14 +22,15 @@ demo: $(if $(wildcard .venv/.installed-*),install,.venv/.demo)
 test: install
 	$(BIN)/pytest -n 2 $(ARGS)
 
-# This takes a cross-section of every layer, and nothing that has to build the emulator.
+# This takes a cross-section of every layer, without the emulator, compilers or other processes.
 QUICK_TESTS := tests/native/test_core.py tests/ops tests/nn tests/stored \
 	$(addprefix tests/export/, graph pytorch/test_to_onnx.py pytorch/test_axis_probing.py \
 		runtime/test_onnxruntime.py runtime/tensorrt/test_builder.py tools/test_cli.py)
+NOT_QUICK := emulat or sixteen or baseline or inductor or test_on_a_gpu or test_properties \
+	or test_pytorch_integration or test_training
 
 test-quick: install
-	$(BIN)/pytest -n 2 $(QUICK_TESTS) -m 'not gpu' \
-		-k 'not (emulat or sixteen or test_properties or test_on_a_gpu)' $(ARGS)
+	$(BIN)/pytest -n 2 $(QUICK_TESTS) -m 'not gpu' -k 'not ($(NOT_QUICK))' $(ARGS)
 
 # These run one at a time, since each takes most of the memory.
 test-slow: install

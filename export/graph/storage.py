@@ -23,7 +23,7 @@ def read_model(path: Path) -> ir.Model:
     proto, files = _parse(path)
     if proto.graph.sparse_initializer:  # onnx_ir would silently drop them.
         raise ValueError(
-            f"{path} cannot be rewritten or built, because sparse initializers are not supported. "
+            f"{path} cannot be edited or built, because sparse initializers are not supported. "
             "Store them as dense tensors."
         )
     try:
