@@ -88,4 +88,5 @@ def assert_same_results(original, changed, *, time=5, **others):
         session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         feed = {port.name: np.asarray(arrays[port.name]) for port in session.get_inputs()}
         results.append(session.run(["y"], feed)[0])
-    np.testing.assert_allclose(*results, atol=1e-5, strict=True)
+    assert (results[0].shape, results[0].dtype) == (results[1].shape, results[1].dtype)
+    np.testing.assert_allclose(*results, atol=1e-5)

@@ -94,7 +94,9 @@ def _check(caller: str, op: Op, inputs: Sequence[Any], attributes: IntAttributes
     check_rank(caller, expected[0].name, first, len(expected[0].rule.axes), expected[0].axes)
 
     shapes, casts, needs_autocast = shapes_of(inputs), [], False
-    for index, (name, dtype, rule, axes) in enumerate(expected):
+    for index, port in enumerate(expected):
+        # torch 2.11 cannot compile the unpacking of a constant named tuple.
+        name, dtype, rule, axes = port.name, port.dtype, port.rule, port.axes
         tensor = inputs[index]
         if tensor is None and rule.optional:
             continue
