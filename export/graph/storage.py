@@ -1,7 +1,7 @@
 """Reading and writing ONNX files, and the external files that may hold their weights."""
 
 import gc
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import onnx
@@ -21,7 +21,8 @@ _WEIGHT_FILES, _DTYPES = "trtrnn.weight_files", "trtrnn.dtypes"
 def read_model(path: Path) -> ir.Model:
     """Read a whole model, for editing. External weights stay on disk until they are used."""
     proto, files = _parse(path)
-    if proto.graph.sparse_initializer:  # onnx_ir would silently drop them.
+    # onnx_ir would silently drop sparse initializers.
+    if any(graph.sparse_initializer for graph in _graphs_in(proto)):
         raise ValueError(
             f"{path} cannot be edited or built, because sparse initializers are not supported. "
             "Store them as dense tensors."
@@ -87,9 +88,8 @@ def _parse(path: Path) -> tuple[onnx.ModelProto, set[Path]]:
 
 def _checked_weight_files(proto: onnx.ModelProto, path: Path) -> set[Path]:
     """Return the files that hold external weights, or raise if one is missing or too short."""
-    nodes = (node for owner in (proto.graph, *proto.functions) for node in owner.node)
     ends: dict[Path, int] = {}
-    for tensor in (*proto.graph.initializer, *_tensors_in(nodes)):
+    for tensor in _tensors_in(proto):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             entry = {pair.key: pair.value for pair in tensor.external_data}
             file = path.parent / entry.get("location", "")
@@ -103,14 +103,29 @@ def _checked_weight_files(proto: onnx.ModelProto, path: Path) -> set[Path]:
     return {file.resolve() for file in ends}
 
 
-def _tensors_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
-    for node in nodes:
-        for attribute in node.attribute:
-            if attribute.HasField("t"):
-                yield attribute.t
-            elif attribute.HasField("g"):
-                yield from attribute.g.initializer
-                yield from _tensors_in(attribute.g.node)
+def _graphs_in(proto: onnx.ModelProto) -> list[onnx.GraphProto]:
+    """Return the main graph and every subgraph, including those inside functions."""
+    attributes = _attributes_in(proto.graph, *proto.functions)
+    return [proto.graph, *(attribute.g for attribute in attributes if attribute.HasField("g"))]
+
+
+def _tensors_in(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    yield from proto.graph.initializer
+    for attribute in _attributes_in(proto.graph, *proto.functions):
+        if attribute.HasField("t"):
+            yield attribute.t
+        elif attribute.HasField("g"):
+            yield from attribute.g.initializer
+
+
+def _attributes_in(*owners: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.AttributeProto]:
+    """Yield the attributes of every node, including the nodes of subgraphs."""
+    for owner in owners:
+        for node in owner.node:
+            for attribute in node.attribute:
+                yield attribute
+                if attribute.HasField("g"):
+                    yield from _attributes_in(attribute.g)
 
 
 def refuse_overwriting_weights(path: Path, *targets: Path | None) -> None:

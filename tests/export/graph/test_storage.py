@@ -18,11 +18,26 @@ def with_a_map(path):
     return path
 
 
-def with_a_sparse_weight(path):
-    model = onnx.load(write_model(path, "g (float[1, 2] x) => (float[1, 2] y) { y = Add(x, w) }"))
+def sparse_weight():
     values = helper.make_tensor("w", TensorProto.FLOAT, [1], [10])
     indices = helper.make_tensor("i", TensorProto.INT64, [1], [1])
-    model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [2]))
+    return helper.make_sparse_tensor(values, indices, [2])
+
+
+def with_a_sparse_weight(path):
+    model = onnx.load(write_model(path, "g (float[1, 2] x) => (float[1, 2] y) { y = Add(x, w) }"))
+    model.graph.sparse_initializer.append(sparse_weight())
+    onnx.save(model, path)
+    return path
+
+
+def with_a_sparse_weight_in_a_branch(path):
+    text = """g (float[1, 2] x) => (float[1, 2] y) <bool c = {1}> {
+        y = If(c) <
+            then_branch = a () => (float[1, 2] u) { u = Add(x, w) },
+            else_branch = b () => (float[1, 2] v) { v = Neg(x) }> }"""
+    model = onnx.load(write_model(path, text))
+    model.graph.node[0].attribute[0].g.sparse_initializer.append(sparse_weight())
     onnx.save(model, path)
     return path
 
@@ -32,6 +47,7 @@ def with_a_sparse_weight(path):
     [
         (with_a_map, {7: 1, 8: 2}, "Map types are not supported"),
         (with_a_sparse_weight, [1, 12], "sparse initializers are not supported"),
+        (with_a_sparse_weight_in_a_branch, [1, 12], "sparse initializers are not supported"),
     ],
 )
 def test_a_file_that_cannot_be_edited_still_runs(tmp_path, write, expected, reason):
