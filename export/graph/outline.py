@@ -45,7 +45,10 @@ def deserialize_outline(proto: onnx.ModelProto, keep: Callable[[str], bool]) -> 
                 function.domain, function.name, function.overload, graph=body, attributes=()
             )
         )
-    return ir.Model(graph, ir_version=proto.ir_version, functions=functions)
+    metadata = ir.serde.deserialize_metadata_props(proto.metadata_props)
+    return ir.Model(
+        graph, ir_version=proto.ir_version, functions=functions, metadata_props=metadata
+    )
 
 
 def _scope(graph: onnx.GraphProto, outer: _Scope) -> _Scope:
