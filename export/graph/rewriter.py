@@ -36,29 +36,38 @@ def rewrite(source: PathLike, target: PathLike) -> RewriteReport:
     """
     file = existing_file(source)
     model = read_model(file)
-    check_nodes(model)
     refuse_overwriting_weights(file, Path(target))
     with staging(target) as staged:
         data_name = _data_name(weight_files(model), file, Path(target))
-        inline_functions(model, functions_containing(model, _is_recurrent))
-        nodes = _typed_recurrent_nodes(model)
-        if any(reason_to_keep(node) is None for node in nodes):
-            nodes = _typed_recurrent_nodes(model := upgraded(model))
-        editor = Editor(model)
-        replaced: list[str] = []
-        kept: dict[str, str] = {}
-        for node in nodes:
-            if not node.name or node.name in (*replaced, *kept):
-                node.name = editor.name(node.op_type)
-            if reason := reason_to_keep(node):
-                kept[node.name] = reason
-            else:
-                replaced.append(node.name)
-                replace_node(editor, node)
-        declare_outputs(model)
-        attach_functions(model)
+        model, report = rewrite_model(model)
         save(model, staged, data_name=data_name)
-    return RewriteReport(tuple(replaced), kept)
+    return report
+
+
+def rewrite_model(model: ir.Model) -> tuple[ir.Model, RewriteReport]:
+    """Do what `rewrite` does, in memory. Use only the result, since `model` is changed too.
+
+    Each new node has the name of the stock node that it replaces.
+    """
+    check_nodes(model)
+    inline_functions(model, functions_containing(model, _is_recurrent))
+    nodes = _typed_recurrent_nodes(model)
+    if any(reason_to_keep(node) is None for node in nodes):
+        nodes = _typed_recurrent_nodes(model := upgraded(model))
+    editor = Editor(model)
+    replaced: list[str] = []
+    kept: dict[str, str] = {}
+    for node in nodes:
+        if not node.name or node.name in (*replaced, *kept):
+            node.name = editor.name(node.op_type)
+        if reason := reason_to_keep(node):
+            kept[node.name] = reason
+        else:
+            replaced.append(node.name)
+            replace_node(editor, node)
+    declare_outputs(model)
+    attach_functions(model)
+    return model, RewriteReport(tuple(replaced), kept)
 
 
 def _is_recurrent(node: ir.Node) -> bool:
