@@ -39,6 +39,13 @@ class TensorSpec(NamedTuple):
     dtype: np.dtype[Any]
     shape: Shape | None
 
+    def with_sizes(self, sizes: Mapping[str, int]) -> "TensorSpec":
+        """Return this spec with each axis that `sizes` names fixed at that size."""
+        if self.shape is None:
+            return self
+        shape = (sizes.get(axis, axis) if is_named(axis) else axis for axis in self.shape)
+        return self._replace(shape=tuple(shape))
+
     def accept(self, value: ArrayLike, sizes: dict[str, int]) -> NDArray[Any]:
         """Return `value` as a contiguous NumPy array, after checking it as `check` does."""
         return self.check(np.asarray(value, order="C"), sizes)

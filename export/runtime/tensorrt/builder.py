@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from trtrnn.export.base.files import PathLike, existing_file, replacing
 from trtrnn.export.graph.declarations import input_specs
+from trtrnn.export.graph.example_sizes import example_sizes
 from trtrnn.export.graph.node_checks import check_nodes
 from trtrnn.export.graph.storage import read_outline, refuse_overwriting_weights
 from trtrnn.export.runtime.tensorrt.attempts import Attempts, Candidate
@@ -76,6 +77,7 @@ def build_engine(
     Args:
         shapes: a range for each dynamic axis: `{"time": (min, opt, max)}` by the axis's name, or
             three whole shapes by an input's name. A list of such dicts gives several profiles.
+            An axis that is neither time nor batch needs none if `to_onnx` recorded its size.
         constants: values for inputs, as in `{"sr": 16000}`. The engine has neither those inputs nor
             the branches that they rule out.
         backend: "tensorrt", or "rtx", which needs no GPU to build. By default, the first of these
@@ -98,7 +100,8 @@ def build_engine(
     inputs = input_specs(outline)
     values = checked_constants(inputs, constants)
     refuse_float64(outline, values)
-    profiles = make_profiles(inputs, shapes, {name: v.shape for name, v in values.items()})
+    constant_shapes = {name: value.shape for name, value in values.items()}
+    profiles = make_profiles(inputs, shapes, constant_shapes, example_sizes(outline))
     with contextlib.ExitStack() as cleanup:
         trt = tensorrt(backend)
         if not is_rtx(trt):

@@ -30,18 +30,21 @@ def make_profiles(
     inputs: Sequence[TensorSpec],
     shapes: Ranges | Sequence[Ranges],
     constants: Mapping[str, tuple[int, ...]],
+    recorded: Mapping[str, int],
 ) -> list[Profile]:
     """Return a profile for each dict in `shapes`, or none if no input has a dynamic axis.
 
     `constants` holds the shapes of the inputs that are built in as constants. Those fix the sizes
-    of their named axes in the other inputs too.
+    of their named axes in the other inputs too. An axis that is still without a range is fixed at
+    its size in `recorded`, if it has one.
     """
     each = [shapes] if isinstance(shapes, Mapping) else shapes
     if not isinstance(each, list | tuple) or not all(isinstance(one, Mapping) for one in each):
         raise TypeError(
             f"shapes must be a dict by axis or input name, or a list of those, got {shapes!r}"
         )
-    return [profile for ranges in each or [{}] if (profile := _profile(inputs, ranges, constants))]
+    profiles = (_profile(inputs, ranges, constants, recorded) for ranges in each or [{}])
+    return list(filter(None, profiles))
 
 
 def fixed_shapes(
@@ -56,7 +59,10 @@ def fixed_shapes(
 
 
 def _profile(
-    inputs: Sequence[TensorSpec], ranges: Ranges, constants: Mapping[str, tuple[int, ...]]
+    inputs: Sequence[TensorSpec],
+    ranges: Ranges,
+    constants: Mapping[str, tuple[int, ...]],
+    recorded: Mapping[str, int],
 ) -> Profile:
     specs = {spec.name: spec for spec in inputs}
     names = list(dict.fromkeys(a for spec in inputs for a in spec.shape or () if is_named(a)))
@@ -81,6 +87,8 @@ def _profile(
                 f"a range must be for one of the axes {names} or the inputs {list(specs)}, "
                 f"got {key!r}"
             )
+    for axis in recorded.keys() - axes.keys():
+        _set_range(axes, axis, _sizes(axis, recorded[axis]), "the file")
     return {
         spec.name: given.get(spec.name) or _bounds_from_axes(spec, axes)
         for spec in inputs

@@ -9,6 +9,7 @@ import typer
 
 from trtrnn.export.base.files import existing_file
 from trtrnn.export.base.specs import Arrays
+from trtrnn.export.graph.example_sizes import example_sizes
 from trtrnn.export.graph.queries import custom_nodes
 from trtrnn.export.graph.storage import read_outline
 from trtrnn.export.runtime.comparison import sizes_text
@@ -47,10 +48,10 @@ def bench(
     given, sizes = read_inputs(inputs), _sizes(shapes or ())
     if is_engine(existing_file(file)):
         routes = {"engine": True}
-    elif custom_nodes(read_outline(file)):
-        routes = {"native": True, "fallback": False}
     else:
-        routes = {"stock": False}
+        outline = read_outline(file)
+        routes = {"native": True, "fallback": False} if custom_nodes(outline) else {"stock": False}
+        sizes = example_sizes(outline) | sizes
 
     rows: list[dict[str, Any]] = []
     for route, native in routes.items():

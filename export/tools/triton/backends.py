@@ -12,6 +12,7 @@ import numpy as np
 
 from trtrnn.export.base.specs import TensorSpec
 from trtrnn.export.graph.declarations import input_specs, output_specs
+from trtrnn.export.graph.example_sizes import example_sizes
 from trtrnn.export.graph.node_checks import check_nodes
 from trtrnn.export.graph.queries import all_nodes, custom_nodes
 from trtrnn.export.graph.storage import read_model, read_outline, save, weight_files
@@ -74,7 +75,12 @@ def for_onnx(request: Request) -> Deployment:
     # A layer that runs backwards through time has no state to hand to the next request.
     directions = (node.attributes.get("direction") for node in all_nodes(model))
     forward = all(a is None or a.value in (None, 0, "forward") for a in directions)
-    states = request.find_states(inputs, outputs, can_stream=forward)
+    recorded = example_sizes(model)
+    sized = ([spec.with_sizes(recorded) for spec in side] for side in (inputs, outputs))
+    states = request.find_states(*sized, can_stream=forward)
+    # The server makes a stream's first state, so it needs the sizes that a state keeps.
+    kept = {(name, s.shape) for name, out in states.items() for s in outputs if s.name == out}
+    inputs = [s.with_sizes(recorded) if (s.name, s.shape) in kept else s for s in inputs]
 
     specs, size = [*inputs, *outputs], request.max_batch_size
     batch_is_first = all(map(leads_with_batch, specs))
