@@ -1,12 +1,14 @@
 """Tests that compare LSTM, GRU, RNN and their cells with torch.nn's."""
 
 import copy
+import itertools
 import math
 import pickle
 
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.nn.utils import parametrize, prune
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves, tree_map
@@ -169,8 +171,41 @@ def test_it_compiles_whole_after_pickling_and_runs_under_autocast(device, kind):
     )
     with torch.autocast(device, torch.bfloat16):
         found = outcome(ours, *arguments)
-    assert found[0].dtype == torch.bfloat16
     assert_all_close(found[:2], expected[:2], 0.05)
+
+
+@pytest.mark.filterwarnings("ignore:TF32 acceleration")
+@pytest.mark.parametrize("form", ["padded", "unbatched", "packed", "cell"])
+@each_kind
+def test_autocast_gives_torchs_result_types(kind, form):
+    (ours, theirs), x = pair(kind, {}, torch.float32), torch.randn(6, 4, 5)
+    if form == "cell":
+        ours, theirs = (getattr(p, KINDS[kind][0] + "Cell")(5, 7) for p in (trtrnn.nn, nn))
+    packed = pack_padded_sequence(x, [6, 5, 2, 1])
+    x = {"padded": x, "unbatched": x[:, 0], "packed": packed, "cell": x[0]}[form]
+    state = theirs(x) if form == "cell" else theirs(x)[1]
+    types = (torch.float32, torch.bfloat16)
+    states = [None, *(tree_map(lambda t, dtype=dtype: t.to(dtype), state) for dtype in types)]
+    # Many processors lack the bfloat16 that oneDNN's LSTM needs.
+    with torch.autocast("cpu", torch.bfloat16), torch.backends.mkldnn.flags(enabled=False):
+        for dtype, hx in itertools.product(types, states):
+            found, expected = (
+                [t.dtype for t in tree_leaves(layer(x.to(dtype), hx)) if t is not None]
+                for layer in (ours, theirs)
+            )
+            assert found == expected
+
+
+def test_autocast_narrows_all_that_an_lstm_returns_where_torch_uses_onednn():
+    (ours, theirs), x = pair("lstm", {}, torch.float32), torch.randn(6, 4, 5)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = [t.dtype for t in tree_leaves(ours(x))]
+        # Fake tensors give the kernel's types on a processor that cannot run it.
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            h = torch.zeros(4, 7)
+            sizes = (False, [], 2, 7, 1, True, False, False, False)
+            expected = torch.mkldnn_rnn_layer(x, *theirs.parameters(), h, h, *sizes)[:3]
+    assert found == [t.dtype for t in expected]
 
 
 def drop_weights(layer):

@@ -15,6 +15,7 @@ from trtrnn.nn._sru_cell import SRUCell, run_checked
 from trtrnn.nn.padding import padding_mask, traced_lengths, zero_padding
 from trtrnn.nn.states import returned_state
 from trtrnn.ops.arguments import Arguments, check_rank, check_rates, check_sizes
+from trtrnn.ops.tracers import is_traced
 
 Batch = TypeVar("Batch", Tensor, PackedSequence)
 
@@ -24,7 +25,7 @@ _CELL_FORWARD = SRUCell.forward
 def _is_unobserved(cell: nn.Module) -> TypeGuard[SRUCell]:
     """Return whether calling the cell would only run `SRUCell.forward`, with no hook or tracer."""
     return (
-        not torch.compiler.is_compiling()
+        not is_traced()
         and type(cell) is SRUCell
         and SRUCell.forward is _CELL_FORWARD
         and "forward" not in vars(cell)

@@ -1,8 +1,9 @@
 """The forward pass of LSTM, GRU and RNN, and that of their cells."""
 
 import importlib
+import typing
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +16,8 @@ from trtrnn.nn.handover import (
     run_padded_in_torch,
 )
 from trtrnn.nn.padding import Lengths, checked_lengths, padding_mask, traced_lengths, zero_padding
-from trtrnn.nn.states import reorder_states, returned_state, state_depth
-from trtrnn.ops.arguments import Arguments, check_rank
+from trtrnn.nn.states import reorder_states, result_types, returned_state, state_depth
+from trtrnn.ops.arguments import Arguments, cast, check_rank
 
 # This runs one layer: (x, weight_ih, weight_hh, bias_ih, bias_hh, *states, ...) -> (y, *states).
 Layer = Callable[..., Sequence[Tensor]]
@@ -24,7 +25,9 @@ Layer = Callable[..., Sequence[Tensor]]
 
 def allow_compiling() -> None:
     """Let torch.compile trace torch.nn's recurrent layers. By default it refuses even ours."""
-    importlib.import_module("torch._dynamo").config.allow_rnn = True
+    config = importlib.import_module("torch._dynamo").config
+    # An assignment holds for this thread only, and a layer may be compiled on any other.
+    config.allow_rnn = config._config["allow_rnn"].default = True
 
 
 def run_layers(
@@ -45,7 +48,8 @@ def run_layers(
             y, finals = _run_padded(
                 given, module, op, input[:, None], [s[:, None] for s in states], lengths
             )
-            return y[:, 0], _as_hx([final[:, 0] for final in finals], input)
+            types = result_types(module, input, hx)
+            return cast(y[:, 0], types[0]), _as_hx([final[:, 0] for final in finals], types)
         if rank != 3:
             leading = "batch, time" if module.batch_first else "time, batch"
             check_rank(name, "input", input, 3, f"{leading}, input_size")
@@ -54,7 +58,9 @@ def run_layers(
             given, module, hx, (state_depth(module), x.shape[1]), "layers * directions, batch"
         )
         y, finals = _run_padded(given, module, op, x, states, lengths)
-        return y.transpose(0, 1) if module.batch_first else y, _as_hx(finals, x)
+        types = result_types(module, input, hx)
+        y = cast(y, types[0])
+        return y.transpose(0, 1) if module.batch_first else y, _as_hx(finals, types)
 
     if lengths is not None:
         raise ValueError(f"{name}: lengths must be None with a PackedSequence, which has its own")
@@ -79,12 +85,13 @@ def run_cell(cell: nn.RNNCellBase, op: Layer, input: Tensor, hx: Any) -> Any:
     states = [
         state[new_axes] for state in _checked_states(given, cell, hx, leading, axes.rstrip(", "))
     ]
-    if hands_over(cell, x, 1, x.shape[1]):
+    if hands_over(cell, x, states, 1, x.shape[1]):
         finals = run_cell_in_torch(cell, x, states)
     else:
         _, *finals = op(x, cell.weight_ih, weight_hh, cell.bias_ih, cell.bias_hh, *states)
     # These are copies because truncated backpropagation detaches in place, which a view refuses.
-    return _as_hx([final[(0,) * len(new_axes)].clone() for final in finals], input)
+    copies = [final[(0,) * len(new_axes)].clone() for final in finals]
+    return _as_hx(copies, result_types(cell, input, hx))
 
 
 def _checked_states(
@@ -109,9 +116,9 @@ def _checked_states(
     return [given.state(f"hx[{i}]", hx[i], axes, (*leading, sizes[i])) for i in range(2)]
 
 
-def _as_hx(finals: Sequence[Tensor], input: Tensor) -> Tensor | tuple[Tensor, ...]:
+def _as_hx(finals: Sequence[Tensor], types: Sequence[torch.dtype]) -> Tensor | tuple[Tensor, ...]:
     """Return the final states in torch.nn's form: a pair for an LSTM, and otherwise a tensor."""
-    states = [returned_state(final, input.dtype) for final in finals]
+    states = [returned_state(final, types[i]) for i, final in enumerate(finals)]
     return states[0] if len(states) == 1 else tuple(states)
 
 
@@ -136,8 +143,8 @@ def _run_padded(
     steps, batch, _ = x.shape
     if lengths is not None:
         lengths = checked_lengths(given.caller, lengths, steps, batch)
-    if hands_over(module, x, steps, batch, lengths):
-        given.check_parameter("the layer", cast(Tensor, module.weight_ih_l0))
+    if hands_over(module, x, states, steps, batch, lengths):
+        given.check_parameter("the layer", typing.cast(Tensor, module.weight_ih_l0))
         return run_padded_in_torch(module, x, states, lengths)
     return _run_on_kernels(given, module, op, x, states, lengths)
 
@@ -159,15 +166,16 @@ def _run_packed(
     if traced is not None:
         lengths = checked_lengths(given.caller, traced, steps, batch)
         y, finals = _run_on_kernels(given, module, op, data, states, lengths)
-    elif hands_over(module, data, steps, batch):
-        given.check_parameter("the layer", cast(Tensor, module.weight_ih_l0))
+    elif hands_over(module, data, states, steps, batch):
+        given.check_parameter("the layer", typing.cast(Tensor, module.weight_ih_l0))
         y, finals = run_layers_in_torch(module, data, sizes, states)
     else:
         x, lengths = pad_packed_sequence(PackedSequence(data, sizes))
         y, finals = _run_on_kernels(given, module, op, x, states, lengths)
         y = pack_padded_sequence(y, lengths).data
-    packed = PackedSequence(y, sizes, input.sorted_indices, input.unsorted_indices)
-    return packed, _as_hx(reorder_states(finals, input.unsorted_indices), data)
+    types = result_types(module, data, hx, packed=True)
+    packed = PackedSequence(cast(y, types[0]), sizes, input.sorted_indices, input.unsorted_indices)
+    return packed, _as_hx(reorder_states(finals, input.unsorted_indices), types)
 
 
 def _run_on_kernels(

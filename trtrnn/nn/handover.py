@@ -16,19 +16,25 @@ from trtrnn.ops.arguments import DIRECTIONS
 from trtrnn.ops.dispatch import has_kernels
 from trtrnn.ops.launcher import gpu_schedule, runs_on_gpu
 from trtrnn.ops.schedules import record
+from trtrnn.ops.tracers import is_traced
 
 Module = nn.RNNBase | nn.RNNCellBase
 
 
 def hands_over(
-    module: Module, x: Tensor, steps: int, batch: int, lengths: Tensor | None = None
+    module: Module,
+    x: Tensor,
+    states: Sequence[Tensor],
+    steps: int,
+    batch: int,
+    lengths: Tensor | None = None,
 ) -> bool:
     """Return whether PyTorch should run this call, and warn if our schedule would be stepwise."""
     # A traced graph has symbolic sizes, so its schedule is not known until it runs.
-    if not runs_on_gpu(x) or torch.compiler.is_compiling() or not has_kernels(x) or not x.numel():
+    if not runs_on_gpu(x) or is_traced() or not has_kernels((x,)) or not x.numel():
         return False
     node, schedule = _schedule(module, x, steps, batch)
-    if schedule != "stepwise":
+    if schedule != "stepwise" or not has_kernels((x, *states, *module.parameters())):
         return False
     layer = f"{type(module).__name__}({module.extra_repr()})"
     if obstacle := _obstacle(module, x, lengths):

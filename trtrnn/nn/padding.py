@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from trtrnn.ops.tracers import is_traced
+
 Lengths = Tensor | Sequence[int]
 
 
@@ -26,7 +28,7 @@ def checked_lengths(
         raise TypeError(f"{layer}: lengths must be integers, got {tensor.dtype}")
     tensor = tensor.long()
     if (
-        torch.compiler.is_compiling()
+        is_traced()
         or tensor.is_meta
         or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
     ):

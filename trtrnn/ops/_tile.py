@@ -73,7 +73,7 @@ def tile(x: Tensor, reps: Sequence[int]) -> Tensor:
     exporting = exporting_to_onnx()
     if x.dtype not in FLOAT_TYPES or (exporting and not all(isinstance(r, int) for r in reps)):
         return torch.tile(x, reps)
-    if not exporting and not has_kernels(x):
+    if not exporting and not has_kernels((x,)):
         return torch.tile(x, reps)
 
     reps = [1] * (x.dim() - len(reps)) + reps
@@ -85,7 +85,7 @@ def tile(x: Tensor, reps: Sequence[int]) -> Tensor:
     fits = 0 < x.dim() <= MAX_RANK
     if not fits:
         x, reps = _merged(x, reps)
-    y: Tensor = emit_node(_NODE, (x,), (tuple(reps),))[0] if exporting else _COPY(x, reps)
+    y: Tensor = emit_node(_NODE.name, (x,), (tuple(reps),))[0] if exporting else _COPY(x, reps)
     return y if fits else y.view(shape)
 
 

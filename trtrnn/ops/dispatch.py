@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from trtrnn.native import Attributes, Op
 from trtrnn.ops.launcher import LAUNCHERS, Inputs, device_type, launch
 from trtrnn.ops.shape_rules import output_types
+from trtrnn.ops.tracers import is_traced
 
 _LIBRARY = torch.library.Library("trtrnn", "DEF")
 
@@ -22,12 +23,26 @@ _PLAIN_KEYS = (
 ).raw_repr()
 
 
-def has_kernels(tensor: Tensor) -> bool:
-    """Return whether the kernels can run a call on this tensor. If not, the reference runs it."""
+def has_kernels(tensors: Sequence[Any]) -> bool:
+    """Return whether the kernels can run a call on these tensors. If not, the reference runs it.
+
+    The first decides the device, and the others may be None.
+    """
     # The kernels have no forward-mode derivative, which PyTorch would take to be zero, and
     # torch.func refuses their registered backward pass.
-    transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-    return device_type(tensor) in LAUNCHERS and not transformed
+    return (
+        device_type(tensors[0]) in LAUNCHERS
+        and not torch._C._are_functorch_transforms_active()
+        and not (forward_ad._current_level >= 0 and _may_have_tangents(tensors))
+    )
+
+
+def _may_have_tangents(tensors: Inputs) -> bool:
+    # The level is the whole process's, so another thread may have entered it, and may leave it at
+    # any moment. Levels do not nest, so it is always 0.
+    return is_traced() or any(
+        forward_ad.unpack_dual(t, level=0).tangent is not None for t in tensors if t is not None
+    )
 
 
 def is_unobserved(tensors: Inputs) -> bool:
@@ -36,7 +51,7 @@ def is_unobserved(tensors: Inputs) -> bool:
     Such a call can skip the dispatcher, which costs more than a short kernel.
     """
     return (
-        not torch.compiler.is_compiling()
+        not torch.compiler.is_dynamo_compiling()
         and PLAIN_TYPES.issuperset(map(type, tensors))
         and not torch._C._dispatch_tls_local_include_set().raw_repr() & ~_PLAIN_KEYS
         and not torch.autograd.profiler._is_profiler_enabled

@@ -22,7 +22,7 @@ def input_product(x: Tensor, weight: Tensor) -> Tensor:
         and x.dtype == weight.dtype == torch.float32
         and type(x) in PLAIN_TYPES
         and type(weight) in PLAIN_TYPES
-        and has_kernels(x)
+        and has_kernels((x, weight))
         and not exporting_to_onnx()
         and not torch.is_autocast_enabled(x.device.type)
     ):

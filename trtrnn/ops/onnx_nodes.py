@@ -6,18 +6,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trtrnn.native import DOMAIN, DOMAIN_VERSION, Attributes, Op
+from trtrnn.native import DOMAIN, DOMAIN_VERSION, Attributes, Op, core
 from trtrnn.ops.launcher import TORCH_TYPES, Inputs, core_type
 from trtrnn.ops.shape_rules import output_types, shapes_of
+from trtrnn.ops.tracers import is_inside_onnx_export, is_traced
 
 
 def exporting_to_onnx() -> bool:
-    # The first test is far cheaper than the second, and is nearly always false.
-    return torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
+    """Return whether `torch.onnx.export` is tracing this call."""
+    return is_traced() and _can_emit()
 
 
-def emit_node(op: Op, inputs: Inputs, attributes: Attributes) -> Sequence[Tensor]:
-    """Add the op's node to the graph, and return its outputs."""
+def _can_emit() -> bool:
+    if not is_inside_onnx_export():
+        return False
+    # Dynamo traces the branches of torch.cond, and cannot read the op table. This makes it record
+    # the call, for the exporter to trace afterwards. Doing so at import would load the compiler.
+    torch.compiler.allow_in_graph(emit_node)
+    return True
+
+
+# Dynamo must call this function instead of tracing it. See the same mark in `shape_rules`.
+_can_emit._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def emit_node(name: str, inputs: Inputs, attributes: Attributes) -> Sequence[Tensor]:
+    """Add the node with this name to the graph, and return its outputs."""
+    op = core().ops[name]
     attributes = tuple(tuple(map(int, v)) if isinstance(v, tuple) else int(v) for v in attributes)
     named: dict[str, Any] = {
         spec.name: v for spec, v in zip(op.attributes, attributes, strict=True)

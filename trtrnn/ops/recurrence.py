@@ -83,9 +83,9 @@ class Recurrence:
 
     def _run(self, inputs: Any, attributes: IntAttributes, direct: bool) -> Sequence[Tensor]:
         """Choose how to run the call. `direct` allows it to skip the dispatcher."""
-        if exporting_to_onnx():
-            return emit_node(self._node, inputs, attributes)
-        if not has_kernels(inputs[0]):
+        if not direct and exporting_to_onnx():
+            return emit_node(self._node.name, inputs, attributes)
+        if not has_kernels(inputs):
             return self._reference(*inputs, *attributes)
         if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
             train: _Operator = self._function.apply if direct else self._train

@@ -1,0 +1,32 @@
+"""Telling whether a call is being traced, and whether for an ONNX file.
+
+PyTorch's own answers, such as `torch.compiler.is_compiling()` and `is_in_onnx_export()`, hold for
+the whole process, so they are true of an ordinary call while another thread compiles or exports.
+Everything here depends on the calling thread alone.
+"""
+
+import inspect
+import traceback
+
+import torch
+
+_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
+_count_modes = torch._C._len_torch_dispatch_stack
+
+# `torch.onnx.export` calls the model from this module.
+_ONNX_CAPTURE = "torch.onnx._internal.exporter._capture_strategies"
+
+
+def is_traced() -> bool:
+    """Return whether this thread is recording a graph, so that its tensors have no values."""
+    # Dynamo reads its function as True in the code that it traces. Counting the modes is cheaper
+    # than looking one up, and the count is nearly always 0.
+    return torch.compiler.is_dynamo_compiling() or (
+        _count_modes() > 0 and torch._C._get_dispatch_mode(_FAKE_MODE) is not None
+    )
+
+
+def is_inside_onnx_export() -> bool:
+    """Return whether `torch.onnx.export` is among the callers. It leaves no other mark on them."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_globals.get("__name__") == _ONNX_CAPTURE for frame, _ in frames)
