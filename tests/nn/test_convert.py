@@ -11,6 +11,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 
 import trtrnn
 from tests.support.sru_package import IGNORE_ITS_WARNINGS, sru_package
+from trtrnn.nn.conversion import conversions
 
 pytestmark = pytest.mark.filterwarnings(IGNORE_ITS_WARNINGS)
 
@@ -101,3 +102,42 @@ def test_what_cannot_be_copied_is_shared():
 def test_only_a_module_is_taken():
     with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module, got OrderedDict"):
         trtrnn.convert(nn.GRU(2, 2).state_dict())
+
+
+def test_converting_nothing_says_what_was_looked_for():
+    with pytest.warns(UserWarning, match="nothing to convert in Linear.*LSTM, GRU, RNN") as caught:
+        trtrnn.convert(nn.Linear(2, 2))
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.filterwarnings("error")
+def test_our_own_layers_and_the_exporters_search_need_no_warning():
+    for layer in (trtrnn.nn.GRU(2, 2), trtrnn.nn.QRNN(2, 2)):
+        trtrnn.convert(nn.Sequential(layer))
+    assert conversions(nn.Linear(2, 2)) == {}
+
+
+@pytest.mark.filterwarnings("ignore:.*(deprecated|quantize_per_tensor)")
+def test_a_quantized_layer_is_left_and_named():
+    model = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.GRU(2, 2)))
+    with pytest.warns(UserWarning, match="convert left 0 on PyTorch's quantized kernels"):
+        assert_same_results(trtrnn.convert(model), model, torch.randn(3, 1, 2))
+
+
+@pytest.mark.parametrize("name", [*LAYERS, "subclass", "QRNN"])
+def test_fx_records_a_layer_as_one_node_whose_hooks_run_once(name):
+    others = {"subclass": lambda: Initialized(4, 5), "QRNN": lambda: trtrnn.nn.QRNN(4, 5)}
+    model, calls = nn.Sequential(nn.Tanh(), (LAYERS | others)[name]()), []
+    model[1].register_forward_hook(lambda *call: calls.append(call))
+    traced = torch.fx.symbolic_trace(trtrnn.convert(model))
+    assert [node.target for node in traced.graph.find_nodes(op="call_module")] == ["0", "1"]
+    x = torch.randn(3, 4) if name.endswith("Cell") else torch.randn(6, 3, 4)
+    assert_same_results(traced, model, x)
+    assert len(calls) == 2
+
+
+def test_a_model_that_fx_has_traced_is_converted():
+    traced = torch.fx.symbolic_trace(nn.Sequential(nn.GRU(4, 5)))
+    converted = trtrnn.convert(traced)
+    assert type(converted.get_submodule("0")) is trtrnn.nn.GRU
+    assert_same_results(converted, traced, torch.randn(6, 3, 4))

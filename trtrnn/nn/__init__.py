@@ -9,5 +9,8 @@ from trtrnn.nn._recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from trtrnn.nn._sru import SRU
 from trtrnn.nn._sru_cell import SRUCell
 from trtrnn.nn._tile import Tile
+from trtrnn.nn.fx_leaves import register_leaves as _register_leaves
+
+_register_leaves()
 
 __all__ = ["GRU", "LSTM", "QRNN", "RNN", "SRU", "GRUCell", "LSTMCell", "RNNCell", "SRUCell", "Tile"]

@@ -7,22 +7,24 @@ Pickles of converted subclasses store the names of this module and `_blank`, so 
 change.
 """
 
-import copy
 import functools
 import sys
 import warnings
-from typing import Any, TypeVar
+from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import nn
+from torch.ao.nn.quantized.dynamic.modules import rnn as quantized
 from torch.nn.utils import parametrize
-from torch.utils import _pytree as pytree
 
+from trtrnn.nn._qrnn import QRNN
 from trtrnn.nn._recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from trtrnn.nn._sru import SRU
 from trtrnn.nn._sru_cell import SRUCell
+from trtrnn.nn._tile import Tile
+from trtrnn.nn.copying import Model, copy_of
 from trtrnn.nn.dense_forward import allow_compiling
 
-Model = TypeVar("Model", bound=nn.Module)
 # This stands for type[nn.Module], which mypy does not accept as hashable.
 Class = Any
 
@@ -30,15 +32,22 @@ Class = Any
 # the other four.
 _FORWARD_PASS = ("forward", "apply_recurrence", "compute_UV", "compute_U", "get_dropout_mask_")
 
+# The other layers of ours derive from those that they replace.
+_OURS = (QRNN, SRU, SRUCell, Tile)
+_QUANTIZED = (quantized.RNNBase, quantized.RNNCellBase, torch.ao.nn.quantizable.LSTM)
+
 
 def convert(model: Model) -> Model:
     """Return a copy of `model` whose recurrent layers, at any depth, run on trtrnn's kernels.
 
     It covers LSTM, GRU, RNN and their cells from `torch.nn`, and SRU and SRUCell from `sru`. A
-    subclass with its own `forward` stays as it is, with a warning. On a GPU, a layer for which
-    trtrnn has no fast schedule still runs on PyTorch's kernels, and warns when it does.
+    quantized layer, or a subclass with its own `forward`, stays as it is, with a warning. So does
+    a model with no such layers. The copy's hooks refer to the copy, or a warning names them. On a
+    GPU, a layer for which trtrnn has no fast schedule still runs on PyTorch's kernels, and warns
+    when it does.
     """
-    converted = copy_of(model)
+    converted = copy_of(model, temporary=False)
+    _warn_of_unconverted(converted)
     for module, ours in conversions(converted).items():
         module.__class__ = ours
         if isinstance(module, nn.RNNBase):
@@ -47,31 +56,24 @@ def convert(model: Model) -> Model:
     return converted
 
 
-def copy_of(model: Model) -> Model:
-    """Return a deep copy of a model, even of one that `copy.deepcopy` refuses.
-
-    Computed tensors, such as pruning leaves behind, are copied without their history. Objects that
-    cannot be copied, such as locks and files, are shared.
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    held = pytree.tree_leaves([vars(module) for module in model.modules()])
-    memo = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
-    try:
-        return copy.deepcopy(model, dict(memo))
-    except TypeError:
-        shared = {
-            id(v): v for v in held if not isinstance(v, Tensor | nn.Module) and _is_uncopyable(v)
-        }
-        return copy.deepcopy(model, memo | shared)
-
-
-def _is_uncopyable(value: object) -> bool:
-    try:
-        copy.deepcopy(value)
-    except TypeError:
-        return True
-    return False
+def _warn_of_unconverted(model: nn.Module) -> None:
+    """Warn of quantized recurrent layers, or else of a model that has no recurrent layer at all."""
+    modules = dict(model.named_modules())
+    if names := [name or "the model" for name, m in modules.items() if isinstance(m, _QUANTIZED)]:
+        message = (
+            f"convert left {', '.join(names)} on PyTorch's quantized kernels, since trtrnn's take "
+            "floating-point weights. Convert the model that was not quantized."
+        )
+    elif not any(isinstance(m, (*_OURS, *_replacements())) for m in modules.values()):
+        scripted = any(isinstance(m, torch.jit.ScriptModule) for m in modules.values())
+        message = (
+            f"convert found nothing to convert in {type(model).__name__}. It looked among the "
+            "submodules for LSTM, GRU, RNN and their cells from torch.nn, and for SRU and SRUCell "
+            "from sru." + (" TorchScript hides its layers: pass the Python module." * scripted)
+        )
+    else:
+        return
+    warnings.warn(message, stacklevel=3)
 
 
 def conversions(model: nn.Module) -> dict[nn.Module, Class]:
