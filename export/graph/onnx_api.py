@@ -25,14 +25,19 @@ def convert_version(model: ir.Model, opset: int) -> ir.Model:
         raise ValueError(str(error)) from error
 
 
-def infer_shapes(model: ir.Model, *, strict: bool = False) -> ir.Model:
+def infer_shapes(
+    model: ir.Model, *, strict: bool = False, through_values: bool = False
+) -> ir.Model:
     """Return a copy with inferred types and shapes. If `strict`, raise a TypeError on a conflict.
 
+    With `through_values`, sizes are also followed through the tensors that hold them.
     `ShapeInferencePass` would change the model itself, and only log a conflict.
     """
 
     def infer(proto: onnx.ModelProto) -> onnx.ModelProto:
-        return onnx.shape_inference.infer_shapes(proto, check_type=strict, strict_mode=strict)
+        return onnx.shape_inference.infer_shapes(
+            proto, check_type=strict, strict_mode=strict, data_prop=through_values
+        )
 
     try:
         return _transformed(model, infer)

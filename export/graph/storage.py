@@ -1,6 +1,7 @@
 """Reading and writing ONNX files, and the external files that may hold their weights."""
 
 import gc
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -8,8 +9,10 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from trtrnn.export.graph.onnx_api import MOST_SHAPE_ELEMENTS
 from trtrnn.export.graph.outline import deserialize_outline
 from trtrnn.export.graph.stock import STOCK
+from trtrnn.export.graph.tensor_checks import check_tensor, external_range
 
 # A protobuf message cannot exceed 2 GiB, and the graph needs some of that room.
 EMBEDDED_BYTES = 2_000_000_000
@@ -27,6 +30,31 @@ def read_model(path: Path) -> ir.Model:
             f"{path} cannot be edited or built, because sparse initializers are not supported. "
             "Store them as dense tensors."
         )
+    return _deserialized(proto, files, path)
+
+
+def read_without_weights(path: Path) -> ir.Model:
+    """Read a model's graph with only its small tensors' values. It cannot be run or saved.
+
+    Unlike `read_model`, this takes a file with maps or sparse initializers, and leaves those out.
+    """
+    proto, files = _parse(path)
+    for _, tensor in _tensors_in(proto):
+        if math.prod(tensor.dims) > MOST_SHAPE_ELEMENTS:
+            empty = onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
+            tensor.CopyFrom(empty)
+    for graph in _graphs_in(proto):
+        for info in (*graph.input, *graph.value_info, *graph.output):
+            if not info.type.HasField("tensor_type"):
+                info.ClearField("type")
+        graph.initializer.extend(
+            onnx.TensorProto(name=s.values.name, data_type=s.values.data_type, dims=[0])
+            for s in graph.sparse_initializer
+        )
+    return _deserialized(proto, files, path)
+
+
+def _deserialized(proto: onnx.ModelProto, files: set[Path], path: Path) -> ir.Model:
     try:
         model = ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:
@@ -83,49 +111,58 @@ def _parse(path: Path) -> tuple[onnx.ModelProto, set[Path]]:
     # The opsets come after the graph, so a file that is cut between two fields lacks them.
     if not proto.graph.output or not proto.opset_import:
         raise ValueError(f"{path} is not an ONNX file, or is empty or cut short")
+    for name, tensor in _tensors_in(proto):
+        try:
+            check_tensor(tensor)
+        except ValueError as error:
+            raise ValueError(f"{path} is damaged: its tensor {name!r} {error}") from None
     return proto, _checked_weight_files(proto, path)
 
 
 def _checked_weight_files(proto: onnx.ModelProto, path: Path) -> set[Path]:
     """Return the files that hold external weights, or raise if one is missing or too short."""
-    ends: dict[Path, int] = {}
-    for tensor in _tensors_in(proto):
+    ends: dict[Path, tuple[int, str]] = {}
+    for name, tensor in _tensors_in(proto):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            entry = {pair.key: pair.value for pair in tensor.external_data}
-            file = path.parent / entry.get("location", "")
-            end = int(entry.get("offset") or 0) + int(entry.get("length") or 0)
-            ends[file] = max(ends.get(file, 0), end)
-    for file, end in ends.items():
+            location, offset, length = external_range(tensor)
+            file = path.parent / location
+            ends[file] = max(ends.get(file, (0, "")), (offset + length, name))
+    for file, (end, name) in ends.items():
         if not file.is_file():
             raise FileNotFoundError(f"{path} keeps its weights in {file}, which is missing")
         if (size := file.stat().st_size) < end:
-            raise ValueError(f"{path} needs {end} bytes of weights in {file}, which has {size}")
+            raise ValueError(
+                f"{path} needs {end} bytes of weights in {file}, which has {size}, so its tensor "
+                f"{name!r} is cut short"
+            )
     return {file.resolve() for file in ends}
 
 
 def _graphs_in(proto: onnx.ModelProto) -> list[onnx.GraphProto]:
     """Return the main graph and every subgraph, including those inside functions."""
-    attributes = _attributes_in(proto.graph, *proto.functions)
+    attributes = (a for node in _nodes_in(proto.graph, *proto.functions) for a in node.attribute)
     return [proto.graph, *(attribute.g for attribute in attributes if attribute.HasField("g"))]
 
 
-def _tensors_in(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    yield from proto.graph.initializer
-    for attribute in _attributes_in(proto.graph, *proto.functions):
-        if attribute.HasField("t"):
-            yield attribute.t
-        elif attribute.HasField("g"):
-            yield from attribute.g.initializer
+def _tensors_in(proto: onnx.ModelProto) -> Iterator[tuple[str, onnx.TensorProto]]:
+    """Yield every tensor with its name, which for a Constant is that of the node's output."""
+    yield from ((tensor.name, tensor) for tensor in proto.graph.initializer)
+    for node in _nodes_in(proto.graph, *proto.functions):
+        for attribute in node.attribute:
+            if attribute.HasField("t"):
+                yield next(iter(node.output), node.name), attribute.t
+            elif attribute.HasField("g"):
+                yield from ((tensor.name, tensor) for tensor in attribute.g.initializer)
 
 
-def _attributes_in(*owners: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.AttributeProto]:
-    """Yield the attributes of every node, including the nodes of subgraphs."""
+def _nodes_in(*owners: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
+    """Yield every node, including the nodes of subgraphs."""
     for owner in owners:
         for node in owner.node:
+            yield node
             for attribute in node.attribute:
-                yield attribute
                 if attribute.HasField("g"):
-                    yield from _attributes_in(attribute.g)
+                    yield from _nodes_in(attribute.g)
 
 
 def refuse_overwriting_weights(path: Path, *targets: Path | None) -> None:
