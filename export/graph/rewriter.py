@@ -1,6 +1,6 @@
 """Replacing the LSTM, GRU and RNN nodes of any ONNX file with trtrnn's nodes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx_ir as ir
@@ -12,6 +12,7 @@ from trtrnn.export.graph.fallbacks.attach import attach_functions
 from trtrnn.export.graph.node_checks import check_nodes
 from trtrnn.export.graph.onnx_api import infer_shapes
 from trtrnn.export.graph.opset import upgraded
+from trtrnn.export.graph.other_recurrences import other_recurrences
 from trtrnn.export.graph.queries import functions_containing, is_onnx_op
 from trtrnn.export.graph.stock import STOCK
 from trtrnn.export.graph.stock_replacement import reason_to_keep, replace_node, type_of
@@ -20,12 +21,14 @@ from trtrnn.export.graph.storage import read_model, refuse_overwriting_weights, 
 
 @dataclass(frozen=True)
 class RewriteReport:
-    """What `rewrite` did, by the names of the stock nodes."""
+    """What `rewrite` did, by the names of the nodes."""
 
     replaced: tuple[str, ...]
-    """The nodes that became trtrnn's."""
+    """The stock nodes that became trtrnn's."""
     kept: dict[str, str]
-    """The nodes that stay as they were, with the reason for each."""
+    """The stock nodes that stay as they were, with the reason for each."""
+    other_recurrences: dict[str, str] = field(default_factory=dict)
+    """The loops and other recurrences that are no stock nodes, with the reason why each stays."""
 
 
 def rewrite(source: PathLike, target: PathLike) -> RewriteReport:
@@ -67,7 +70,7 @@ def rewrite_model(model: ir.Model) -> tuple[ir.Model, RewriteReport]:
             replace_node(editor, node)
     declare_outputs(model)
     attach_functions(model)
-    return model, RewriteReport(tuple(replaced), kept)
+    return model, RewriteReport(tuple(replaced), kept, other_recurrences(model))
 
 
 def _is_recurrent(node: ir.Node) -> bool:

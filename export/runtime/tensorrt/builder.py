@@ -14,6 +14,7 @@ from trtrnn.export.base.files import PathLike, existing_file, replacing
 from trtrnn.export.graph.declarations import input_specs
 from trtrnn.export.graph.example_sizes import example_sizes
 from trtrnn.export.graph.node_checks import check_nodes
+from trtrnn.export.graph.state_flow import find_successors
 from trtrnn.export.graph.storage import read_outline, refuse_overwriting_weights
 from trtrnn.export.runtime.tensorrt.attempts import Attempts, Candidate
 from trtrnn.export.runtime.tensorrt.backend import errors, is_rtx, require_gpu, tensorrt
@@ -102,6 +103,9 @@ def build_engine(
     refuse_float64(outline, values)
     constant_shapes = {name: value.shape for name, value in values.items()}
     profiles = make_profiles(inputs, shapes, constant_shapes, example_sizes(outline))
+    successors = None
+    with contextlib.suppress(ValueError):  # TensorRT takes some files that onnx_ir does not.
+        successors = find_successors(source)
     with contextlib.ExitStack() as cleanup:
         trt = tensorrt(backend)
         if not is_rtx(trt):
@@ -139,6 +143,7 @@ def build_engine(
                     constants=constant_entries(values),
                     hoisted_layers=list(candidate.hoisted),
                     standard_nodes={**candidate.kept, **candidate.fallbacks},
+                    successors=successors,
                 )
                 network.definition.name = as_name(record) or source.stem
                 with monitoring(trt, show=progress) as config.progress_monitor:

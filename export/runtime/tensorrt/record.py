@@ -55,6 +55,8 @@ class Record(TypedDict):
     """The plugin layers that were moved out of a branch."""
     standard_nodes: NotRequired[dict[str, str] | None]
     """The reason why each of these recurrent nodes did not become a plugin layer."""
+    successors: NotRequired[dict[str, list[list[str]]] | None]
+    """For each input that is a state by the data flow, the outputs that may be its next value."""
 
 
 def tensor_entries(specs: Sequence[TensorSpec]) -> list[dict[str, Any]]:
@@ -74,10 +76,11 @@ def profile_entries(profiles: Sequence[Profile]) -> list[dict[str, dict[str, lis
 def as_name(record: Record) -> str | None:
     """Encode the record as a network's name, or return None if it is too long.
 
-    The lists of nodes are left out if the record fits only without them.
+    The lists of nodes, and then the states, are left out if the record fits only without them.
     """
     layers = ("plugin_layers", "function_layers", "hoisted_layers", "standard_nodes")
-    for entries in (record, {**record, **dict.fromkeys(layers)}):
+    shorter = {**record, **dict.fromkeys(layers)}
+    for entries in (record, shorter, {**shorter, "successors": None}):
         packed = zlib.compress(json.dumps(entries, separators=(",", ":")).encode(), 9)
         name = f"{_PREFIX}{base64.b64encode(packed).decode()};"
         if len(name) <= _LONGEST_NAME:
@@ -151,6 +154,7 @@ def plugin_text(plugin: PluginUse) -> str:
 
 def report(path: Path, record: Record) -> dict[str, Any]:
     """Return the record as `--json` prints it, with defaults for what an older engine lacks."""
-    defaults: dict[str, Any] = {"constants": {}, "hoisted_layers": [], "standard_nodes": None}
+    defaults: dict[str, Any] = {"constants": {}, "hoisted_layers": []}
+    defaults |= dict.fromkeys(("standard_nodes", "successors"))
     entries = {**record, **{key: value for key, value in defaults.items() if key not in record}}
     return {"path": str(path), "size": path.stat().st_size, **entries, "needs": needs(record)}

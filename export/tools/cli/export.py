@@ -10,7 +10,9 @@ from typing import Annotated
 import typer
 
 from trtrnn.export.graph import rewriter
+from trtrnn.export.graph.queries import custom_nodes
 from trtrnn.export.graph.stock import STOCK
+from trtrnn.export.graph.storage import read_outline
 from trtrnn.export.pytorch.exporter import to_onnx
 from trtrnn.export.tools.cli.inputs import read_inputs
 from trtrnn.export.tools.cli.inspect import describe_onnx, print_onnx
@@ -113,9 +115,22 @@ def rewrite(
     if as_json:
         print_json({"file": output} | dataclasses.asdict(report))
         return
-    total = len(report.replaced) + len(report.kept)
-    say(f"Wrote {output}, with {len(report.replaced)} of {total} stock recurrent nodes replaced.")
-    for name, reason in report.kept.items():
+    if total := len(report.replaced) + len(report.kept):
+        count = f"{len(report.replaced)} of {total}"
+        say(f"Wrote {output}, with {count} stock recurrent nodes replaced.")
+    else:
+        say(
+            f"Wrote {output}, with nothing replaced. Looked for ONNX's LSTM, GRU and RNN nodes in "
+            "the graph, its subgraphs and its functions, and found none."
+        )
+        if ours := custom_nodes(read_outline(output)):
+            say(f"The file already has {len(ours)} of trtrnn's nodes.")
+        elif not report.other_recurrences:
+            say(
+                "Nor does it have a Scan, a Loop or an unrolled cell. If the model has a recurrent "
+                "layer, export it from PyTorch with: trtrnn export"
+            )
+    for name, reason in (*report.kept.items(), *report.other_recurrences.items()):
         say(f"Kept {name}, since {reason}.")
     if report.replaced:
         say(f"{_FALLBACK_NOTE} There, keep the original file.")

@@ -25,7 +25,7 @@ def triton(
         typer.Option(
             metavar="INPUT=OUTPUT",
             help="A state that the server carries from one request of a stream to the next. "
-            "By default, states are found by their names and shapes.",
+            "By default, states are found by the model's data flow, and then by name.",
         ),
     ] = None,
     stateless: Annotated[

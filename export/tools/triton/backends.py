@@ -14,7 +14,8 @@ from trtrnn.export.base.specs import TensorSpec
 from trtrnn.export.graph.declarations import input_specs, output_specs
 from trtrnn.export.graph.example_sizes import example_sizes
 from trtrnn.export.graph.node_checks import check_nodes
-from trtrnn.export.graph.queries import all_nodes, custom_nodes
+from trtrnn.export.graph.queries import custom_nodes
+from trtrnn.export.graph.state_flow import Successors, find_successors, runs_forward
 from trtrnn.export.graph.storage import read_model, read_outline, save, weight_files
 from trtrnn.export.runtime.tensorrt.engine import describe_engine
 from trtrnn.export.runtime.tensorrt.record import plugin_text
@@ -44,12 +45,13 @@ class Request:
         self,
         inputs: Sequence[TensorSpec],
         outputs: Sequence[TensorSpec],
+        successors: Successors,
         *,
         can_stream: bool = True,
     ) -> Mapping[str, str]:
         """Return the states that the user named, or else those found among the tensors."""
         if self.states is None:
-            return find_states(inputs, outputs) if can_stream else {}
+            return find_states(inputs, outputs, successors) if can_stream else {}
         check_states(self.states, inputs, outputs)
         return self.states
 
@@ -72,12 +74,10 @@ def for_onnx(request: Request) -> Deployment:
     model = read_outline(request.file)
     check_nodes(model)
     inputs, outputs = input_specs(model), output_specs(model)
-    # A layer that runs backwards through time has no state to hand to the next request.
-    directions = (node.attributes.get("direction") for node in all_nodes(model))
-    forward = all(a is None or a.value in (None, 0, "forward") for a in directions)
     recorded = example_sizes(model)
-    sized = ([spec.with_sizes(recorded) for spec in side] for side in (inputs, outputs))
-    states = request.find_states(*sized, can_stream=forward)
+    ins, outs = ([spec.with_sizes(recorded) for spec in side] for side in (inputs, outputs))
+    successors = find_successors(request.file) if request.states is None else {}
+    states = request.find_states(ins, outs, successors, can_stream=runs_forward(model))
     # The server makes a stream's first state, so it needs the sizes that a state keeps.
     kept = {(name, s.shape) for name, out in states.items() for s in outputs if s.name == out}
     inputs = [s.with_sizes(recorded) if (s.name, s.shape) in kept else s for s in inputs]
@@ -134,7 +134,7 @@ def for_engine(request: Request) -> Deployment:
     for spec in (*inputs, *outputs):
         if not spec.shape:
             raise ValueError(f"{spec.name!r} is a scalar, and Triton needs an axis. Give it one.")
-    states = request.find_states(inputs, outputs)
+    states = request.find_states(inputs, outputs, engine["successors"] or {})
     outside = [plugin for plugin in engine["plugins"] if not plugin["embedded"]]
     for plugin in outside:
         given = plugin["source"] in (Path(name).name for name in request.plugins)

@@ -28,7 +28,7 @@ def write_model(
 ) -> dict[str, Any]:
     """Write one version of a model, leave the rest of the repository alone, and return a report.
 
-    `states` maps each state's input to its output, or is None to have them found by name and shape.
+    `states` maps each state's input to its output, or is None to have them found.
     `mount` is the repository's path on the server, if that differs.
     """
     name = re.sub(r"[^\w.-]|^\.", "_", file.stem) if name is None else name

@@ -1,25 +1,80 @@
 """Finding the inputs and outputs that carry a streaming model's state."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import NoReturn
 
 from trtrnn.export.base.specs import TensorSpec, fits, is_batch, shape_text
+from trtrnn.export.graph.state_flow import Successors
 from trtrnn.export.tools.triton.state_aliases import without_alias
 
 # The parts in which a state's input and output names differ: h and next_h, h_in and h_out, c0 and
-# cn.
-_AFFIXES = re.compile(r"^(next|new|prev|in|out)_|_(next|new|prev|in|out)$|(?<=^[hc])_?[0n]$")
+# cn, past_key and present_key.
+_AFFIXES = re.compile(
+    r"^(next|new|prev|in|out)_|_(next|new|prev|in|out)$|(?<=^[hc])_?[0n]$|^(past|present)"
+)
 _STATE_NAME = re.compile(r"^[hc]x?(_?\d+)*$|state|hidden|cell|memory", re.IGNORECASE)
 
 
-def find_states(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> dict[str, str]:
-    """Guess which inputs are states, and return the name of the output that feeds each.
+def find_states(
+    inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], successors: Successors
+) -> dict[str, str]:
+    """Find the inputs that are states, and return the name of the output that feeds each.
 
-    A state has the same type and shape as an input and as an output, and no time axis. Names that
-    differ only by an affix, such as h and next_h, are paired first. Then the inputs that are named
-    like states are paired in order with the remaining outputs of their type and shape.
+    The data flow decides where it shows a pair. Names settle the rest, such as the states of a cell
+    that is written out in plain operators.
     """
-    has_time = any(spec.shape and not is_timeless(spec) for spec in inputs)
+    successors = {
+        spec.name: successors[spec.name]
+        for spec in inputs
+        if spec.name in successors and _can_start_from_zero(spec)
+    }
+    states = _by_data_flow(successors)
+    states |= _by_name(
+        [spec for spec in inputs if spec.name not in states],
+        [spec for spec in outputs if spec.name not in states.values()],
+        has_time=any(spec.shape and not is_timeless(spec) for spec in inputs),
+    )
+    for name, groups in successors.items():
+        if name not in states and (free := [o for o in chain(*groups) if o not in states.values()]):
+            _refuse_to_choose([name], free)
+    if len(states) == len(inputs):
+        return {}
+    return {spec.name: states[spec.name] for spec in inputs if spec.name in states}
+
+
+def _can_start_from_zero(spec: TensorSpec) -> bool:
+    """Return whether the server can make a first state, which needs every size but the batch."""
+    shape = spec.shape or ()
+    # A layer's state has its batch before its last axis, whatever the file calls that.
+    rest = (*shape[:-2], *shape[-1:])
+    return is_timeless(spec) or (len(shape) > 2 and all(isinstance(size, int) for size in rest))
+
+
+def _by_data_flow(successors: Successors) -> dict[str, str]:
+    """Pair each input whose next value is certain, or that has the name of one that is possible."""
+    states: dict[str, str] = {}
+    claims = Counter(output for groups in successors.values() for output in chain(*groups))
+    for name, groups in successors.items():
+        free = [output for output in chain(*groups) if output not in states.values()]
+        if named := [output for output in free if _stem(output) == _stem(name)]:
+            states[name] = named[0]
+        elif len(groups) == 1 and all(claims[output] == 1 for output in groups[0]):
+            # A cell often returns h twice: first as its result, which the client must get.
+            states[name] = groups[0][-1]
+    return states
+
+
+def _by_name(
+    inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], *, has_time: bool
+) -> dict[str, str]:
+    """Guess the pairs among tensors that have the same type and shape, and no time axis.
+
+    Names that differ only by an affix, such as h and next_h, are paired first. Then the inputs that
+    are named like states are paired in order with the remaining outputs of their type and shape.
+    """
     unpaired = [spec for spec in outputs if is_timeless(spec)]
     states: dict[str, str] = {}
 
@@ -27,12 +82,9 @@ def find_states(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> 
         return [other for other in others if (other.dtype, other.shape) == (spec.dtype, spec.shape)]
 
     for spec in inputs:
-        stem = _AFFIXES.sub("", without_alias(spec.name))
-        for output in [o for o in same_spec(spec, unpaired) if _AFFIXES.sub("", o.name) == stem][
-            :1
-        ]:
-            states[spec.name] = output.name
-            unpaired.remove(output)
+        if named := [o for o in same_spec(spec, unpaired) if _stem(o.name) == _stem(spec.name)]:
+            states[spec.name] = named[0].name
+            unpaired.remove(named[0])
     # If no input has a time axis, then data is shaped like a state, and pairing in order is unsafe.
     named = [spec for spec in inputs if _STATE_NAME.search(without_alias(spec.name))]
     rest = [spec for spec in named if has_time and spec.name not in states]
@@ -41,11 +93,19 @@ def find_states(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> 
         if len(peers) == len(candidates):
             states[spec.name] = candidates[peers.index(spec)].name
         elif candidates:
-            raise ValueError(
-                f"cannot tell how the inputs {[s.name for s in peers]} pair with the outputs "
-                f"{[s.name for s in candidates]}. Give --state INPUT=OUTPUT, or --stateless."
-            )
-    return states if len(states) < len(inputs) else {}
+            _refuse_to_choose([s.name for s in peers], [s.name for s in candidates])
+    return states
+
+
+def _stem(name: str) -> str:
+    return _AFFIXES.sub("", without_alias(name))
+
+
+def _refuse_to_choose(inputs: Sequence[str], outputs: Sequence[str]) -> NoReturn:
+    raise ValueError(
+        f"cannot tell how the inputs {inputs} pair with the outputs {outputs}. "
+        "Give --state INPUT=OUTPUT, or --stateless."
+    )
 
 
 def is_timeless(spec: TensorSpec) -> bool:
