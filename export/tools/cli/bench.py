@@ -15,7 +15,7 @@ from trtrnn.export.graph.storage import read_outline
 from trtrnn.export.runtime.comparison import sizes_text
 from trtrnn.export.runtime.loading import is_engine, load
 from trtrnn.export.runtime.runner import Runner
-from trtrnn.export.tools.cli.inputs import Blank, completed, read_inputs
+from trtrnn.export.tools.cli.inputs import Blank, completed, hints_for, read_inputs
 from trtrnn.export.tools.cli.options import (
     DeviceOption,
     InputOption,
@@ -58,7 +58,7 @@ def bench(
         runner = load(file, native=native, threads=threads, device=device, plugins=plugins or ())
         if runner.profiles and not given and not sizes:
             given = {name: Blank(best) for name, (_, best, _) in runner.profiles[0].items()}
-        arrays = completed(runner, given, sizes, time=128, batch=1)
+        arrays = completed(hints_for(file, runner), given, sizes, time=128, batch=1)
         times = _milliseconds(runner, arrays, seconds)
         low, median, high = np.percentile(times, [25, 50, 75])
         rows.append(

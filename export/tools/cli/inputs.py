@@ -1,10 +1,12 @@
 """Reading --input, and making up the values and the inputs that it leaves out.
 
-An input is given as a file (x=example.npy, inputs.npz) or as a shape (x=35x8x128, ids=35x8:int64).
+An input is given as a file (x=example.npy, inputs.npz), as a shape (x=35x8x128, ids=35x8:int64) or
+as a scalar's value (rate=16000, speed=1.5, rate=scalar:16000).
 """
 
+import math
 import re
-import zipfile
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,20 +14,27 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trtrnn.export.base.files import existing_file
-from trtrnn.export.base.specs import UNNAMED, Arrays, TensorSpec, is_batch, is_named
+from trtrnn.export.base.specs import Arrays, TensorSpec, fits
+from trtrnn.export.graph.input_hints import InputHints, guess_hints, read_hints
+from trtrnn.export.runtime.loading import is_engine
+from trtrnn.export.runtime.made_up_inputs import made_up
 from trtrnn.export.runtime.runner import Runner
 from trtrnn.export.runtime.sample_inputs import axis_sizes, random_input
+from trtrnn.export.tools.cli.array_files import read_arrays
 from trtrnn.export.tools.cli.parsing import parse_shape
 
 _TYPES = ("float32", "float64", "float16", "int64", "int32", "int16", "int8", "uint8", "bool")
+_SCALAR = "scalar:"
+_NUMBER = re.compile(r"true|false|[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
 
 
 class Blank(NamedTuple):
-    """An input for which the user gave only a shape, and perhaps a type. It gets random values."""
+    """An input for which the user gave only a shape, and perhaps a type. It gets made-up values."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any] | None = None
+    is_bare: bool = False
+    """Whether the shape was one number with no brackets, which for a scalar input is its value."""
 
 
 Given = Mapping[str, NDArray[Any] | Blank]
@@ -44,29 +53,34 @@ def read_inputs(texts: Sequence[str] | None) -> Given:
 def _read(text: str) -> Given:
     name, equals, value = text.partition("=")
     if text.lower().endswith(".npz") and (not equals or Path(text).exists()):
-        return _arrays_in(Path(text))
+        return read_arrays(Path(text))
     if not (name := name.strip()) or not value:
         raise ValueError(f"--input must be as in x=example.npy or x=35x8x128, got {text!r}")
-    if re.search(r"[/.]", value) or Path(value).is_file():
-        arrays = _arrays_in(Path(value).expanduser())
+    literal, _, type_name = value.removeprefix(_SCALAR).partition(":")
+    is_scalar, is_number = value.startswith(_SCALAR), _NUMBER.fullmatch(literal.strip())
+    if Path(value).is_file() or (re.search(r"[/.]", value) and not (is_scalar or is_number)):
+        arrays = read_arrays(Path(value).expanduser(), name)
         if name not in arrays and len(arrays) != 1:
             raise ValueError(f"{value} must hold one array or {name!r}, got {list(arrays)}")
         return {name: arrays[name if name in arrays else next(iter(arrays))]}
-    shape, _, dtype = value.partition(":")
-    if dtype and dtype not in _TYPES:
-        raise ValueError(f"the type of {name!r} must be one of {list(_TYPES)}, got {dtype!r}")
-    return {name: Blank(parse_shape(shape), np.dtype(dtype) if dtype else None)}
+    if type_name and type_name not in _TYPES:
+        raise ValueError(f"the type of {name!r} must be one of {list(_TYPES)}, got {type_name!r}")
+    dtype, is_bare = np.dtype(type_name) if type_name else None, literal.strip().isdecimal()
+    if is_scalar or (is_number and not is_bare):
+        scalar = _scalar(name, literal.strip())
+        return {name: scalar if dtype is None else as_type(name, scalar, dtype)}
+    return {name: Blank(parse_shape(literal), dtype, is_bare)}
 
 
-def _arrays_in(path: Path) -> Arrays:
-    try:
-        loaded = np.load(existing_file(path), allow_pickle=False)
-        arrays = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+def _scalar(name: str, text: str) -> NDArray[Any]:
+    if text.lower() in ("true", "false"):
+        return np.asarray(text.lower() == "true")
+    if not _NUMBER.fullmatch(text) or math.isinf(float(text)):
         raise ValueError(
-            f"{path} is not a .npy or .npz file of numbers, or is cut short"
-        ) from error
-    return {name: a.astype(a.dtype.newbyteorder("="), "C") for name, a in arrays.items()}
+            f"the scalar {name!r} must be a number such as 16000, true or false, got {text!r}"
+        )
+    is_int64 = text.lstrip("+-").isdecimal() and -(2**63) <= int(text) < 2**63
+    return np.asarray(int(text) if is_int64 else float(text))
 
 
 def as_type(name: str, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -88,18 +102,13 @@ def as_type(name: str, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any
     raise TypeError(f"input {name!r} must be {dtype}, got {array.dtype} values that do not fit it")
 
 
-def fill_blanks(
-    given: Given, types: Mapping[str, np.dtype[Any]], time: int | None = None
-) -> Arrays:
-    """Return the inputs as arrays of the given types, with random values for each Blank.
+def fill_blanks(given: Given, types: Mapping[str, np.dtype[Any]]) -> Arrays:
+    """Return the inputs as arrays of the given types, for a model that has no graph to ask.
 
-    `time` is the longest that an input of sequence lengths may hold. If it is None, it is guessed
-    from the shapes of the other inputs.
+    Each Blank gets random values, which are lengths if its name says so.
     """
 
     def steps(batch: tuple[int, ...]) -> int:
-        if time is not None:
-            return time
         # The first two axes of a sequence are time and batch in either order, so take the one that
         # is not the batch.
         leading = (value.shape[:2] for value in given.values() if len(value.shape) > 1)
@@ -115,46 +124,88 @@ def fill_blanks(
     }
 
 
-def sequence_length(runner: Runner, given: Given) -> int | None:
-    """Return the size of the time axis, if the dynamic axes are a batch and exactly one other."""
-    sizes = axis_sizes(given, {spec.name: spec.shape or () for spec in runner.inputs})
-    lengths = [size for axis, size in sizes.items() if is_named(axis) and not is_batch(axis)]
-    return lengths[0] if len(lengths) == 1 and any(map(is_batch, sizes)) else None
+def hints_for(file: Path, runner: Runner) -> InputHints:
+    """Return what is known about the inputs of the file that `runner` has loaded."""
+    return guess_hints(runner.inputs) if is_engine(file) else read_hints(file)
 
 
-def checked_names(runner: Runner, given: Given) -> Given:
-    for name in given.keys() - set(runner.input_names):
-        raise ValueError(f"the inputs are {list(runner.input_names)}, got {name!r}")
-    return given
+def interpreted(hints: InputHints, given: Given) -> Given:
+    """Check the names, and give each input of one element the number that the user wrote."""
+    specs = {spec.name: spec for spec in hints.specs}
+    result = dict(given)
+    for name, value in given.items():
+        if name not in specs:
+            raise ValueError(f"the inputs are {list(specs)}, got {name!r}")
+        if (shape := specs[name].shape) is None:
+            continue
+        ones = (1,) * len(shape)
+        if not isinstance(value, Blank):
+            result[name] = value.reshape(ones) if not value.shape and fits(ones, shape) else value
+        elif value.shape == ones and hints.holds_lengths(name):
+            continue  # For the lengths of a single row, 1 is the shape, as 3 is for three rows.
+        elif value.is_bare and tuple(shape) == ones:
+            result[name] = _scalar(name, str(value.shape[0])).reshape(ones)
+    return result
+
+
+def given_sizes(hints: InputHints, given: Given) -> dict[str, int]:
+    """Return the size of each dynamic axis that the given inputs have."""
+    return axis_sizes(given, {spec.name: spec.shape or () for spec in hints.specs})
+
+
+def all_sizes(
+    hints: InputHints, known: Mapping[str, int], *, time: int, batch: int
+) -> dict[str, int]:
+    """Return a size for every dynamic axis. An unknown one follows a known one of its kind."""
+    sizes = dict(hints.axes.sizes)
+    for axes, default in ((hints.axes.time, time), (hints.axes.batch, batch)):
+        sizes |= dict.fromkeys(axes, next((known[a] for a in axes if a in known), default))
+    return {**sizes, **known}
 
 
 def completed(
-    runner: Runner, given: Given, sizes: Mapping[str, int], *, time: int, batch: int
+    hints: InputHints, given: Given, sizes: Mapping[str, int], *, time: int, batch: int
 ) -> Arrays:
-    """Return all of the model's inputs, with random values for those that are not given.
+    """Return all of the model's inputs, with made-up values for those that are not given.
 
-    A dynamic axis takes its size from `given`, or else from `sizes`. Failing both, it is `batch` if
-    it is named like a batch or has no name, and `time` otherwise.
+    A dynamic axis takes its size from `given`, or else from `sizes`. Failing both, it has the size
+    `time` or `batch` if it is such an axis, and otherwise the one that the file asks for.
     """
-    shapes = {spec.name: spec.shape or () for spec in runner.inputs}
-    named = {axis for shape in shapes.values() for axis in shape if is_named(axis)}
+    named = {axis for spec in hints.specs for axis in spec.shape or () if isinstance(axis, str)}
     for axis in sizes.keys() - named:
         raise ValueError(f"the dynamic axes are {sorted(named)}, got {axis!r}")
-    known = {**sizes, **axis_sizes(checked_names(runner, given), shapes), UNNAMED: batch}
+    given = interpreted(hints, given)
+    known = all_sizes(hints, {**sizes, **given_sizes(hints, given)}, time=time, batch=batch)
 
-    def blank(spec: TensorSpec) -> Blank:
-        if spec.shape is None:
-            raise ValueError(f"the file states no shape for {spec.name!r}. Give it with --input.")
-        return Blank(
-            tuple(
-                axis
-                if isinstance(axis, int)
-                else known.get(axis, batch if is_batch(axis) else time)
-                for axis in spec.shape
+    def array(spec: TensorSpec) -> NDArray[Any]:
+        if (value := given.get(spec.name)) is None:
+            if spec.shape is None:
+                raise ValueError(
+                    f"the file states no shape for {spec.name!r}. Give it with --input."
+                )
+            value = Blank(tuple(known[a] if isinstance(a, str) else a for a in spec.shape))
+        if isinstance(value, Blank):
+            return made_up(
+                spec._replace(dtype=value.dtype or spec.dtype), value.shape, known, hints
             )
-        )
+        return as_type(spec.name, value, spec.dtype)
 
-    every = {s.name: given[s.name] if s.name in given else blank(s) for s in runner.inputs}
-    return fill_blanks(
-        every, {s.name: s.dtype for s in runner.inputs}, sequence_length(runner, every)
+    return {spec.name: array(spec) for spec in hints.specs}
+
+
+def input_words(arrays: Arrays) -> list[str]:
+    """Return each input as --input would give it: a scalar by its value, and others by shape."""
+    return [
+        f"{name}={str(array).lower() if not array.shape else 'x'.join(map(str, array.shape))}"
+        for name, array in arrays.items()
+    ]
+
+
+def input_options(arrays: Arrays) -> str:
+    """Return the options that give inputs like these, ready to be pasted into a command."""
+    # Without brackets, the shape of a vector of one element could be read as its value.
+    texts = (
+        f"{name}=[1]" if array.shape == (1,) else text
+        for (name, array), text in zip(arrays.items(), input_words(arrays), strict=True)
     )
+    return shlex.join(word for text in texts for word in ("-i", text))

@@ -21,7 +21,8 @@ InputOption = Annotated[
         "--input",
         "-i",
         help="An input from a file, as in x=example.npy or inputs.npz, "
-        "or random values of a shape, as in x=35x8x128 or ids=35x8:int64.",
+        "made-up values of a shape, as in x=35x8x128 or ids=35x8:int64, "
+        "or the value of a scalar, as in rate=16000.",
     ),
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]

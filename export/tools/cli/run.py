@@ -10,7 +10,7 @@ import typer
 from trtrnn.export.base.files import replacing
 from trtrnn.export.graph.storage import refuse_overwriting_weights
 from trtrnn.export.runtime.loading import load
-from trtrnn.export.tools.cli.inputs import checked_names, fill_blanks, read_inputs, sequence_length
+from trtrnn.export.tools.cli.inputs import completed, hints_for, input_options, read_inputs
 from trtrnn.export.tools.cli.options import (
     DeviceOption,
     InputOption,
@@ -20,6 +20,8 @@ from trtrnn.export.tools.cli.options import (
     ThreadsOption,
 )
 from trtrnn.export.tools.cli.output import print_json, print_table, say
+
+_STEPS = 128  # This is the length of a made-up sequence, as in `bench`.
 
 
 def run(
@@ -40,10 +42,16 @@ def run(
     if output.exists() and output.samefile(file):
         raise ValueError(f"--output would overwrite the model {file}")
     refuse_overwriting_weights(file, output)
-    types = {spec.name: spec.dtype for spec in runner.inputs}
+    arrays = completed(hints_for(file, runner), given, {}, time=_STEPS, batch=1)
+    if missing := {name: array for name, array in arrays.items() if name not in given}:
+        if given:  # Random values in place of a forgotten input would pass for a real result.
+            raise ValueError(
+                f"the inputs must be {list(arrays)}, got {list(given)}. For made-up values, add: "
+                f"{input_options(missing)}"
+            )
+        say(f"warning: the inputs are made up, as by {input_options(missing)}", stderr=True)
     # np.savez cannot be used, as it would mistake an output named "file" for its own argument.
     with replacing(output) as target, zipfile.ZipFile(target, "w") as archive:
-        arrays = fill_blanks(checked_names(runner, given), types, sequence_length(runner, given))
         results = runner.run(arrays)
         for name, array in results.items():
             if not isinstance(array, np.ndarray):

@@ -1,30 +1,32 @@
 """The `trtrnn verify` command, which compares the outputs of two ways to run a model."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import numpy as np
 import onnx_ir as ir
 import typer
 
 from trtrnn.export.base.files import existing_file
-from trtrnn.export.base.specs import UNNAMED, Arrays
+from trtrnn.export.base.specs import Arrays, Profile
+from trtrnn.export.graph.input_hints import InputHints, guess_hints
 from trtrnn.export.graph.queries import custom_nodes
 from trtrnn.export.graph.storage import declared_dtypes, read_outline
-from trtrnn.export.runtime.comparison import (
-    TOLERANCE,
-    TOLERANCE_IN_16_BITS,
-    TOLERANCE_IN_TF32,
-    error_of,
-    sizes_text,
-)
+from trtrnn.export.runtime.comparison import TOLERANCE, TOLERANCE_IN_16_BITS, TOLERANCE_IN_TF32
+from trtrnn.export.runtime.coverage import Coverage
 from trtrnn.export.runtime.loading import is_engine, load_for_comparing
 from trtrnn.export.runtime.runner import Runner
-from trtrnn.export.runtime.sample_inputs import other_sizes
 from trtrnn.export.runtime.tensorrt.record import read_record
-from trtrnn.export.tools.cli.inputs import Blank, Given, as_type, completed, read_inputs
+from trtrnn.export.tools.cli.comparing import Comparison, Side, name_pairs
+from trtrnn.export.tools.cli.inputs import (
+    Blank,
+    Given,
+    as_type,
+    hints_for,
+    interpreted,
+    read_inputs,
+)
 from trtrnn.export.tools.cli.options import (
     DeviceOption,
     InputOption,
@@ -33,17 +35,7 @@ from trtrnn.export.tools.cli.options import (
     PluginOption,
 )
 from trtrnn.export.tools.cli.output import MISMATCH, print_json, print_table, say
-
-# These (time, batch) sizes cover one frame, odd sizes, and a run long enough for errors to add up.
-_SIZES = ((1, 1), (7, 3), (200, 2))
-
-
-class _Row(NamedTuple):
-    inputs: str
-    output: str
-    error: float | None  # This is None if the outputs cannot be compared.
-    ok: bool
-    problem: str = ""
+from trtrnn.export.tools.cli.trials import Trials
 
 
 def verify(
@@ -68,127 +60,123 @@ def verify(
     """
     given = read_inputs(inputs)
     files = [existing_file(path) for path in (file, other) if path]
-    models = [read_outline(path) for path in files if not is_engine(path)]
-    if other is None and not any(map(custom_nodes, models)):
+    models = {path: read_outline(path) for path in files if not is_engine(path)}
+    if other is None and not any(map(custom_nodes, models.values())):
         raise ValueError(
             f"{file} has no fallback functions. Name a second file to compare it with."
         )
     why = ""
     if tolerance is None:
-        types = {kind for model in models for kind in declared_dtypes(model)}
+        types = {kind for model in models.values() for kind in declared_dtypes(model)}
         if types & {ir.DataType.FLOAT16, ir.DataType.BFLOAT16}:
             tolerance = TOLERANCE_IN_16_BITS
-        elif len(models) < len(files):
+        elif any(map(is_engine, files)):
             tolerance, why = TOLERANCE_IN_TF32, ", which allows for an engine's TF32 products"
         else:
             tolerance = TOLERANCE
 
-    first, *others = (
-        load_for_comparing(path, device=device, plugins=plugins or ()) for path in files
-    )
-    second = others[0] if others else load_for_comparing(file, native=False, device=device)
-    fixed = _constants(files, first, second, given)
-    rows = list(_compare(first, second, given, fixed, tolerance))
-    ok = all(row.ok for row in rows)
+    runners = [load_for_comparing(path, device=device, plugins=plugins or ()) for path in files]
+    if other is None:
+        runners.append(load_for_comparing(file, native=False, device=device))
+    constants = _constants(files, runners, given)
+    sides = _sides(files, runners, constants, device)
+    # An engine is made from an ONNX file, and a file with trtrnn's nodes from one without them.
+    ranks = [bool(custom_nodes(models[path])) if path in models else 2 for path in files]
+    main = ranks.index(min(ranks))
+    reference = sides[1] if other is None else sides[main] if len(set(ranks)) > 1 else None
+
+    hints = _hints(files, sides, main)
+    given = {name: value for name, value in given.items() if name not in constants}
+    given |= {spec.name: constants[spec.name] for spec in hints.specs if spec.name in constants}
+    comparison = Comparison(sides, reference, tolerance)
+    trials = Trials(comparison, hints, interpreted(hints, given), _profiles(sides))
+    trials.run()
+
+    ok = all(check.ok for check in comparison.checks)
+    coverages = {str(path): s.coverage for path, s in zip(files, sides, strict=False) if s.coverage}
+    never_ran = {path: c.never_ran for path, c in coverages.items() if c.never_ran}
     if as_json:
-        print_json({"ok": ok, "tolerance": tolerance, "checks": [row._asdict() for row in rows]})
+        print_json(
+            {
+                "ok": ok,
+                "complete": not never_ran,
+                "never_ran": never_ran,
+                "tolerance": tolerance,
+                "checks": [check._asdict() for check in comparison.checks],
+                "skipped": [skip._asdict() for skip in trials.skipped],
+            }
+        )
     else:
         print_table(
             ("inputs", "output", "error", ""),
             [
-                (r.inputs, r.output, r.problem or f"{r.error:.1e}", "ok" if r.ok else "DIFFERS")
-                for r in rows
+                (c.inputs, c.output, c.problem or f"{c.error:.1e}", "ok" if c.ok else "DIFFERS")
+                for c in comparison.checks
             ],
         )
+        for skip in trials.skipped:
+            say(f"Skipped {skip.inputs}: {skip.reason}")
+        for path, parts in never_ran.items():
+            failure = coverages[path].failure
+            verb = (
+                f"perhaps never ran, and cannot be watched ({failure})" if failure else "never ran"
+            )
+            say("\n  ".join([f"These parts of {path} {verb}:", *parts]))
         pair = f"{file} and {other}" if other else "The native kernels and the fallback"
-        say(f"{pair} {'agree within' if ok else 'differ by more than'} {tolerance:g}{why}.")
+        if ok and never_ran:
+            say(
+                f"Not fully checked. What ran is within {tolerance:g}{why}. "
+                "Give inputs that reach the rest with --input."
+            )
+        else:
+            say(f"{pair} {'agree within' if ok else 'differ by more than'} {tolerance:g}{why}.")
     if not ok:
         raise typer.Exit(MISMATCH)
 
 
-def _constants(files: Sequence[Path], first: Runner, second: Runner, given: Given) -> Arrays:
+def _constants(files: Sequence[Path], runners: Sequence[Runner], given: Given) -> Arrays:
     """Return the values of the inputs that one file takes and an engine has as constants."""
     records = (read_record(path) for path in files if is_engine(path))
     recorded = {k: v for r in records if r for k, v in r.get("constants", {}).items()}
-    fixed = {}
-    for spec in (*first.inputs, *second.inputs):
-        if spec.name in recorded:
-            value = given.get(spec.name, recorded[spec.name])
-            if isinstance(value, str | Blank):  # The record omits a large constant's values.
-                raise ValueError(
-                    f"the engine was built with a constant {spec.name!r}. Give its values with "
-                    f"--input {spec.name}=FILE.npy."
-                )
-            fixed[spec.name] = as_type(spec.name, np.asarray(value), spec.dtype)
-    return fixed
+    specs = [spec for runner in runners for spec in runner.inputs if spec.name in recorded]
+    own = interpreted(guess_hints(specs), {s.name: given[s.name] for s in specs if s.name in given})
+    constants = {}
+    for spec in specs:
+        value = own.get(spec.name, recorded[spec.name])
+        if isinstance(value, str | Blank):  # The record omits a large constant's values.
+            raise ValueError(
+                f"the engine was built with a constant {spec.name!r}. Give its values with "
+                f"--input {spec.name}=FILE.npy."
+            )
+        constants[spec.name] = as_type(spec.name, np.asarray(value), spec.dtype)
+    return constants
 
 
-def _compare(
-    first: Runner, second: Runner, given: Given, fixed: Arrays, tolerance: float
-) -> Iterator[_Row]:
-    free = (
-        [name for name in runner.input_names if name not in fixed] for runner in (first, second)
-    )
-    inputs = _pairs("inputs", *free)
-    given = {name: value for name, value in given.items() if name not in fixed}
-    outputs = _pairs("outputs", first.output_names, second.output_names)
-    refusals = []
-    cases = {sizes_text(case): case for case in _cases(first, second, given)}
-    for sizes, case in cases.items():
-        ours = _attempt(first, case, fixed)
-        theirs = _attempt(second, {other: case[name] for name, other in inputs.items()}, fixed)
-        if isinstance(ours, str) and isinstance(theirs, str):
-            refusals.append(f"at {sizes}: {ours}")
-        elif isinstance(ours, str):
-            yield _Row(sizes, "", None, False, f"only the second runs: {ours}")
-        elif isinstance(theirs, str):
-            yield _Row(sizes, "", None, False, f"only the first runs: {theirs}")
-        else:
-            for name, other in outputs.items():
-                if math.isfinite(error := error_of(ours[name], theirs[other])):
-                    yield _Row(sizes, name, error, error <= tolerance)
-                else:
-                    shapes = ours[name].shape, theirs[other].shape
-                    problem = (
-                        "not finite" if len(set(shapes)) == 1 else "{} against {}".format(*shapes)
-                    )
-                    yield _Row(sizes, name, None, False, problem)
-    if len(refusals) == len(cases):
-        raise ValueError(f"neither runs {refusals[0]}\nGive inputs that it takes with --input.")
-    for refusal in refusals:
-        say(f"warning: neither runs {refusal}", stderr=True)
+def _sides(
+    files: Sequence[Path], runners: Sequence[Runner], constants: Arrays, device: str | None
+) -> list[Side]:
+    free = [[name for name in runner.input_names if name not in constants] for runner in runners]
+    # The fallback takes the same branches as the kernels, and an engine cannot be watched.
+    coverages = [None if is_engine(path) else Coverage(path, constants, device) for path in files]
+    return [
+        Side(runner, name_pairs("inputs", free[0], names), constants, coverage)
+        for runner, names, coverage in zip(runners, free, [*coverages, None], strict=False)
+    ]
 
 
-def _pairs(kind: str, first: Sequence[str], second: Sequence[str]) -> dict[str, str]:
-    """Match the first file's names to the second's: by name if they agree, or else by position."""
-    if len(first) != len(second):
-        raise ValueError(f"the files must have the same {kind}, got {first} and {second}")
-    return dict(zip(first, first if set(first) == set(second) else second, strict=True))
+def _hints(files: Sequence[Path], sides: Sequence[Side], main: int) -> InputHints:
+    """Return what the files show about their inputs, under the first file's names for them."""
+    hints = [
+        hints_for(path, side.runner).renamed(side.names_in_first)
+        for path, side in zip(files, sides, strict=False)
+    ]
+    return hints[main].joined(hints[main - 1])
 
 
-def _cases(first: Runner, second: Runner, given: Given) -> Iterator[Arrays]:
-    """Yield the inputs to compare at: from the user's, from an engine's ranges, or random."""
-    profiles = first.profiles or second.profiles
-    if given:
-        yield (example := completed(first, given, {}, time=7, batch=1))
-        shapes = {
-            spec.name: [0 if axis == UNNAMED else axis for axis in spec.shape or ()]
-            for spec in first.inputs
-        }
-        if not profiles:  # Other sizes might be outside an engine's ranges.
-            yield from (next(candidates) for candidates in other_sizes(example, shapes))
-    elif profiles:
-        for profile in profiles:
-            for bound in range(3):
-                blanks = {name: Blank(bounds[bound]) for name, bounds in profile.items()}
-                yield completed(first, blanks, {}, time=1, batch=1)
-    else:
-        yield from (completed(first, {}, {}, time=time, batch=batch) for time, batch in _SIZES)
-
-
-def _attempt(runner: Runner, inputs: Arrays, fixed: Arrays) -> Arrays | str:
-    """Return the runner's outputs, or its error message."""
-    try:
-        return runner.run(inputs | {k: v for k, v in fixed.items() if k in runner.input_names})
-    except (ValueError, TypeError, RuntimeError) as error:
-        return str(error)
+def _profiles(sides: Sequence[Side]) -> list[Profile]:
+    """Return the ranges of the first engine, under the first file's names for the inputs."""
+    side = next((side for side in sides if side.runner.profiles), sides[0])
+    return [
+        {side.names_in_first[name]: bounds for name, bounds in profile.items()}
+        for profile in side.runner.profiles
+    ]

@@ -142,11 +142,13 @@ def test_inspect_shows_ports_axes_and_nodes(stock):
 def test_verify_compares_at_several_shapes(stock):
     for files in (["ours.ONNX"], ["ours.ONNX", "stock.onnx"]):
         checks = report("verify", *files)["checks"]
-        assert len({check["inputs"] for check in checks}) == 3
+        sizes = {check["inputs"].split()[0] for check in checks}
+        assert sizes == {"X=1x1x4", "X=7x3x4", "X=200x2x4", "X=1000x2x4"}
         assert max(check["error"] for check in checks) < 1e-5
     np.savez("example.npz", **stock.inputs(6, 2))
     checks = report("verify", "ours.ONNX", "-i", "example.npz")["checks"]
-    assert [c["inputs"].split()[0] for c in checks[::3]] == ["X=6x2x4", "X=4x3x4", "X=15x3x4"]
+    assert checks[0]["inputs"].startswith("X=6x2x4")
+    assert {check["inputs"].split()[0] for check in checks} == {"X=6x2x4", *sizes}
     assert_refused("Name a second file", "verify", "stock.onnx")
 
 
