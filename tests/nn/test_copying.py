@@ -213,3 +213,12 @@ def test_an_attribute_named_like_a_global_model_is_no_way_to_it(monkeypatch):
     MODEL.MODEL = "hooked"
     MODEL.register_forward_hook(lambda module, *call: module.MODEL)
     assert trtrnn.convert(MODEL)(X) == "hooked"
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.* is deprecated")
+def test_a_scripted_submodule_is_copied():
+    model = nn.Sequential(torch.jit.script(nn.Linear(4, 4)), nn.GRU(4, 4))
+    with left_unchanged(model):
+        expected, copied = model(X), copy_of(model)
+    model[0].weight.data.zero_()
+    torch.testing.assert_close(copied(X), expected)

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
@@ -149,7 +150,8 @@ def _callables(model: nn.Module) -> Iterator[tuple[str, Any]]:
             yield f"the hook {called} of {name or 'the model'}", hook
     for name, module in model.named_modules():
         for key, value in vars(module).items():
-            if not key.endswith("_hooks"):
+            # A scripted module makes its own methods anew when it is copied.
+            if not key.endswith("_hooks") and not isinstance(module, torch.jit.ScriptModule):
                 for leaf in filter(callable, pytree.tree_leaves(value)):
                     yield f"the function {f'{name}.{key}'.lstrip('.')}", leaf
 

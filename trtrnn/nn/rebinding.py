@@ -120,7 +120,10 @@ class Rebinder:
         has_state = hasattr(old, "__dict__") and not isinstance(old, type | types.ModuleType)
         if not has_state or not self._leads_to_model(old, names):
             return old
-        new = self._note(old, copy.copy(old))
+        try:
+            new = self._note(old, copy.copy(old))
+        except TypeError:  # The caller finds that it still reaches the original, and warns.
+            return old
         if new is not old:
             vars(new).update(self._values(vars(old), names))
         return new
