@@ -18,6 +18,10 @@ from trtrnn.export.graph.stock import STOCK
 # An axis has a size, or the name of a dynamic axis of an input. It is None if neither is known.
 Size = int | str | None
 
+_TIME_NAME = re.compile(r"^[tl]$|time|seq|step|frame|len|sample", re.IGNORECASE)
+# Exporters and `with_named_axes` make up such names, which say nothing about the axis.
+_GENERATED_NAME = re.compile(r"(:|_dynamic_axes_|_dim_?|^s|^unk__)\d+$")
+
 
 class Axes(NamedTuple):
     """The dynamic axes of a model's inputs, by what they are for."""
@@ -67,10 +71,18 @@ def size_of(value: ir.Value | None, axis: int) -> Size:
     return shape[axis] if -len(shape) <= axis < len(shape) and shape[axis] != UNNAMED else None
 
 
-def find_axes(flow: DataFlow, specs: Sequence[TensorSpec], recorded: Mapping[str, int]) -> Axes:
-    """Sort the axes by where they reach the recurrent nodes, and the rest as `guess_axes` does."""
+def find_axes(
+    flow: DataFlow,
+    specs: Sequence[TensorSpec],
+    recorded: Mapping[str, int],
+    lengths: Sequence[ir.Value] = (),
+) -> Axes:
+    """Sort the axes by where they reach the recurrent nodes, and the rest as `guess_axes` does.
+
+    `lengths` are the inputs that are known to hold a length for each row.
+    """
     time: list[Size] = []
-    batch: list[Size] = []
+    batch: list[Size] = [n for v in lengths for n in declared_shape(v) or () if isinstance(n, str)]
     for layer in filter(None, map(layer_of, flow.nodes)):
         time.append(size_of(layer.sequence, int(layer.batch_first)))
         batch += [size_of(layer.sequence, int(not layer.batch_first)), size_of(layer.lengths, 0)]
@@ -95,7 +107,7 @@ def guess_axes(
     """Sort the axes, beyond those that are already known, by their names and places.
 
     An axis is time unless it is named like a batch. But most tensors have a batch, so in one that
-    shows none, it is the first of several unknown axes, or a single one that has no name.
+    shows none, it is one of several unknown axes, or a single one in the usual place.
     """
     sizes = sizes or {}
     named: list[Shape] = [with_named_axes(spec).shape or () for spec in specs]
@@ -103,12 +115,18 @@ def guess_axes(
     free = [axis for axis in dynamic if axis not in sizes]
     declared = {axis for spec in specs for axis in spec.shape or ()}
     rows = {a for a in free if a not in time and (a in batch or (a in declared and is_batch(a)))}
-    for shape in named:
-        unknown = [axis for axis in shape if axis in free and axis not in time]
-        unknown = [axis for axis in unknown if not _is_named_like_time(axis)]
-        several = sum(axis in free for axis in shape) > 1
-        if unknown and not rows.intersection(shape) and (several or unknown[0] not in declared):
-            rows.add(str(unknown[0]))
+    known = {*time, *rows}
+    # Tensors that are dynamic in the same places, as a sequence and its mask, have one layout.
+    places: dict[tuple[int, ...], int] = {}
+    for spec, shape in sorted(zip(specs, named, strict=True), key=lambda p: known.isdisjoint(p[1])):
+        dynamic_places = tuple(i for i, axis in enumerate(shape) if axis in free)
+        unknown = [i for i in dynamic_places if shape[i] not in time and not _names_time(shape[i])]
+        if unknown and rows.isdisjoint(shape):
+            place = places.get(dynamic_places) if len(dynamic_places) > 1 else None
+            if len(dynamic_places) > 1 or _is_lone_batch(spec, shape, unknown[0]):
+                rows.add(str(shape[place if place in unknown else unknown[0]]))
+        for place in (i for i in dynamic_places if shape[i] in rows):
+            places.setdefault(dynamic_places, place)
     return Axes(
         tuple(axis for axis in free if axis not in rows),
         tuple(axis for axis in free if axis in rows),
@@ -116,10 +134,17 @@ def guess_axes(
     )
 
 
-def _is_named_like_time(axis: int | str) -> bool:
-    return (
-        re.search(r"^[tl]$|(time|seq|step|frame|len|sample)[^:]*$", str(axis).lower()) is not None
-    )
+def _names_time(axis: int | str) -> bool:
+    return bool(_TIME_NAME.search(str(axis))) and not _GENERATED_NAME.search(str(axis))
+
+
+def _is_lone_batch(spec: TensorSpec, shape: Shape, place: int) -> bool:
+    """Return whether a tensor's only dynamic axis is more likely its batch than its time."""
+    if not _GENERATED_NAME.search(str(shape[place])):
+        return False
+    if len(shape) == 1:  # Integers are most often lengths, and floats a signal.
+        return spec.dtype.kind in "iu"
+    return place < len(shape) - 1 and shape[0] != 1
 
 
 def _required_sizes(node: ir.Node) -> Iterator[tuple[Size, Size]]:

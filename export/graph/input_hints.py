@@ -76,7 +76,10 @@ def read_hints(path: Path) -> InputHints:
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
     flow = DataFlow(with_traced_axes(model))
-    axes = find_axes(flow, specs, recorded)
+    # Lengths are bounded by a time axis, and show in turn that their own axis is the batch.
+    time = find_axes(flow, specs, recorded).time
+    lengths = [v for v in flow.inputs if any(use.is_length for use in find_uses(flow, v, time))]
+    axes = find_axes(flow, specs, recorded, lengths)
     uses = {str(value.name): find_uses(flow, value, axes.time) for value in flow.inputs}
     cases = {str(value.name): find_cases(flow, value) for value in flow.inputs}
     return InputHints(

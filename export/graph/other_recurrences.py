@@ -10,14 +10,16 @@ from trtrnn.export.graph.control_flow import nodes_inside
 from trtrnn.export.graph.data_flow import DataFlow, carried, operand, reads_elements
 from trtrnn.export.graph.queries import is_onnx_op
 from trtrnn.export.graph.recurrences import CONTRIB_DOMAIN
+from trtrnn.export.graph.written_cells import written_cells
 from trtrnn.native import DOMAIN
 
+_LEFT = "and only LSTM, GRU and RNN nodes can be replaced"
 _KEEPING_A_WEIGHT = ("Transpose", "Identity", "Cast")
 _RECURRENT_NAME = re.compile(r"LSTM|GRU|RNN|[Ll]stm|[Gg]ru|[Rr]nn|[Rr]ecurren")
 
 
 def other_recurrences(model: ir.Model) -> dict[str, str]:
-    """Return each loop, foreign recurrent operator and unrolled cell, with the reason it stays."""
+    """Return each loop, foreign recurrent operator and written-out cell, with why it stays."""
     # The loops in trtrnn's own functions are the fallbacks of nodes that are already replaced.
     functions = [function for function in model.functions.values() if function.domain != DOMAIN]
     places = [(model.graph, ""), *((f.graph, f" in the function {f.name}") for f in functions)]
@@ -28,7 +30,7 @@ def other_recurrences(model: ir.Model) -> dict[str, str]:
         if (reason := _reason(model, node))
     ]
     found: dict[str, str] = {}
-    for name, reason in (*reasons, *_unrolled(model)):
+    for name, reason in (*reasons, *_written_out(model)):
         found[f"{name} ({len(found) + 1})" if name in found else name] = reason
     return found
 
@@ -44,7 +46,7 @@ def _reason(model: ir.Model, node: ir.Node) -> str | None:
             return f"it is a {node.op_type} that carries no state, and so is no recurrence"
         if any(inner.domain == DOMAIN for inner in nodes_inside(node)):
             return f"it is a {node.op_type}, and only the recurrent nodes inside it can be replaced"
-        return f"it is a {node.op_type}, and a cell that is written out in a loop is not recognized"
+        return f"it is a {node.op_type} over a cell in plain operators, {_LEFT}"
     is_foreign = node.domain not in ("", DOMAIN) and node.op_identifier() not in model.functions
     if is_foreign and _RECURRENT_NAME.search(node.op_type):
         if (node.domain, node.op_type) == (CONTRIB_DOMAIN, "DynamicQuantizeLSTM"):
@@ -53,23 +55,30 @@ def _reason(model: ir.Model, node: ir.Node) -> str | None:
     return None
 
 
-def _unrolled(model: ir.Model) -> Iterator[tuple[str, str]]:
+def _written_out(model: ir.Model) -> list[tuple[str, str]]:
+    """Return the cells in plain operators: the unrolled ones, or else the single steps."""
+    flow = DataFlow(model)
+    loops = (node for node in flow.nodes if is_onnx_op(node, "Scan", "Loop"))
+    in_loops = {inner for node in loops for inner in nodes_inside(node)}
+    # Each step of an unrolled cell would be found as a single one too.
+    return list(_unrolled(flow)) or [
+        (_name_of(cell.update), f"it is part of one {cell.kind} step in plain operators, {_LEFT}")
+        for cell in written_cells(flow)
+        if cell.update not in in_loops
+    ]
+
+
+def _unrolled(flow: DataFlow) -> Iterator[tuple[str, str]]:
     """Yield the first of each chain of matrix products that share their weight."""
     products: dict[ir.Value, list[ir.Node]] = defaultdict(list)
-    for node in model.graph.all_nodes():
+    for node in flow.nodes:
         weight = operand(node, 1) if is_onnx_op(node, "MatMul", "Gemm") else None
         while weight and (maker := weight.producer()) and is_onnx_op(maker, *_KEEPING_A_WEIGHT):
             weight = operand(maker, 0)
         if weight and ir.convenience.get_const_tensor(weight) is not None:
             products[weight].append(node)
-    if not (shared := {weight: nodes for weight, nodes in products.items() if len(nodes) > 1}):
-        return
-    flow = DataFlow(model)
-    for weight, (first, *later) in shared.items():
-        steps = set(later)
-        if any(edge.node in steps for edge in flow.walk(first.outputs[0], reads_elements)):
-            yield (
-                _name_of(first),
-                f"it starts a chain of {1 + len(later)} products with {weight.name!r}, and a cell "
-                "that is unrolled is not recognized",
-            )
+    for weight, (first, *later) in products.items():
+        steps, edges = set(later), flow.walk(first.outputs[0], reads_elements)
+        if steps and any(edge.node in steps for edge in edges):
+            chain = f"a chain of {1 + len(later)} products with {weight.name!r}"
+            yield _name_of(first), f"it starts {chain}, as in an unrolled cell, {_LEFT}"

@@ -10,8 +10,9 @@ from trtrnn.export.base.specs import fits
 from trtrnn.export.graph.data_flow import DataFlow, copies, reads_elements
 from trtrnn.export.graph.declarations import declared_shape
 from trtrnn.export.graph.queries import all_nodes, is_onnx_op
-from trtrnn.export.graph.recurrences import states_of
+from trtrnn.export.graph.recurrences import State, states_of
 from trtrnn.export.graph.structure import read_structure
+from trtrnn.export.graph.written_cells import written_cells
 
 # For each input, the outputs that may be its next value. Those of one group hold the same values.
 Successors = dict[str, list[list[str]]]
@@ -27,8 +28,11 @@ def find_successors(path: Path) -> Successors:
     if not runs_forward(model):
         return {}
     flow, found = DataFlow(model), {}
+    nodes = (n for n in flow.nodes if not is_onnx_op(n, "Loop") or _follows_a_size(flow, n))
+    states = [state for node in nodes for state in states_of(node)]
+    states += [state for cell in written_cells(flow) for state in cell.states]
     for value in flow.inputs:
-        for ends in (_final_states(flow, value), _extensions(flow, value)):
+        for ends in (_final_states(flow, value, states), _extensions(flow, value)):
             sources: dict[ir.Value, list[ir.Value]] = defaultdict(list)
             for end in ends:
                 for output in flow.downstream(end, copies).intersection(flow.outputs):
@@ -49,21 +53,15 @@ def runs_forward(model: ir.Model) -> bool:
     return all(a is None or a.value in (None, 0, "forward") for a in directions)
 
 
-def _final_states(flow: DataFlow, value: ir.Value) -> Iterator[ir.Value]:
+def _final_states(flow: DataFlow, value: ir.Value, states: list[State]) -> Iterator[ir.Value]:
     """Yield the final state of each recurrence that the value starts, or that continues such a one.
 
     A model that may reset its state at any step has a node for each step.
     """
-    finals = [
-        state
-        for node in flow.nodes
-        if not is_onnx_op(node, "Loop") or _follows_a_size(flow, node)
-        for state in states_of(node)
-    ]
     starts = [value]
     for start in starts:
         reached = flow.downstream(start, _copies_or_masks)
-        for initial, final in finals:
+        for initial, final in states:
             if initial in reached and final is not None and final not in starts:
                 starts.append(final)
                 yield final

@@ -22,7 +22,10 @@ from trtrnn.native import DOMAIN
 
 # Exporters write branches of these operators alone around every squeeze and empty sequence. Most of
 # those can never run, and they compute nothing.
-_IDLE_OPS = LAYOUT_OPS | {"Constant", "ConstantOfShape", "Shape", "Cast", "CastLike", "If"}
+_IDLE_OPS = LAYOUT_OPS | {
+    *("Constant", "ConstantOfShape", "Cast", "CastLike"),
+    *("Shape", "Size", "Equal", "Not", "If"),
+}
 
 
 class Coverage:

@@ -127,8 +127,8 @@ def rewrite(
             say(f"The file already has {len(ours)} of trtrnn's nodes.")
         elif not report.other_recurrences:
             say(
-                "Nor does it have a Scan, a Loop or an unrolled cell. If the model has a recurrent "
-                "layer, export it from PyTorch with: trtrnn export"
+                "Nor was a Scan, a Loop or a cell in plain operators found. If the model has a "
+                "recurrent layer, export it from PyTorch with: trtrnn export"
             )
     for name, reason in (*report.kept.items(), *report.other_recurrences.items()):
         say(f"Kept {name}, since {reason}.")

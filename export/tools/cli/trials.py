@@ -2,13 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trtrnn.export.base.specs import Arrays, Profile, TensorSpec
+from trtrnn.export.base.specs import Arrays, Profile, TensorSpec, is_batch
 from trtrnn.export.graph.input_hints import InputHints
 from trtrnn.export.runtime.made_up_inputs import case_values, value_range
 from trtrnn.export.runtime.sample_inputs import resized
@@ -101,6 +101,9 @@ class Trials:
             self._first_accepted(choices, setting, report=True)
         if self._profiles:  # Other sizes might be outside an engine's ranges.
             return
+        axes = self._hints.axes
+        if not axes.time and not all(map(is_batch, axes.batch)):  # That batch may really be time.
+            self._first_accepted([self._sizes(1, _SIZES[-1][0])], setting)
         critical = [size for size in self._hints.critical_sizes if size <= _LENGTHS[-1]]
         for size in critical[-_MOST_CRITICAL_SIZES:]:
             self._first_accepted([self._sizes(size, rows) for rows in self._rows(1)], setting)
@@ -159,10 +162,10 @@ class Trials:
         return is_single and bool((self._example[spec.name] == value).all())
 
     def _first_accepted(
-        self, choices: Iterable[Sizes], setting: Arrays, *, report: bool = False
+        self, choices: Sequence[Sizes], setting: Arrays, *, report: bool = False
     ) -> None:
         skip: Skip | None
-        for index, sizes in enumerate(choices):
+        for index, sizes in enumerate(self._within_reach(choices)):
             if sizes not in self._own_sizes and self._is_too_large(sizes):
                 skip = Skip(" ".join(f"{a}={n}" for a, n in sizes.items()), "it is too large")
             else:
@@ -174,6 +177,17 @@ class Trials:
                     return
             if report and index == 0 and skip not in self.skipped:
                 self.skipped.append(skip)
+
+    def _within_reach(self, choices: Sequence[Sizes]) -> list[Sizes]:
+        """Leave out lengths far beyond any that was accepted or asked for.
+
+        Those are slow, and a model that has taken a short sequence refuses for another reason.
+        """
+        if not self._accepted:
+            return list(choices)
+        near = (choices[0], *(trial.sizes for trial in self._accepted))
+        most = 4 * max((size for sizes in near for size in sizes.values()), default=1)
+        return [sizes for sizes in choices if all(size <= most for size in sizes.values())]
 
     def _check(self, trial: _Trial, note: str) -> Skip | None:
         if (label := _label(trial.inputs, note)) not in self._refusals:

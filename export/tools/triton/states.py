@@ -23,8 +23,8 @@ def find_states(
 ) -> dict[str, str]:
     """Find the inputs that are states, and return the name of the output that feeds each.
 
-    The data flow decides where it shows a pair. Names settle the rest, such as the states of a cell
-    that is written out in plain operators.
+    The data flow decides where it shows a pair. Names settle the rest, such as the state of an
+    ungated cell in plain operators, which looks like any other input.
     """
     successors = {
         spec.name: successors[spec.name]
@@ -48,9 +48,9 @@ def find_states(
 def _can_start_from_zero(spec: TensorSpec) -> bool:
     """Return whether the server can make a first state, which needs every size but the batch."""
     shape = spec.shape or ()
-    # A layer's state has its batch before its last axis, whatever the file calls that.
-    rest = (*shape[:-2], *shape[-1:])
-    return is_timeless(spec) or (len(shape) > 2 and all(isinstance(size, int) for size in rest))
+    # One dynamic axis before the features is a state's batch, whatever the file calls it.
+    dynamic = [axis for axis, size in enumerate(shape) if isinstance(size, str)]
+    return is_timeless(spec) or (len(dynamic) == 1 and dynamic[0] < len(shape) - 1)
 
 
 def _by_data_flow(successors: Successors) -> dict[str, str]:

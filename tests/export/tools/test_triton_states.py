@@ -54,6 +54,27 @@ MODELS = {
         {"start": [1], "end": [2]},
         {"a": "b"},
     ),
+    "an LSTM step in plain operators": (
+        """(float[n, 3] x, float[n, 4] a, float[n, 4] b) => (float[n, 4] c, float[n, 4] d) {
+        p = MatMul(x, U)  q = MatMul(a, V)  s = Add(p, q)  t = Sigmoid(s)  g = Tanh(b0)
+        i, f, o = Split <axis = 1, num_outputs = 3> (t)
+        kept = Mul(f, b)  new = Mul(i, g)  c = Add(kept, new)  e = Tanh(c)  d = Mul(o, e) }""",
+        {"U": (3, 12), "V": (4, 12), "b0": (4,)},
+        {"a": "d", "b": "c"},
+    ),
+    "a GRU step in plain operators": (
+        f"""({X}, {S} a) => ({S} b) {{ p = MatMul(x, U)  q = MatMul(a, V)  s = Add(p, q)
+        z = Sigmoid(s)  n = Tanh(s)  w = Sub(one, z)  u = Mul(w, n)  v = Mul(z, a)  b = Add(u, v) }}
+        """,
+        {"U": (4, 4), "V": (4, 4), "one": (1,)},
+        {"a": "b"},
+    ),
+    "a highway": (
+        f"""({X}, {S} a) => ({S} b, {S} y) {{ s = MatMul(a, V)  z = Sigmoid(s)  n = Tanh(s)
+        w = Sub(one, z)  u = Mul(w, n)  v = Mul(z, a)  b = Add(u, v)  y = Add(x, b) }}""",
+        {"V": (4, 4), "one": (1,)},
+        {},
+    ),
     "a final state that is not returned": (
         f"({X}, {S} a) => ({Y}, {S} b) {{ y, h = {CELL('a')}  b = Softmax(h) }}",
         GRU,

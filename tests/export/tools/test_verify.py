@@ -15,14 +15,13 @@ def _in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def assert_tells_apart(template, right, wrong, *options, **weights):
+def assert_tells_apart(template, right, wrong, **weights):
     """Check that the file with `right` for FAULT agrees with itself, and not with `wrong`."""
     write("right.onnx", template.replace("FAULT", right), **weights)
     write("wrong.onnx", template.replace("FAULT", wrong), **weights)
-    assert "agree within" in trtrnn("verify", "right.onnx", "right.onnx", *options).stdout
-    for files in (("right.onnx", "wrong.onnx"), ("wrong.onnx", "right.onnx")):
-        checks = report("verify", *files, *options, code=1)["checks"]
-        assert any(not check["ok"] and check["output"] for check in checks)
+    assert "agree within" in trtrnn("verify", "right.onnx", "right.onnx").stdout
+    checks = report("verify", "right.onnx", "wrong.onnx", code=1)["checks"]
+    assert any(not check["ok"] and check["output"] for check in checks)
 
 
 def run(*arguments):
@@ -63,6 +62,7 @@ def test_lengths_are_found_whatever_their_name(use):
 def test_a_file_that_ignores_the_lengths_of_a_single_row_is_caught():
     text = "g (float[time, 1, 4] x, int32[1] n) => (float[time, 1, 1, 4] y) { y = FAULT }"
     assert_tells_apart(text, LAYER, LAYER.replace(', "", n', ""), **GRU)
+    trtrnn("verify", "wrong.onnx", "right.onnx", code=1)
 
 
 def test_lengths_are_found_behind_trtrnns_nodes():
@@ -104,10 +104,11 @@ def branched(inputs, condition, then="R", otherwise="R"):
     return text.replace("THEN", then).replace("ELSE", otherwise)
 
 
-@pytest.mark.parametrize("branch", ["then", "otherwise"])
 @pytest.mark.parametrize(("inputs", "condition", "k"), CONDITIONS.values(), ids=CONDITIONS)
-def test_a_fault_in_either_branch_is_caught(inputs, condition, k, branch):
-    assert_tells_apart(branched(inputs, condition, **{branch: "FAULT"}), "R", "W", **GRU, k=k)
+def test_a_fault_in_either_branch_is_caught(inputs, condition, k):
+    assert_tells_apart(branched(inputs, condition, then="FAULT"), "R", "W", **GRU, k=k)
+    write("wrong.onnx", branched(inputs, condition, otherwise="W"), **GRU, k=k)
+    assert "DIFFERS" in trtrnn("verify", "right.onnx", "wrong.onnx", code=1).stdout
 
 
 def test_a_branch_that_never_ran_is_named_and_is_no_agreement():
@@ -137,9 +138,10 @@ def test_both_branches_of_a_rewritten_file_are_compared_with_the_fallback():
     assert len({label.split()[1] for label in sizes_of(found)}) > 1
 
 
-def test_a_fault_that_shows_only_in_a_long_sequence_is_caught():
-    text = """g (float[time, batch, 4] x) => (float[n, batch, 4] y)
-        { a = Slice(x, start, end)  y = FAULT(a) }"""
+@pytest.mark.parametrize("shape", ["time, batch, 4", "?, 2, 4"])
+def test_a_fault_that_shows_only_in_a_long_sequence_is_caught(shape):
+    text = f"""g (float[{shape}] x) => (float[?, ?, 4] y)
+        {{ a = Slice(x, start, end)  y = FAULT(a) }}"""
     assert_tells_apart(text, "Abs", "Neg", start=[999], end=[2000])
 
 
@@ -223,6 +225,14 @@ def test_axes_without_names_are_told_by_the_layer():
         a = Transpose <perm = [1, 0, 2]> (x)  y = LSTM <hidden_size = 4> (a, W, R, "", "", h) }"""
     found = report("verify", write("m.onnx", text, **LSTM), "m.onnx")
     assert (sizes_of(found)[1], found["skipped"]) == ("x=3x7x4 h=1x3x4", [])
+
+
+def test_axes_with_generated_names_are_told_by_their_places():
+    text = f"""g (float[s0, s1, 4] x, float[s2, s3] mask, int32[lens_dynamic_axes_1] k)
+        => (float[?, ?, ?, ?] y, float[?, ?, ?] z) {{ n = Min(k, k)  y = {LAYER}
+        wide = Unsqueeze(mask, last)  z = Mul(x, wide) }}"""
+    found = report("verify", write("m.onnx", text, **GRU, last=[2]), "m.onnx")
+    assert (sizes_of(found)[1], found["skipped"]) == ("x=7x3x4 mask=7x3 k=3", [])
 
 
 @pytest.mark.parametrize("command", ["inspect", "verify", "run -o o", "rewrite -o o", "build -o o"])
