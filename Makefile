@@ -13,8 +13,8 @@ NATIVE := $(shell find plugins -type f)
 C_FAMILY := $(shell find plugins tests samples -type f ! -path 'tests/stored/*' \
 	\( -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \))
 
-.PHONY: demo test test-quick test-slow check-wheel check-install fuzz lint format docs bench
-.PHONY: install gpu-build gpu-check gpu-publish gpu-sanitize clean
+.PHONY: demo test test-quick test-slow check-wheel check-install check-models fuzz lint
+.PHONY: format docs bench install gpu-build gpu-check gpu-publish gpu-sanitize clean
 
 demo: $(if $(wildcard .venv/.installed-*),install,.venv/.demo)
 	$(BIN)/python samples/char_lm.py $(ARGS)
@@ -43,6 +43,9 @@ check-wheel:
 check-install:
 	$(MAKE) install TRTRNN_CUDA_ARCH=all
 	$(BIN)/pytest -m install tests/install $(ARGS)
+
+check-models: install build/models/.installed
+	$(BIN)/python -m tests.models $(ARGS)
 
 # Each run starts from another seed. A failure prints the command that repeats it.
 SEED := $(shell date +%s)000000
@@ -87,6 +90,11 @@ BUILD := $(PIP) --no-build-isolation --editable '.[torch,onnxruntime,tensorrt-rt
 
 .venv/.requirements: requirements-dev.txt .venv/.build-requirements
 	$(PIP) -r $<
+	touch $@
+
+build/models/.installed: tests/models/requirements.txt | .venv/.requirements
+	rm -rf build/models/site
+	$(PIP) --no-deps --target build/models/site -r $<
 	touch $@
 
 # The demo needs no test tools, and the CPU kernels for this CPU alone. A later `make install`
