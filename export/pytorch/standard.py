@@ -64,6 +64,14 @@ def _stock_of(module: Any) -> tuple[Stock, dict[str, Any]] | None:
     return None
 
 
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _emit(
+    name: str, inputs: Sequence[Any], attributes: dict[str, Any], **outputs: Any
+) -> Sequence[Tensor]:
+    """Add a node. Dynamo, which traces the branches of torch.cond, refuses torch's own function."""
+    return torch.onnx.ops.symbolic_multi_out(name, inputs, attributes, **outputs)
+
+
 def _layer(
     stock: Stock,
     attributes: dict[str, Any],
@@ -78,16 +86,17 @@ def _layer(
     direction: str = "forward",
 ) -> Sequence[Tensor]:
     (steps, batch, _), directions = x.shape, 2 if direction == "both" else 1
-    order = torch.tensor([stock.gates.index(gate) for gate in range(len(stock.gates))])
+    # A tensor of indices would be a constant, which torch cannot export inside torch.cond.
+    order = [stock.gates.index(gate) for gate in range(len(stock.gates))]
 
     def reordered(parameter: Tensor) -> Tensor:
         blocks = torch.unflatten(parameter, 0, (directions, len(order), hidden))
-        return blocks.index_select(1, order).flatten(1, 2)
+        return torch.cat([blocks[:, gate] for gate in order], 1)
 
     bias = None if bias_ih is None else torch.cat([reordered(bias_ih), reordered(bias_hh)], 1)
     # A layer's padding comes from lengths, so it is all at the end.
     lengths = None if pad is None else (~pad).sum(0).int()
-    y, *finals = torch.onnx.ops.symbolic_multi_out(
+    y, *finals = _emit(
         stock.name,
         [x, reordered(weight_ih), reordered(weight_hh), bias, lengths, *states],
         attributes
