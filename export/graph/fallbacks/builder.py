@@ -75,6 +75,15 @@ class Builder:
         shape = self("Concat", self.size(sequence, 0), self.ints(1, 1), axis=0)
         return self("Expand", x, shape)
 
+    def mask_over_time(self, mask: Value, sequence: Value) -> Value:
+        """Do what `over_time` does, for booleans.
+
+        TensorRT-RTX 1.7 fails on a loop over an Expand of one element, as for a batch of one row.
+        """
+        zero, one = (self("Constant", value_int=number) for number in (0, 1))
+        steps = self("Range", zero, self("Gather", self("Shape", sequence), zero), one)
+        return self("Or", mask, self("Unsqueeze", self("Less", steps, zero), self.ints(1, 2)))
+
     def branch(self, condition: Value, then: Branch, otherwise: Branch) -> Values:
         """Append an If node, and return its outputs."""
         first, second = self._subgraph(then), self._subgraph(otherwise)

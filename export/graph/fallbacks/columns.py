@@ -17,7 +17,7 @@ def _recurrence(
     """
     sequence = sequences[0]
     state = g("Expand", c0, g("Concat", g.size(sequence, 1), g.size(sequence, 2), axis=0))
-    masks = g.over_time(padded, sequence)
+    masks = g.mask_over_time(padded, sequence)
 
     def step(c: Value, is_padding: Value, *inputs: Value) -> Values:
         after = g("Where", is_padding, c, advance(c, *inputs))

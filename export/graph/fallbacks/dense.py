@@ -30,7 +30,7 @@ def _recurrence(
     gates, *states = (g("Reshape", x, g.ints(0, 0, 0)) for x in (gates, *states))
     pad = g("Reshape", pad, g.ints(0, 0))
     batch, directions = g.size(gates, 1), g.size(states[0], 0)
-    padded = g.over_time(g.padding_mask(pad), gates)
+    padded = g.mask_over_time(g.padding_mask(pad), gates)
     states = [g("Expand", s, g("Concat", g.ints(1), batch, g.ints(1), axis=0)) for s in states]
     indices = [g.ints(0), g("Sub", directions, g.ints(1))]
 

@@ -196,3 +196,11 @@ def test_a_file_that_cannot_be_rewritten_is_built_as_it_is(tmp_path, monkeypatch
         UserWarning, match="'gru_A' stays .* rewritten: ONNX cannot convert the file"
     ):
         assert build_engine(path, tmp_path / "e", shapes=SHAPES, rewrite=True).plugin_layers == ()
+
+
+@pytest.mark.parametrize("case", ["after an encoder", "loop"])
+def test_a_fallback_builds_for_one_row_of_any_length(case, tmp_path):
+    nodes, plugins, reasons = CASES[case]
+    rewrite(path := write(tmp_path / "m.onnx", nodes), path)
+    summary = build_engine(path, tmp_path / "e", shapes={"time": (1, 8, 64), "batch": 1})
+    assert_built_as(summary, plugins, reasons)
