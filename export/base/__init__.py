@@ -1,1 +1,1 @@
-"""Errors, atomic file writes and tensor specs, which every other layer of the exporter uses."""
+"""Errors, atomic file writes, safe text and tensor specs, which every other layer uses."""

@@ -1,14 +1,23 @@
 """Checking paths, and writing files atomically, so that a failure leaves the old file intact."""
 
 import contextlib
+import errno
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from trtrnn.export.base.temporary import temporary_folder
+
 PathLike = str | os.PathLike[str]
+
+# These errors come from a write, which unlike an open does not know its file's name.
+_NO_ROOM = {
+    errno.EFBIG: "Raise the limit with ulimit -f, or write to another file system.",
+    errno.ENOSPC: "Free some, or write to another disk.",
+    errno.EDQUOT: "Free some space, or write to another disk.",
+}
 
 
 def existing_file(path: PathLike) -> Path:
@@ -20,6 +29,38 @@ def existing_file(path: PathLike) -> Path:
     return found
 
 
+def output_file(path: PathLike) -> Path:
+    """Return the path of a file to write, or raise if it is spelt as a folder's.
+
+    Call this on what the user gave, since `Path` drops a final slash.
+    """
+    if (text := os.fspath(path)).endswith(("/", "/.", "/..")):
+        raise IsADirectoryError(f"{text} is a folder's name. Name a file to write.")
+    return Path(text)
+
+
+def write_error(what: object, cause: OSError) -> OSError:
+    """Return an error that says what could not be written, with the `errno` of its cause."""
+    if cause.errno is None:  # NumPy only says how much of an array it wrote.
+        reason = "the disk is full, or the file is larger than ulimit -f allows"
+    else:
+        reason = f"{cause.strerror}. {_NO_ROOM.get(cause.errno, '')}".strip()
+    error = type(cause)(f"cannot write {what}: {reason}")
+    error.errno = cause.errno
+    return error
+
+
+@contextlib.contextmanager
+def writing(what: object) -> Iterator[None]:
+    """Say what was being written, if the block runs out of room and no inner block has said so."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _NO_ROOM or error.strerror is None:
+            raise
+        raise write_error(what, error) from None
+
+
 @contextlib.contextmanager
 def staging(path: PathLike) -> Iterator[Path]:
     """Yield a temporary path to write, and move the file to `path` if the block succeeds.
@@ -27,19 +68,19 @@ def staging(path: PathLike) -> Iterator[Path]:
     Files that are written beside the temporary path, such as external weights, move too. Enter the
     block before any long work, so that a path that cannot be written is reported at once.
     """
-    target = Path(path)
+    target = output_file(path)
     if target.is_dir():
         raise IsADirectoryError(f"{target} is a folder. Name a file to write.")
     if target.exists() and not target.is_file():
         raise ValueError(f"{target} is not a regular file. Name a file to write.")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        folder = tempfile.TemporaryDirectory(prefix=".trtrnn-", dir=target.parent)
-    except OSError as error:
-        cause = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror
-        raise type(error)(f"cannot write {target}: {cause}") from None
-    with folder:
-        yield (staged := Path(folder.name, target.name))
+    with contextlib.ExitStack() as cleanup, writing(target):
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            folder = cleanup.enter_context(temporary_folder(target.parent))
+        except OSError as error:
+            cause = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror
+            raise type(error)(f"cannot write {target}: {cause}") from None
+        yield (staged := folder / target.name)
         # The main file moves last, so that it never refers to a file that has yet to arrive.
         for file in sorted(staged.parent.iterdir(), key=lambda file: file == staged):
             _move(file, target.with_name(file.name))

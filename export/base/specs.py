@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Protocol, TypeGuard, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from trtrnn.export.base.text import printable
+
 Arrays = dict[str, NDArray[Any]]
 
 # A string is the name of a dynamic axis, or UNNAMED for a dynamic axis that has none.
@@ -80,6 +82,10 @@ def is_named(axis: int | str) -> TypeGuard[str]:
     return isinstance(axis, str) and axis != UNNAMED
 
 
+def is_dynamic(shape: Shape) -> bool:
+    return any(isinstance(axis, str) for axis in shape)
+
+
 def fits(first: Shape, second: Shape) -> bool:
     """Return whether the two shapes could be equal, given that a dynamic axis matches any size."""
     return len(first) == len(second) and all(
@@ -89,7 +95,7 @@ def fits(first: Shape, second: Shape) -> bool:
 
 
 def shape_text(shape: Shape) -> str:
-    return f"({', '.join(map(str, shape))})"
+    return printable(f"({', '.join(map(str, shape))})")
 
 
 def is_batch(axis: str) -> bool:

@@ -9,6 +9,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from trtrnn.export.base.files import write_error
 from trtrnn.export.graph.onnx_api import MOST_SHAPE_ELEMENTS
 from trtrnn.export.graph.outline import deserialize_outline
 from trtrnn.export.graph.stock import STOCK
@@ -185,8 +186,19 @@ def save(model: ir.Model, path: Path, *, data_name: str | None = None) -> None:
     weights = (v.const_value for graph in model.graphs() for v in graph.initializers.values())
     if sum(tensor.nbytes for tensor in weights if tensor is not None) > EMBEDDED_BYTES:
         data_name = data_name or f"{path.name}.data"
-    # Without a format, ONNX would write text to a name that ends in .json or .txt.
-    ir.save(model, path, format="protobuf", external_data=data_name)
+    begun: list[str | None] = []
+    try:
+        ir.save(
+            model,
+            path,
+            format="protobuf",  # Otherwise a name that ends in .json or .txt would get text.
+            external_data=data_name,
+            callback=lambda tensor, _: begun.append(tensor.name),
+        )
+    except OSError as error:
+        if not begun or path.exists():  # The model's own file is written after the weights.
+            raise
+        raise write_error(f"the tensor {begun[-1]!r} to {data_name}", error) from None
 
 
 def serialized(model: ir.Model) -> bytes:

@@ -33,7 +33,7 @@ def load(
         path: an ONNX file or an engine.
         native: run trtrnn's nodes on its kernels. False gives a stock session, which runs the
             fallback functions in the file.
-        threads: the size of ONNX Runtime's pool; by default, one thread for each core.
+        threads: the size of ONNX Runtime's pool, up to 1024; by default, one thread for each core.
         device: "cpu", "cuda" or "cuda:N". By default an ONNX file runs on the CPU, and an engine
             on the current GPU.
         plugins: the user's own TensorRT plugins, as `build_engine` took them.

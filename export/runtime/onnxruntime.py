@@ -13,6 +13,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from trtrnn.export.base.errors import NoGpuError
+from trtrnn.export.base.text import printable
 from trtrnn.export.graph.declarations import input_specs, output_specs
 from trtrnn.export.graph.node_checks import check_nodes
 from trtrnn.export.graph.queries import all_nodes, is_onnx_op
@@ -34,6 +35,9 @@ from trtrnn.native import library_path
 # ONNX Runtime logs each error that it also raises, unless told to log fatal ones only.
 _FATAL = 4
 
+# ONNX Runtime starts every thread at once, and aborts the process if the system refuses one.
+MOST_THREADS = 1024
+
 _CPU_PROVIDER, _CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
 _EMPTY_STAND_IN = np.empty(1)
 
@@ -54,6 +58,8 @@ class OnnxRunner(Runner):
     def __init__(self, path: Path, *, native: bool, threads: int | None) -> None:
         if threads is not None and (not isinstance(threads, int) or threads < 1):
             raise ValueError(f"threads must be a positive integer or None, got {threads!r}")
+        if threads is not None and threads > MOST_THREADS:
+            raise ValueError(f"threads must be at most {MOST_THREADS}, got {threads}")
         onnxruntime = onnxruntime_module()
         check_nodes(outline := read_outline(path))
         super().__init__(input_specs(outline), output_specs(outline))
@@ -201,4 +207,5 @@ def onnxruntime_module() -> Any:
 
 
 def _cause(error: Exception) -> str:
-    return re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error)).strip()
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error)).strip()
+    return printable(text, keep="\n\t")

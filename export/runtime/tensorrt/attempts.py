@@ -13,6 +13,7 @@ from typing import Generic, TypeVar
 
 import onnx_ir as ir
 
+from trtrnn.export.base.files import writing
 from trtrnn.export.base.specs import Arrays, Shape
 from trtrnn.export.graph import rewriter
 from trtrnn.export.graph.branch_folding import fold_branches
@@ -158,7 +159,8 @@ class Attempts(Generic[_Built]):
 
     def _save(self, model: ir.Model, step: str, *, external: bool) -> Path:
         path = self.folder / f"{step}.onnx"
-        save(model, path, data_name=f"{path.name}.data" if external else None)
+        with writing(f"a working copy of {self.source} in {self.folder.parent}"):
+            save(model, path, data_name=f"{path.name}.data" if external else None)
         return path
 
 

@@ -1,7 +1,6 @@
 """Building a TensorRT engine from an ONNX file."""
 
 import contextlib
-import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +9,8 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from trtrnn.export.base.files import PathLike, existing_file, replacing
+from trtrnn.export.base.files import PathLike, existing_file, output_file, replacing, writing
+from trtrnn.export.base.temporary import temporary_folder
 from trtrnn.export.graph.declarations import input_specs
 from trtrnn.export.graph.example_sizes import example_sizes
 from trtrnn.export.graph.node_checks import check_nodes
@@ -23,7 +23,7 @@ from trtrnn.export.runtime.tensorrt.failure import Refusal
 from trtrnn.export.runtime.tensorrt.network import Network, refuse_float64
 from trtrnn.export.runtime.tensorrt.plugin import collecting_faults
 from trtrnn.export.runtime.tensorrt.progress import deferred_interrupt, monitoring
-from trtrnn.export.runtime.tensorrt.ranges import Ranges, fixed_shapes, make_profiles
+from trtrnn.export.runtime.tensorrt.ranges import Ranges, fixed_axes, fixed_shapes, make_profiles
 from trtrnn.export.runtime.tensorrt.record import (
     PluginUse,
     Record,
@@ -93,8 +93,8 @@ def build_engine(
         compute_capabilities: the GPUs that "rtx" builds for, as in ["8.9", "12.0"].
         progress: show progress bars, if standard error is a terminal.
     """
-    source, target = existing_file(onnx_path), Path(engine_path)
-    cache = None if timing_cache is None else Path(timing_cache)
+    source, target = existing_file(onnx_path), output_file(engine_path)
+    cache = None if timing_cache is None else output_file(timing_cache)
     _refuse_overwriting(source, target, cache)
     settings = Settings(workspace, cache, optimization_level, compute_capabilities)
     check_nodes(outline := read_outline(source))
@@ -106,6 +106,7 @@ def build_engine(
     successors = None
     with contextlib.suppress(ValueError):  # TensorRT takes some files that onnx_ir does not.
         successors = find_successors(source)
+    sizes = fixed_shapes(inputs, profiles)
     with contextlib.ExitStack() as cleanup:
         trt = tensorrt(backend)
         if not is_rtx(trt):
@@ -123,7 +124,12 @@ def build_engine(
             with collecting_faults() as faults:
                 with deferred_interrupt():
                     network = Network(
-                        trt, builder, candidate.path, native=native, fallbacks=candidate.fallbacks
+                        trt,
+                        builder,
+                        candidate.path,
+                        shapes=sizes,
+                        native=native,
+                        fallbacks=candidate.fallbacks,
                     )
 
                 creators = [key for key in network.creators if key in known.creators()]
@@ -142,6 +148,7 @@ def build_engine(
                     function_layers=network.function_layers,
                     constants=constant_entries(values),
                     hoisted_layers=list(candidate.hoisted),
+                    fixed_axes=fixed_axes(inputs, sizes),
                     standard_nodes={**candidate.kept, **candidate.fallbacks},
                     successors=successors,
                 )
@@ -154,13 +161,13 @@ def build_engine(
                 raise Refusal(log.take())
             return plan, record
 
-        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="trtrnn-")))
-        sizes = fixed_shapes(inputs, profiles)
+        folder = cleanup.enter_context(temporary_folder())
         attempts = Attempts(source, values, sizes, native, workspace, folder, build)
         plan, record = attempts.run(rewrite=rewrite)
         for node, reason in (record["standard_nodes"] or {}).items():
             warnings.warn(f"node {node!r} stays a standard node: {reason}", stacklevel=2)
-        file.write(plan)
+        with writing(target):  # Otherwise the error would be taken for the cache's.
+            file.write(plan)
         if cache_file:
             cache_file.write(config.get_timing_cache().serialize())
     layers = tuple(record["plugin_layers"] or ()), tuple(record["function_layers"] or ())

@@ -43,8 +43,15 @@ class Engine:
         self.inputs = [self._spec(name) for name in inputs]
         self.outputs = [self._spec(name) for name in names if name not in inputs]
         dynamic = [name for name in inputs if -1 in tuple(engine.get_tensor_shape(name))]
-        count = engine.num_optimization_profiles if dynamic else 0
-        self.profiles = [self._profile(index, dynamic) for index in range(count)]
+        # An input that its ranges made static stays in the profiles, since the ONNX file's is not.
+        ranged = self._record["profiles"][0] if self._record and self._record["profiles"] else ()
+        static = {
+            name: (shape, shape, shape)
+            for name in inputs
+            if name in ranged and -1 not in (shape := tuple(engine.get_tensor_shape(name)))
+        }
+        count = engine.num_optimization_profiles if dynamic or static else 0
+        self.profiles = [{**self._profile(index, dynamic), **static} for index in range(count)]
 
     def create_context(self, *, cuda_graph: bool) -> Any:
         """Create an execution context. With `cuda_graph`, TensorRT-RTX captures its own graphs."""

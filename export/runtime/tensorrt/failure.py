@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from trtrnn.export.base.text import printable
 from trtrnn.export.graph.control_flow import condition_dependencies, enclosing_nodes, subgraphs
 from trtrnn.export.graph.queries import is_onnx_op
 from trtrnn.export.graph.stock import STOCK
@@ -54,7 +55,7 @@ class Diagnosis(NamedTuple):
             lines = (line for line in self.refusal.message.splitlines() if "cudaError" not in line)
             message = textwrap.shorten(" ".join(lines) or self.refusal.message, _MOST_QUOTED)
             text += f" TensorRT says: {message}"
-        return (ValueError if self.refusal.parsing else RuntimeError)(text)
+        return (ValueError if self.refusal.parsing else RuntimeError)(printable(text))
 
 
 def layer_name(node: ir.Node) -> str:
@@ -126,7 +127,7 @@ def diagnose(
         remedy, advice = "Allow more with --workspace, or narrow the ranges.", ""
     elif op_type == "Squeeze" and "without an axes input" in message:
         problem = f"{subject} has no axes, and a dynamic axis of its input may be 1"
-        remedy = "Export the model with that axis fixed, or with the axes to squeeze named."
+        remedy = "Give that axis one size in all profiles, or export with the axes named."
     elif op_type == "If" and "Dimensions are" in message:
         problem = f"the branches of {subject} give different shapes"
         remedy = "" if advice else "Export the model with one shape for both."

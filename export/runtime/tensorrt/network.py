@@ -1,6 +1,7 @@
 """Parsing an ONNX file into a TensorRT network, and finding what its nodes became."""
 
-from collections.abc import Collection, Iterable, Sequence
+import contextlib
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,9 @@ class Network:
 
     trtrnn's nodes become plugin layers, except those named in `fallbacks`, which are built from
     their functions. If `native` is false, all of them are.
+
+    An input's axis that is a number in `shapes` is static, whatever the file declares. The parser
+    sees no profiles, and for some operators it needs the size.
     """
 
     def __init__(
@@ -55,6 +59,7 @@ class Network:
         path: Path,
         *,
         native: bool,
+        shapes: Mapping[str, Shape | None] | None = None,
         fallbacks: Collection[str] = (),
     ) -> None:
         # A plugin's node may be in the default domain, under a name that ONNX does not define.
@@ -70,13 +75,28 @@ class Network:
         def falls_back(node: ir.Node) -> bool:
             return not native or layer_name(node) in fallbacks
 
-        def unmark_plugins(model: ir.Model) -> None:
+        pinned = {
+            value.name: shape
+            for value in outline.graph.inputs
+            if shapes
+            and (shape := shapes.get(str(value.name))) not in (None, declared_shape(value))
+        }
+
+        def edit(model: ir.Model) -> None:
+            for value in model.graph.inputs:
+                if shape := pinned.get(value.name):
+                    value.shape = ir.Shape(None if axis == UNNAMED else axis for axis in shape)
             # The parser builds a node from its function if it lacks this attribute.
             for node in filter(falls_back, custom_nodes(model)):
                 node.attributes.pop("plugin_namespace", None)
 
+        self._bytes = None
         if any(map(falls_back, custom_nodes(outline))):
-            self._bytes = edited_bytes(path, unmark_plugins)
+            self._bytes = edited_bytes(path, edit)
+        elif pinned:  # TensorRT takes some files that onnx_ir does not. Their axes stay dynamic.
+            with contextlib.suppress(ValueError):
+                self._bytes = edited_bytes(path, edit)
+        if self._bytes:
             parsed = self._parser.parse(self._bytes, str(path))
         else:
             parsed = self._parser.parse_from_file(str(path))

@@ -9,6 +9,8 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
+from trtrnn.export.base.text import printable
+
 
 @contextlib.contextmanager
 def monitoring(trt: Any, *, show: bool) -> Iterator[Any]:
@@ -21,7 +23,8 @@ def monitoring(trt: Any, *, show: bool) -> Iterator[Any]:
 
     class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
         def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
-            tasks[phase_name] = bars.add_task("  " * len(tasks) + phase_name, total=num_steps)
+            title = "  " * len(tasks) + printable(phase_name)
+            tasks[phase_name] = bars.add_task(title, total=num_steps)
 
         def step_complete(self, phase_name: str, step: int) -> bool:
             if phase_name in tasks:
@@ -33,6 +36,8 @@ def monitoring(trt: Any, *, show: bool) -> Iterator[Any]:
                 bars.remove_task(tasks.pop(phase_name))
 
     with deferred_interrupt() as interrupted, contextlib.nullcontext() if bars.disable else bars:
+        if not bars.disable:  # A signal may end the process before the bars can show it again.
+            console.show_cursor()
         yield Monitor()
 
 

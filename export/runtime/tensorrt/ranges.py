@@ -4,8 +4,9 @@ TensorRT wants the min, opt and max shapes of every dynamic input. The user may 
 for a named axis, such as "time", applies to all inputs that have that axis.
 """
 
+import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from trtrnn.export.base.specs import (
@@ -15,6 +16,7 @@ from trtrnn.export.base.specs import (
     Shape,
     TensorSpec,
     fits,
+    is_dynamic,
     is_named,
     shape_text,
 )
@@ -54,8 +56,21 @@ def fixed_shapes(
     shapes = {spec.name: spec.shape for spec in inputs}
     for name in profiles[0] if profiles else ():
         axes = zip(*(shape for profile in profiles for shape in profile[name]), strict=True)
-        shapes[name] = [sizes[0] if len(set(sizes)) == 1 else UNNAMED for sizes in axes]
+        shapes[name] = tuple(
+            sizes[0] if len(set(sizes)) == 1 else axis
+            for axis, sizes in zip(shapes[name] or itertools.repeat(UNNAMED), axes, strict=False)
+        )
     return shapes
+
+
+def fixed_axes(inputs: Sequence[TensorSpec], shapes: Mapping[str, Shape | None]) -> dict[str, int]:
+    """Return the size of each named axis that is a number in the result of `fixed_shapes`."""
+    return {
+        axis: size
+        for spec in inputs
+        for axis, size in zip(spec.shape or (), shapes[spec.name] or (), strict=False)
+        if is_named(axis) and isinstance(size, int)
+    }
 
 
 def _profile(
@@ -92,12 +107,13 @@ def _profile(
     return {
         spec.name: given.get(spec.name) or _bounds_from_axes(spec, axes)
         for spec in inputs
-        if spec.name not in constants and any(isinstance(axis, str) for axis in spec.shape or ())
+        if spec.name not in constants
+        if (spec.name in given if spec.shape is None else is_dynamic(spec.shape))
     }
 
 
 def _holds_shapes(value: Any) -> bool:
-    return isinstance(value, Sequence) and any(isinstance(item, Sequence) for item in value)
+    return isinstance(value, Iterable) and any(isinstance(item, Iterable) for item in value)
 
 
 def _set_range(axes: _Axes, axis: str, sizes: tuple[int, ...], origin: str) -> None:
@@ -122,6 +138,8 @@ def _sizes(axis: str, given: Any) -> tuple[int, ...]:
 
 def _bounds(spec: TensorSpec, given: Any) -> Bounds:
     what = f"input {spec.name!r}"
+    if spec.shape is not None and len(spec.shape) == 1 and not _holds_shapes(given):
+        given = [(size,) for size in _sizes(spec.name, given)]  # A vector's shape is one size.
     try:
         low, opt, high = (tuple(map(operator.index, shape)) for shape in given)
     except (TypeError, ValueError):

@@ -55,6 +55,8 @@ class Record(TypedDict):
     """The plugin layers that were moved out of a branch."""
     standard_nodes: NotRequired[dict[str, str] | None]
     """The reason why each of these recurrent nodes did not become a plugin layer."""
+    fixed_axes: NotRequired[dict[str, int]]
+    """The axes that are dynamic in the ONNX file, and that have only this size in the engine."""
     successors: NotRequired[dict[str, list[list[str]]] | None]
     """For each input that is a state by the data flow, the outputs that may be its next value."""
 

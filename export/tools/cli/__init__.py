@@ -5,6 +5,7 @@ module.
 """
 
 import functools
+import logging
 import os
 import warnings
 from collections.abc import Callable
@@ -36,11 +37,19 @@ COMMANDS: list[Callable[..., None]] = [
 ]
 
 
+class _LogHandler(logging.Handler):
+    """Prints the warnings that libraries log, which may quote a file's names, as `say` does."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        say(self.format(record), stderr=True)
+
+
 def _reporting(command: Callable[..., None]) -> Callable[..., None]:
     """Wrap a command so that an error is one message and an exit code, and a warning one line."""
 
     @functools.wraps(command)
     def reported(**options: object) -> None:
+        last_resort, logging.lastResort = logging.lastResort, _LogHandler(logging.WARNING)
         try:
             with warnings.catch_warnings():
                 warnings.showwarning = lambda text, *_: say(f"warning: {text}", stderr=True)
@@ -52,6 +61,8 @@ def _reporting(command: Callable[..., None]) -> Callable[..., None]:
                 raise
             say(f"error: {str(error) or type(error).__name__}", stderr=True)
             raise typer.Exit(MISMATCH if isinstance(error, MismatchError) else BAD_INPUT) from None
+        finally:
+            logging.lastResort = last_resort
 
     return reported
 

@@ -25,10 +25,11 @@ def _trtexec_option(flag: str, which: str) -> Any:
 def build(
     model: Annotated[Path, typer.Argument(help="An ONNX file.")],
     output: Annotated[
-        Path | None,
+        str | None,
         typer.Option(
             "--output",
             "-o",
+            metavar="PATH",
             help="The engine to write. The default is MODEL.engine, beside the ONNX file.",
         ),
     ] = None,
@@ -54,8 +55,10 @@ def build(
         typer.Option(metavar="SIZE", help="The limit on scratch memory, as in 2G or 512M."),
     ] = None,
     timing_cache: Annotated[
-        Path | None,
-        typer.Option(help="A timing cache to read if it exists, and to write afterwards."),
+        str | None,
+        typer.Option(
+            metavar="PATH", help="A timing cache to read if it exists, and to write afterwards."
+        ),
     ] = None,
     optimization_level: Annotated[
         int | None,
@@ -87,7 +90,7 @@ def build(
     """Build a TensorRT engine."""
     summary = build_engine(
         model,
-        output or model.parent / f"{model.stem}.engine",
+        model.parent / f"{model.stem}.engine" if output is None else output,
         shapes=parse_profiles(shape or (), min_shapes or (), opt_shapes or (), max_shapes or ()),
         constants=parse_constants(constant or ()),
         backend=backend,

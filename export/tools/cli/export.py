@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from trtrnn.export.base.files import output_file
 from trtrnn.export.graph import rewriter
 from trtrnn.export.graph.queries import custom_nodes
 from trtrnn.export.graph.stock import STOCK
@@ -20,7 +21,9 @@ from trtrnn.export.tools.cli.options import InputOption, JsonFlag
 from trtrnn.export.tools.cli.output import print_json, say
 from trtrnn.extras import require
 
-OnnxOutput = Annotated[Path, typer.Option("--output", "-o", help="The ONNX file to write.")]
+OnnxOutput = Annotated[
+    str, typer.Option("--output", "-o", metavar="PATH", help="The ONNX file to write.")
+]
 
 _FALLBACK_NOTE = (
     "Without trtrnn's kernels, ONNX Runtime runs these layers as loops, which are slower than its "
@@ -73,7 +76,8 @@ def export(
     """
     if not (given := read_inputs(inputs)):
         raise ValueError("export needs an example, as in --input x=35x8x128")
-    if weights and weights.exists() and output.exists() and output.samefile(weights):
+    target = output_file(output)
+    if weights and weights.exists() and target.exists() and target.samefile(weights):
         raise ValueError(f"--output would overwrite the weights {weights}")
     require("torch", extra="torch", purpose="trtrnn export")
     from trtrnn.export.pytorch.checkpoints import load_weights
@@ -96,7 +100,7 @@ def export(
             standard=standard,
             verify=verify,
         )
-    report = describe_onnx(output)
+    report = describe_onnx(target)
     if as_json:
         print_json(report)
         return
@@ -123,7 +127,7 @@ def rewrite(
             f"Wrote {output}, with nothing replaced. Looked for ONNX's LSTM, GRU and RNN nodes in "
             "the graph, its subgraphs and its functions, and found none."
         )
-        if ours := custom_nodes(read_outline(output)):
+        if ours := custom_nodes(read_outline(Path(output))):
             say(f"The file already has {len(ours)} of trtrnn's nodes.")
         elif not report.other_recurrences:
             say(

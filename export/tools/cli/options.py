@@ -5,10 +5,15 @@ from typing import Annotated
 
 import typer
 
+from trtrnn.export.runtime.onnxruntime import MOST_THREADS
+
 ModelFile = Annotated[Path, typer.Argument(help="An ONNX file or a TensorRT engine.")]
 ThreadsOption = Annotated[
     int | None,
-    typer.Option(help="How many threads ONNX Runtime uses. The default is one per core."),
+    typer.Option(
+        help=f"How many threads ONNX Runtime uses, up to {MOST_THREADS}. "
+        "The default is one per core."
+    ),
 ]
 DeviceOption = Annotated[str | None, typer.Option(help="Where to run: cpu, cuda or cuda:N.")]
 PluginOption = Annotated[

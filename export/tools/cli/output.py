@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from trtrnn.export.base.specs import shape_text
+from trtrnn.export.base.text import printable
 
 # These are the exit codes of a command that fails.
 MISMATCH, BAD_INPUT = 1, 2
@@ -20,7 +21,7 @@ def console(*, stderr: bool = False) -> Console:
 
 def say(text: str, *, stderr: bool = False) -> None:
     """Print text without breaking its lines, so that paths and commands can be copied."""
-    console(stderr=stderr).print(text, soft_wrap=True)
+    console(stderr=stderr).print(printable(text, keep="\n\t"), soft_wrap=True)
 
 
 def print_json(report: Any) -> None:
@@ -30,9 +31,9 @@ def print_json(report: Any) -> None:
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     table = Table(box=None, pad_edge=False)
     for heading in headings:
-        table.add_column(heading, overflow="fold")
+        table.add_column(printable(heading), overflow="fold")
     for row in rows:
-        table.add_row(*map(str, row))
+        table.add_row(*(printable(str(cell)) for cell in row))
     console().print(table)
 
 

@@ -1,13 +1,12 @@
 """The `trtrnn run` command."""
 
 import zipfile
-from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 import typer
 
-from trtrnn.export.base.files import replacing
+from trtrnn.export.base.files import output_file, replacing
 from trtrnn.export.graph.storage import refuse_overwriting_weights
 from trtrnn.export.runtime.loading import load
 from trtrnn.export.tools.cli.inputs import completed, hints_for, input_options, read_inputs
@@ -26,7 +25,9 @@ _STEPS = 128  # This is the length of a made-up sequence, as in `bench`.
 
 def run(
     file: ModelFile,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The .npz file to write.")],
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="PATH", help="The .npz file to write.")
+    ],
     inputs: InputOption = None,
     native: Annotated[
         bool, typer.Option(help="Use trtrnn's kernels, or else the file's fallback functions.")
@@ -39,9 +40,9 @@ def run(
     """Run a model once, and save its outputs by name."""
     given = read_inputs(inputs)
     runner = load(file, native=native, threads=threads, device=device, plugins=plugins or ())
-    if output.exists() and output.samefile(file):
+    if (path := output_file(output)).exists() and path.samefile(file):
         raise ValueError(f"--output would overwrite the model {file}")
-    refuse_overwriting_weights(file, output)
+    refuse_overwriting_weights(file, path)
     arrays = completed(hints_for(file, runner), given, {}, time=_STEPS, batch=1)
     if missing := {name: array for name, array in arrays.items() if name not in given}:
         if given:  # Random values in place of a forgotten input would pass for a real result.

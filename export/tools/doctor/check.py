@@ -1,9 +1,7 @@
 """Comparing a route's results with those of the fallback functions in float64 NumPy."""
 
 import functools
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +9,7 @@ from numpy.typing import NDArray
 from onnx.reference.op_run import OpRun
 
 from trtrnn.export.base.specs import Arrays
+from trtrnn.export.base.temporary import temporary_folder
 from trtrnn.export.graph.onnx_api import evaluate_model
 from trtrnn.export.runtime.comparison import TOLERANCE, TOLERANCE_IN_16_BITS, error_of
 from trtrnn.export.tools.doctor.cases import Case, as_model, make_cases
@@ -33,8 +32,8 @@ def check_route(route: Route, dtype: DType) -> dict[str, Any]:
     errors: dict[str, float] = {}
     result = {"route": route.name, "dtype": dtype.name.lower(), "errors": errors, "failure": None}
     try:
-        with tempfile.TemporaryDirectory(prefix="trtrnn-") as folder:
-            outputs = route.run(cases, Path(folder))
+        with temporary_folder() as folder:
+            outputs = route.run(cases, folder)
     except Exception as error:  # A failure is reported, and the other routes are still checked.
         return result | {"failure": str(error) or type(error).__name__}
     if outputs is None:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
-from trtrnn.export.base.files import existing_file, staging
+from trtrnn.export.base.files import existing_file, staging, writing
 from trtrnn.export.runtime.loading import is_engine
 from trtrnn.export.runtime.tensorrt.record import tensor_entries
 from trtrnn.export.tools.triton.backends import Request, for_engine, for_onnx
@@ -49,7 +49,8 @@ def write_model(
         staged = moves.enter_context(staging(folder / "config.pbtxt"))
         staged.write_text(config, encoding="utf-8")
         for library in deployment.libraries:
-            shutil.copyfile(library, staged.with_name(library.name))
+            with writing(folder / library.name):
+                shutil.copyfile(library, staged.with_name(library.name))
         for file_name, write in deployment.files.items():
             write(moves.enter_context(staging(folder / str(version) / file_name)))
 

@@ -50,8 +50,9 @@ def test_the_node_and_the_remedy_come_first(tmp_path, nodes, start):
 
 
 def test_a_squeeze_without_axes_is_explained(tmp_path):
-    path = write(tmp_path / "m.onnx", "[drop] y = Squeeze(x)")
-    line = refusal("build", path, "--shape", "time=5", "--shape", "batch=1")
+    last = "n = Shape <end = 1> (x)\n start = Sub(n, second)\n last = Slice(x, start, n, first)\n"
+    path = write(tmp_path / "m.onnx", last + "[drop] y = Squeeze(last)")
+    line = refusal("build", path, "--shape", "time=2:5:9", "--shape", "batch=2")
     assert "node 'drop' (Squeeze) has no axes, and a dynamic axis of its input may be 1" in line
 
 

@@ -1,5 +1,7 @@
 """Where the sizes of an engine's axes come from, and what TensorRT's parser is told of them."""
 
+import numpy as np
+import onnx
 import onnx_ir as ir
 import pytest
 
@@ -61,3 +63,21 @@ def test_triton_starts_a_state_at_its_recorded_size(tmp_path):
     ir.save(model, path)
     assert report("triton", path, "-o", tmp_path / "models")["states"] == {"h": "h_out"}
     assert (tmp_path / "models/m/config.pbtxt").read_text().count("dims: [3, 4]") == 2
+
+
+@pytest.mark.parametrize("time", ["5", "2:5:9"])
+def test_an_axis_with_one_size_is_static_for_the_parser(tmp_path, time):
+    path = write(tmp_path / "m.onnx", "y = Squeeze(x)", "")
+    found = report("build", path, "--shape", f"time={time}", "--shape", "batch=1")
+    assert found["inputs"][0]["shape"] == [5 if time == "5" else "time", 1, 4]
+    assert found["outputs"][0]["shape"][1:] == [4]
+    assert found["fixed_axes"]["batch"] == 1
+
+
+def test_a_file_that_cannot_be_edited_keeps_its_axes_dynamic(tmp_path):
+    model = onnx.load(path := write(tmp_path / "m.onnx", "y = Unsqueeze(x, second)", ""))
+    parts = map(onnx.numpy_helper.from_array, [np.ones(1, "f"), np.zeros(1, np.int64)], "si")
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*parts, [3]))
+    onnx.save(model, path)
+    found = report("build", path, "--shape", "time=5", "--shape", "batch=1")
+    assert found["inputs"][0]["shape"] == ["time", "batch", 4]
