@@ -1,11 +1,11 @@
 """Measuring which parts of an ONNX file ran, by running a copy that counts them."""
 
-import tempfile
 from pathlib import Path
 
 import onnx_ir as ir
 
 from trtrnn.export.base.specs import Arrays
+from trtrnn.export.base.temporary import temporary_folder
 from trtrnn.export.graph.branch_folding import fold_branches
 from trtrnn.export.graph.control_flow import subgraphs
 from trtrnn.export.graph.declarations import input_specs
@@ -61,8 +61,8 @@ class Coverage:
         parts = {graph: names for graph, names in parts.items() if graph in left}
         add_guards(model)
         self._counter = add_counters(model, list(parts)) if parts else None
-        with tempfile.TemporaryDirectory() as folder:
-            copy = Path(folder, path.name)
+        with temporary_folder() as folder:
+            copy = folder / path.name
             save(model, copy, data_name="weights.data" if weight_files(model) else None)
             self._runner = load_for_comparing(copy, device=device)
         return parts

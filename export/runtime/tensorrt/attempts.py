@@ -75,13 +75,18 @@ class Attempts(Generic[_Built]):
     """The folder in which the candidates are written."""
     build: Callable[[Candidate], _Built]
     """The function that builds a candidate, or raises `Refusal` if TensorRT will not take it."""
+    advise_on_ranges: Callable[[], str]
+    """The function that suggests better ranges, if the model refuses the given ones."""
 
     def run(self, *, rewrite: bool) -> _Built:
         """Return the result of the first build that succeeds, or raise why none does."""
         try:
             return self._with_rewriting() if rewrite else self._first_of(self._plain_candidates({}))
         except _AllRefused as error:
-            raise error.diagnosis.error(self.source) from None
+            diagnosis = error.diagnosis
+        if diagnosis.is_about_shapes and (advice := self.advise_on_ranges()):
+            diagnosis = diagnosis._replace(remedy=f"{diagnosis.remedy} {advice}")
+        raise diagnosis.error(self.source)
 
     def _with_rewriting(self) -> _Built:
         report, failure = None, None
@@ -188,10 +193,11 @@ def _inline_functions(model: ir.Model) -> bool:
 def _nested_reasons(model: ir.Model) -> dict[str, str]:
     """Return, for each of trtrnn's nodes in a subgraph, why it cannot be a plugin."""
     reasons = {}
+    advice_for = functools.cache(lambda owners: fixing_advice(model, owners)[1])
     for node, owners in enclosing_nodes(model).items():
         if node.domain == DOMAIN and owners:
             loops = [owner for owner in owners if not is_onnx_op(owner, "If")]
-            advice = "" if loops else fixing_advice(model, owners)[1]
+            advice = "" if loops else advice_for(owners)
             owner = node_text((loops or owners)[0])
             reasons[layer_name(node)] = (
                 f"TensorRT refuses a plugin inside {owner}. {advice}".strip()

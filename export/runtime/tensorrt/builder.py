@@ -1,6 +1,7 @@
 """Building a TensorRT engine from an ONNX file."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from trtrnn.export.base.files import PathLike, existing_file, output_file, replacing, writing
+from trtrnn.export.base.specs import Arrays, Profile, TensorSpec
 from trtrnn.export.base.temporary import temporary_folder
 from trtrnn.export.graph.declarations import input_specs
 from trtrnn.export.graph.example_sizes import example_sizes
@@ -23,7 +25,14 @@ from trtrnn.export.runtime.tensorrt.failure import Refusal
 from trtrnn.export.runtime.tensorrt.network import Network, refuse_float64
 from trtrnn.export.runtime.tensorrt.plugin import collecting_faults
 from trtrnn.export.runtime.tensorrt.progress import deferred_interrupt, monitoring
-from trtrnn.export.runtime.tensorrt.ranges import Ranges, fixed_axes, fixed_shapes, make_profiles
+from trtrnn.export.runtime.tensorrt.range_advice import RangeAdvisor
+from trtrnn.export.runtime.tensorrt.ranges import (
+    MissingRange,
+    Ranges,
+    fixed_axes,
+    fixed_shapes,
+    make_profiles,
+)
 from trtrnn.export.runtime.tensorrt.record import (
     PluginUse,
     Record,
@@ -78,7 +87,8 @@ def build_engine(
     Args:
         shapes: a range for each dynamic axis: `{"time": (min, opt, max)}` by the axis's name, or
             three whole shapes by an input's name. A list of such dicts gives several profiles.
-            An axis that is neither time nor batch needs none if `to_onnx` recorded its size.
+            An axis that is neither time nor batch needs none if `to_onnx` recorded its size, or
+            if a weight decides it. The error for a missing range gives ones that the model accepts.
         constants: values for inputs, as in `{"sr": 16000}`. The engine has neither those inputs nor
             the branches that they rule out.
         backend: "tensorrt", or "rtx", which needs no GPU to build. By default, the first of these
@@ -101,8 +111,8 @@ def build_engine(
     inputs = input_specs(outline)
     values = checked_constants(inputs, constants)
     refuse_float64(outline, values)
-    constant_shapes = {name: value.shape for name, value in values.items()}
-    profiles = make_profiles(inputs, shapes, constant_shapes, example_sizes(outline))
+    advisor = RangeAdvisor(source, inputs, values)
+    profiles = _profiles(inputs, shapes, values, example_sizes(outline), advisor)
     successors = None
     with contextlib.suppress(ValueError):  # TensorRT takes some files that onnx_ir does not.
         successors = find_successors(source)
@@ -162,7 +172,8 @@ def build_engine(
             return plan, record
 
         folder = cleanup.enter_context(temporary_folder())
-        attempts = Attempts(source, values, sizes, native, workspace, folder, build)
+        advise = functools.partial(advisor.for_refused, profiles)
+        attempts = Attempts(source, values, sizes, native, workspace, folder, build, advise)
         plan, record = attempts.run(rewrite=rewrite)
         for node, reason in (record["standard_nodes"] or {}).items():
             warnings.warn(f"node {node!r} stays a standard node: {reason}", stacklevel=2)
@@ -172,6 +183,25 @@ def build_engine(
             cache_file.write(config.get_timing_cache().serialize())
     layers = tuple(record["plugin_layers"] or ()), tuple(record["function_layers"] or ())
     return EngineSummary(target, trt.__name__, *layers, report(target, record))
+
+
+def _profiles(
+    inputs: Sequence[TensorSpec],
+    shapes: Ranges | Sequence[Ranges],
+    constants: Arrays,
+    recorded: Mapping[str, int],
+    advisor: RangeAdvisor,
+) -> list[Profile]:
+    """Make the profiles. Only if a range is missing is the graph asked which sizes it requires."""
+    constant_shapes = {name: value.shape for name, value in constants.items()}
+    with contextlib.suppress(MissingRange):
+        return make_profiles(inputs, shapes, constant_shapes, recorded)
+    try:
+        return make_profiles(
+            inputs, shapes, constant_shapes, {**advisor.hints.axes.sizes, **recorded}
+        )
+    except MissingRange as error:
+        raise ValueError(f"{error} {advisor.for_missing(error.given)}") from None
 
 
 def _refuse_overwriting(source: Path, target: Path, cache: Path | None) -> None:

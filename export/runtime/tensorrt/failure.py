@@ -1,5 +1,7 @@
 """Working out from TensorRT's error message which node failed, and what the user can do."""
 
+import json
+import math
 import re
 import textwrap
 from collections.abc import Sequence
@@ -9,8 +11,10 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from trtrnn.export.base.text import printable
+from trtrnn.export.base.text import printable, shell_word
 from trtrnn.export.graph.control_flow import condition_dependencies, enclosing_nodes, subgraphs
+from trtrnn.export.graph.data_flow import DataFlow
+from trtrnn.export.graph.input_values import find_cases
 from trtrnn.export.graph.queries import is_onnx_op
 from trtrnn.export.graph.stock import STOCK
 from trtrnn.native import DOMAIN
@@ -48,6 +52,7 @@ class Diagnosis(NamedTuple):
     problem: str
     remedy: str
     refusal: Refusal
+    is_about_shapes: bool
 
     def error(self, source: Path) -> Exception:
         text = f"TensorRT cannot build {source}: {self.problem}. {self.remedy}"
@@ -78,8 +83,9 @@ def fixing_advice(model: ir.Model, nodes: Sequence[ir.Node]) -> tuple[ir.Node | 
             continue
         values, shapes = condition_dependencies(model, node)
         if values and all(map(_is_setting, values)):
-            options = " ".join(f"--constant {value.name}=VALUE" for value in values)
-            return node, f"Give {options}, so that only one branch is built."
+            flow = DataFlow(model)
+            options = " ".join(_constant_option(flow, value) for value in values)
+            return node, f"Give {options} or another value, so that only one branch is built."
         if shapes and not values:
             names = " and ".join(repr(value.name) for value in shapes)
             return node, (
@@ -87,6 +93,14 @@ def fixing_advice(model: ir.Model, nodes: Sequence[ir.Node]) -> tuple[ir.Node | 
                 "with --shape, so that only that branch is built."
             )
     return None, ""
+
+
+def _constant_option(flow: DataFlow, value: ir.Value) -> str:
+    """Return the option that fixes an input at a value that a condition compares it with."""
+    number = next(iter(find_cases(flow, value)), 0)
+    text = json.dumps(bool(number) if value.dtype == ir.DataType.BOOL else number)
+    count = math.prod(value.shape.numpy()) if value.shape else 1
+    return f"--constant {shell_word(f'{value.name}=' + ','.join([text] * count))}"
 
 
 def _is_setting(value: ir.Value) -> bool:
@@ -110,6 +124,7 @@ def diagnose(
     branching, advice = fixing_advice(model, suspects)
 
     message, op_type = refusal.message, node.op_type if node is not None else refusal.op_type
+    is_about_shapes = False
     if "Plugin not found" in message:
         problem = (
             f"{subject} is no operator that TensorRT has, and has no function and no registered "
@@ -138,6 +153,7 @@ def diagnose(
     ):
         problem = f"{subject or 'a node'} gets shapes that do not fit it"
         remedy = "Check that the model runs at the min, opt and max of each range."
+        is_about_shapes = True
         if any(is_onnx_op(other, "If") for other in suspects):
             remedy += " TensorRT needs that of every branch, taken or not."
     elif subject:
@@ -157,7 +173,7 @@ def diagnose(
     else:
         problem = "it fails without naming a node"
         remedy = "Try one size for each axis, or another version of TensorRT."
-    return Diagnosis(node, problem, f"{advice} {remedy}".strip(), refusal)
+    return Diagnosis(node, problem, f"{advice} {remedy}".strip(), refusal, is_about_shapes)
 
 
 def _without_internals(message: str) -> str:

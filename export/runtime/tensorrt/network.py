@@ -10,6 +10,7 @@ import onnx.defs
 import onnx_ir as ir
 
 from trtrnn.export.base.specs import UNNAMED, Shape, TensorSpec
+from trtrnn.export.base.text import shell_word
 from trtrnn.export.graph.declarations import declared_dtype, declared_shape
 from trtrnn.export.graph.queries import custom_nodes
 from trtrnn.export.graph.storage import edited_bytes, read_outline
@@ -125,10 +126,11 @@ class Network:
         tensors = list(map(self.definition.get_input, range(self.definition.num_inputs)))
         for tensor in tensors:
             if tensor.is_shape_tensor:
+                option = shell_word(f"{tensor.name}=VALUE")
                 raise ValueError(
                     f"the values of input {tensor.name!r} decide a shape, and only ranges of "
-                    f"shapes can be given. Fix it with --constant {tensor.name}=VALUE, or take the "
-                    "size from an input's shape."
+                    f"shapes can be given. Fix it with --constant {option}, or take the size from "
+                    "an input's shape."
                 )
         return list(map(self._spec, tensors))
 

@@ -20,12 +20,22 @@ from trtrnn.export.base.specs import (
     is_named,
     shape_text,
 )
+from trtrnn.export.graph.derived_axes import derived_sizes
+from trtrnn.export.graph.input_axes import with_named_axes
 
 # An axis's name maps to one size or to (min, opt, max) sizes, and an input's name to three shapes.
 Ranges = Mapping[str, int | Sequence[int] | Sequence[Sequence[int]]]
 
 # The (min, opt, max) sizes of each named axis, and where they came from, for error messages.
 _Axes = dict[str, tuple[tuple[int, ...], str]]
+
+
+class MissingRange(ValueError):
+    """An axis has no range. `given` has the (min, opt, max) sizes of those that do."""
+
+    def __init__(self, message: str, given: Mapping[str, tuple[int, ...]]) -> None:
+        super().__init__(message)
+        self.given = given
 
 
 def make_profiles(
@@ -38,14 +48,16 @@ def make_profiles(
 
     `constants` holds the shapes of the inputs that are built in as constants. Those fix the sizes
     of their named axes in the other inputs too. An axis that is still without a range is fixed at
-    its size in `recorded`, if it has one.
+    its size in `recorded`, or follows other axes if its name is an expression in them. An axis with
+    no name goes by its input and its position, as in "x:0".
     """
     each = [shapes] if isinstance(shapes, Mapping) else shapes
     if not isinstance(each, list | tuple) or not all(isinstance(one, Mapping) for one in each):
         raise TypeError(
             f"shapes must be a dict by axis or input name, or a list of those, got {shapes!r}"
         )
-    profiles = (_profile(inputs, ranges, constants, recorded) for ranges in each or [{}])
+    named = list(map(with_named_axes, inputs))
+    profiles = (_profile(named, ranges, constants, recorded) for ranges in each or [{}])
     return list(filter(None, profiles))
 
 
@@ -104,6 +116,11 @@ def _profile(
             )
     for axis in recorded.keys() - axes.keys():
         _set_range(axes, axis, _sizes(axis, recorded[axis]), "the file")
+    missing = [axis for axis in names if axis not in axes]
+    derived = [derived_sizes(missing, {a: axes[a][0][i] for a in axes}) for i in range(3)]
+    for axis in missing:
+        if all(axis in each for each in derived):
+            _set_range(axes, axis, _sizes(axis, [each[axis] for each in derived]), "its name")
     return {
         spec.name: given.get(spec.name) or _bounds_from_axes(spec, axes)
         for spec in inputs
@@ -165,21 +182,15 @@ def _check_order(what: str, sizes: Sequence[tuple[int, int, int]], shown: object
 
 def _bounds_from_axes(spec: TensorSpec, axes: _Axes) -> Bounds:
     columns: list[tuple[int, ...]] = []
-    for index, axis in enumerate(spec.shape or ()):
+    for axis in spec.shape or ():
         if isinstance(axis, int):
             columns.append((axis,) * 3)
         elif axis in axes:
             columns.append(axes[axis][0])
-        elif is_named(axis):
-            raise ValueError(
-                f"input {spec.name!r} has a dynamic axis {axis!r} with no range. Add "
-                f"--shape {axis}=1:128:1024, or in Python shapes[{axis!r}] = (1, 128, 1024)."
-            )
         else:
-            raise ValueError(
-                f"input {spec.name!r} has a dynamic axis {index} with no name and no range. Add "
-                f"--minShapes, --optShapes and --maxShapes, or in Python shapes[{spec.name!r}] = "
-                "(min shape, opt shape, max shape)."
+            raise MissingRange(
+                f"input {spec.name!r} has a dynamic axis {axis!r} with no range.",
+                {name: sizes for name, (sizes, _) in axes.items()},
             )
     low, opt, high = zip(*columns, strict=True)
     return low, opt, high

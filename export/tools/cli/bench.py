@@ -9,13 +9,13 @@ import typer
 
 from trtrnn.export.base.files import existing_file
 from trtrnn.export.base.specs import Arrays
-from trtrnn.export.graph.example_sizes import example_sizes
 from trtrnn.export.graph.queries import custom_nodes
 from trtrnn.export.graph.storage import read_outline
 from trtrnn.export.runtime.comparison import sizes_text
 from trtrnn.export.runtime.loading import is_engine, load
 from trtrnn.export.runtime.runner import Runner
-from trtrnn.export.tools.cli.inputs import Blank, completed, hints_for, read_inputs
+from trtrnn.export.tools.cli.bench_inputs import bench_inputs
+from trtrnn.export.tools.cli.inputs import read_inputs
 from trtrnn.export.tools.cli.options import (
     DeviceOption,
     InputOption,
@@ -33,7 +33,11 @@ def bench(
     file: ModelFile,
     shapes: Annotated[
         list[str] | None,
-        typer.Option("--shape", help="An axis, as in time=256. By default time=128 and batch=1."),
+        typer.Option(
+            "--shape",
+            help="An axis, as in time=256. By default time=128 and batch=1, or the nearest sizes "
+            "that the model accepts.",
+        ),
     ] = None,
     inputs: InputOption = None,
     seconds: Annotated[
@@ -51,14 +55,12 @@ def bench(
     else:
         outline = read_outline(file)
         routes = {"native": True, "fallback": False} if custom_nodes(outline) else {"stock": False}
-        sizes = example_sizes(outline) | sizes
 
     rows: list[dict[str, Any]] = []
     for route, native in routes.items():
         runner = load(file, native=native, threads=threads, device=device, plugins=plugins or ())
-        if runner.profiles and not given and not sizes:
-            given = {name: Blank(best) for name, (_, best, _) in runner.profiles[0].items()}
-        arrays = completed(hints_for(file, runner), given, sizes, time=128, batch=1)
+        if not rows:
+            arrays = bench_inputs(file, runner, given, sizes)
         times = _milliseconds(runner, arrays, seconds)
         low, median, high = np.percentile(times, [25, 50, 75])
         rows.append(

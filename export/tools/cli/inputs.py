@@ -6,7 +6,6 @@ as a scalar's value (rate=16000, speed=1.5, rate=scalar:16000).
 
 import math
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,11 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtrnn.export.base.specs import Arrays, TensorSpec, fits
+from trtrnn.export.base.text import shell_word
 from trtrnn.export.graph.input_hints import InputHints, guess_hints, read_hints
 from trtrnn.export.runtime.loading import is_engine
 from trtrnn.export.runtime.made_up_inputs import made_up
 from trtrnn.export.runtime.runner import Runner
 from trtrnn.export.runtime.sample_inputs import axis_sizes, random_input
+from trtrnn.export.runtime.size_search import size_of_kind, sizes_at
 from trtrnn.export.tools.cli.array_files import read_arrays
 from trtrnn.export.tools.cli.parsing import parse_shape
 
@@ -157,10 +158,8 @@ def all_sizes(
     hints: InputHints, known: Mapping[str, int], *, time: int, batch: int
 ) -> dict[str, int]:
     """Return a size for every dynamic axis. An unknown one follows a known one of its kind."""
-    sizes = dict(hints.axes.sizes)
-    for axes, default in ((hints.axes.time, time), (hints.axes.batch, batch)):
-        sizes |= dict.fromkeys(axes, next((known[a] for a in axes if a in known), default))
-    return {**sizes, **known}
+    steps = size_of_kind(hints.axes.time, known, time)
+    return sizes_at(hints, known, steps, size_of_kind(hints.axes.batch, known, batch))
 
 
 def completed(
@@ -208,4 +207,4 @@ def input_options(arrays: Arrays) -> str:
         f"{name}=[1]" if array.shape == (1,) else text
         for (name, array), text in zip(arrays.items(), input_words(arrays), strict=True)
     )
-    return shlex.join(word for text in texts for word in ("-i", text))
+    return " ".join(f"-i {shell_word(text)}" for text in texts)

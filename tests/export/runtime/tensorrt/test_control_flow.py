@@ -55,7 +55,7 @@ CASES = {
     "after an encoder": (
         BY_RATE + branch("y", "is_wide", "e = Softmax(x)\n" + gru("y_", "A", "e"), gru("y_", "B")),
         ["gru_B"],
-        {"gru_A": "inside node 'if_y' (If). Give --constant rate=VALUE"},
+        {"gru_A": "inside node 'if_y' (If). Give --constant rate=16000"},
     ),
     "by length": (
         LONG + branch("y", "long", gru("y_", "A"), "y_ = Unsqueeze(x, second)"),
@@ -163,7 +163,7 @@ def test_the_summary_names_what_moved_and_what_is_no_plugin(tmp_path):
         "Plugin layers: gru_B\n"
         "Moved out of their branches, and so run on every call: gru_B\n"
         "Built from standard operators: gru_A\n"
-        "  gru_A: TensorRT refuses a plugin inside node 'if_y' (If). Give --constant rate=VALUE"
+        "  gru_A: TensorRT refuses a plugin inside node 'if_y' (If). Give --constant rate=16000"
     ) in text
     stored = report("inspect", tmp_path / "m.engine")
     assert (stored["hoisted_layers"], list(stored["standard_nodes"])) == (["gru_B"], ["gru_A"])

@@ -27,18 +27,18 @@ SHAPED = "to = Constant <value_ints = [7, 3]> ()\n"
         (
             BY_RATE + branch("y", "is_wide", gru("y_", "A"), "n = Neg(x)\n y_ = Det(n)"),
             "the Det node that computes 'y_' inside node 'if_y' (If) is an operator that this "
-            "TensorRT does not support. Give --constant rate=VALUE",
+            "TensorRT does not support. Give --constant rate=16000",
         ),
         (
             BY_RATE + branch("y", "is_wide", "y_ = Unsqueeze(x, second)", "y_ = Neg(x)"),
-            "the branches of node 'if_y' (If) give different shapes. Give --constant rate=VALUE",
+            "the branches of node 'if_y' (If) give different shapes. Give --constant rate=16000",
         ),
         (
             BY_RATE
             + "positive = Greater(rate, zero)\n p = Unsqueeze(x, second)\n"
             + branch("y", "positive", INNER, "y_ = Tanh(p)"),
-            "it names no node, but the likely one is node 'if_y' (If). Give --constant rate=VALUE, "
-            "so that only one branch is built. TensorRT says: IBuilder",
+            "it names no node, but the likely one is node 'if_y' (If). Give --constant rate=16000 "
+            "or another value, so that only one branch is built. TensorRT says: IBuilder",
         ),
     ],
 )
