@@ -1,5 +1,6 @@
 """Suggesting ranges that a model accepts, as options that can be pasted into a command."""
 
+import bisect
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -136,7 +137,9 @@ def _time_range(opt: int, accepts: Callable[[int], bool]) -> tuple[int, ...]:
     most = max(_USUAL_TIME[2], 4 * opt)
     longer = {*range(2 * opt, most + 1, opt), *(n for n in ROUND_SIZES if opt < n <= most)}
     low, high = (next(filter(accepts, each), opt) for each in (shorter, sorted(longer)[::-1]))
-    return low, opt, high
+    # Among lengths that were skipped, bisection ends on an accepted one even if there are gaps.
+    skipped = range(max((size for size in shorter if size < low), default=0) + 1, low)
+    return skipped.start + bisect.bisect_left(skipped, True, key=accepts), opt, high
 
 
 def _batch_range(rows: int, accepts: Callable[[int], bool]) -> tuple[int, ...]:

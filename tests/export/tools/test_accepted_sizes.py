@@ -38,7 +38,7 @@ def frames(width):
 CASES = {
     "any size": (X, "y = Neg(x)", [128, 1, 2], {"time": (1, 128, 1024), "batch": (1, 8, 32)}),
     "least length": (X, convolution(5), [128, 1, 2], {"time": (5, 128, 1024)}),
-    "long least length": (X, convolution(399), [400, 1, 2], {"time": (399, 400, 1600)}),
+    "long least length": (X, convolution(1040), [1280, 1, 2], {"time": (1040, 1280, 5120)}),
     "stride": (X, frames(7), [133, 1, 2], {"time": (7, 133, 931)}),
     "long stride": (X, frames(160), [160, 1, 2], {"time": (160, 160, 960)}),
     "greatest length": (
