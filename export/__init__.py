@@ -3,7 +3,7 @@
 from trtrnn.export.base.errors import MismatchError, NoGpuError
 from trtrnn.export.graph.fallbacks.attach import finalize
 from trtrnn.export.graph.rewriter import RewriteReport, rewrite
-from trtrnn.export.pytorch.exporter import to_onnx
+from trtrnn.export.pytorch.exporter import ExportReport, to_onnx
 from trtrnn.export.pytorch.registration import register_module
 from trtrnn.export.runtime.loading import load
 from trtrnn.export.runtime.onnxruntime import register_ops
@@ -13,6 +13,7 @@ from trtrnn.export.runtime.tensorrt.registry import register_plugins
 
 __all__ = [
     "EngineSummary",
+    "ExportReport",
     "MismatchError",
     "NoGpuError",
     "RewriteReport",

@@ -1,139 +1,194 @@
-"""Finding out which axes of a model's inputs may change size, by calling the model.
+"""Finding out which input axes can change size, by calling the model.
 
 The exporter gets one example call, and must write a file that takes any sequence length and any
-batch size. PyTorch's tracer can keep an axis dynamic only if its size in the example is above 1.
-But a streaming model is often exported from one frame of one sequence, as this GRU is:
+batch size. The shapes do not say which axis is which, as in this example for a GRU:
 
     x: (1, 1, 40)    time, batch, features
     h: (1, 1, 128)   layers, batch, hidden size
 
-Time and batch must grow before tracing, and the number of layers must not. The shapes do not say
-which axis is which, so we probe: we lengthen some axes, call the model, and see whether it raises.
-Each try uses sizes 2 and 3, since one size could pass by luck. Writing x.0 for axis 0 of x:
+So we probe: we resize some axes, call the model, and see whether it raises. Axes that must change
+together nearly always have the same size, so each size is searched by itself. Writing x.0 for axis
+0 of x, the search for size 1 goes:
 
-1. Each axis of size 1 is tried alone. Only x.0 passes, since time is tied to no other axis.
-2. The rest are tried in sets, largest first, because a batch must grow in all inputs at once. Each
-   set grows together with x.0. {x.1, h.0, h.1} fails, {x.1, h.0} fails, and {x.1, h.1} passes.
+1. Each axis is tried alone. Only x.0 passes, since time is tied to no other axis.
+2. The rest are tried in sets, together with x.0, because a batch must grow in all inputs at once.
+   {x.1, h.0, h.1} fails, and {x.1, h.1} passes, also without x.0.
 
-So x.0, x.1 and h.1 can grow, and the exporter traces with x: (3, 3, 40) and h: (1, 3, 128).
-
-`growable_axes` is that search. Before it, `shortened` cuts a long example so that the many calls
-are quick. After tracing, `wrongly_fixed_axes` probes the axes that came out fixed, to tell a true
-constant, such as the 40 features, from a length that the user should be warned about.
+That leaves two free axes, {x.0} and {x.1, h.1}. The first changes the number of steps that the GRU
+takes, so it is time. The second changes its number of rows, so it is the batch.
 """
 
+import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
-import torch
 from torch import Tensor
 
-from trtrnn.export.pytorch.example import to_numpy, to_tensors
-from trtrnn.export.runtime.sample_inputs import LONG_ENOUGH, axis_sizes, resized
+from trtrnn.export.pytorch.eager import EagerModel
+from trtrnn.export.pytorch.free_axes import Axis, FreeAxis, all_axes, axes_of, resizings
+from trtrnn.export.pytorch.observation import Observation
 
-# Calls the model on these input tensors, and returns False if it raises.
-Accepts = Callable[[Sequence[Tensor]], bool]
+Item = TypeVar("Item")
 
-# The most sets of axes that one search tries: all the sets of nine axes. A higher limit would
-# serve models with more inputs, and make a hopeless search last longer.
-_MAX_SETS = 512
+# The most sets of axes that one search tries. A higher limit would serve models with more inputs,
+# and make a hopeless search last longer.
+_MAX_SETS = 256
 
-
-class Axis(NamedTuple):
-    """One axis of one input tensor: Axis(1, 0) is the first axis of the second tensor."""
-
-    input: int
-    dim: int
-
-    def size_in(self, tensors: Sequence[Tensor]) -> int:
-        return tensors[self.input].shape[self.dim]
+# A longer axis is probed by shrinking it first, which costs less time and memory.
+_LONG = 256
 
 
-def all_axes(tensors: Sequence[Tensor]) -> list[Axis]:
-    return [Axis(i, dim) for i, tensor in enumerate(tensors) for dim in range(tensor.dim())]
+def find_free_axes(
+    eager: EagerModel, tensors: Sequence[Tensor], seen: Observation, fixed: Collection[Axis]
+) -> list[FreeAxis]:
+    """Return the quantities that the model lets vary, leaving out the axes in `fixed`.
+
+    `seen` is the observation of the call on `tensors`.
+    """
+    search = _Search(eager, tensors)
+    candidates = [a for a in all_axes(tensors) if a not in fixed and a.size_in(tensors)]
+    classes = _grouped(candidates, lambda axis: axis.size_in(tensors))
+    found = search.labelled([free for axes in classes for free in search.among(axes)], seen)
+    if seen.recurrences and not any(free.kind == "time" for free in found):
+        rest = [axis for axis in candidates if axis not in axes_of(found)]
+        found = search.labelled([*found, *search.at_two_rates(rest)], seen)
+    return found
 
 
-def growable_axes(
-    accepts: Accepts, tensors: Sequence[Tensor], fixed: Collection[Axis]
-) -> list[Axis]:
-    """Return as many axes of size 1 as the model lets grow, leaving out those in `fixed`."""
-    candidates = [a for a in all_axes(tensors) if a.size_in(tensors) == 1 and a not in fixed]
-    if not candidates:
+class _Search:
+    def __init__(self, eager: EagerModel, tensors: Sequence[Tensor]) -> None:
+        self._eager, self._tensors = eager, tensors
+        self._accepted: dict[tuple[frozenset[tuple[Axis, int]], int], bool] = {}
+
+    def among(self, axes: Sequence[Axis]) -> list[FreeAxis]:
+        """Return the free axes that can be formed from these axes, which have one size."""
+        size = axes[0].size_in(self._tensors)
+        for other in _other_sizes(size):
+            if groups := self._groups(axes, other):
+                return [FreeAxis(dict.fromkeys(sorted(g), 1), size, other) for g in groups]
         return []
-    independent = [axis for axis in candidates if _can_grow(accepts, tensors, [axis])]
-    others = [axis for axis in candidates if axis not in independent]
-    for tied in _subsets_largest_first(others):
-        if _can_grow(accepts, tensors, [*independent, *tied]):
-            return [*independent, *tied]
-    # Either the search reached its limit, or the independent axes cannot grow together.
-    raise ValueError(
-        f"cannot tell which of the example's {len(candidates)} axes of size 1 are time and batch. "
-        "Give an example with a length and a batch above 1."
-    )
 
+    def at_two_rates(self, axes: Sequence[Axis]) -> list[FreeAxis]:
+        """Look for axes of two sizes that grow together, as frames and their samples do."""
+        classes = _grouped(sorted(axes, key=self._size), self._size)
+        for short, long in itertools.combinations(classes, 2):
+            frames, samples = self._size(short[0]), self._size(long[0])
+            # A window or a kernel takes some frames away, or adds some.
+            spans = (n for n in range(frames - 16, frames + 2) if n > 0 and samples % n == 0)
+            for rate in dict.fromkeys([samples // frames, 1, *(samples // n for n in spans)]):
+                rates = dict.fromkeys(short, 1) | dict.fromkeys(long, rate)
+                if self._accepts(free := FreeAxis(rates, frames, 2 * frames)):
+                    return [free]
+        return []
 
-def wrongly_fixed_axes(
-    accepts: Accepts, tensors: Sequence[Tensor], candidates: Sequence[Axis]
-) -> Iterator[Axis]:
-    """Yield those of the fixed `candidates` that the model also accepts at a larger size.
+    def labelled(self, found: Sequence[FreeAxis], before: Observation) -> list[FreeAxis]:
+        """Tell time and batch by what they change at the recurrences, and put them in that order.
 
-    Axes of equal size may be one quantity, such as the length of both x and its mask. So they are
-    tried alone and then together. One warning covers them all, so only one of them is yielded.
-    """
-    for size in dict.fromkeys(axis.size_in(tensors) for axis in candidates):
-        equal = [axis for axis in candidates if axis.size_in(tensors) == size]
-        alone = [[axis] for axis in equal]
-        for axes in itertools.chain(alone, _subsets_largest_first(equal, smallest=2)):
-            if _can_grow(accepts, tensors, axes):
-                yield axes[0]
+        If two axes change one recurrence, as a chunk and its cached context do, the first counts.
+        """
+        owners: dict[tuple[int, int], FreeAxis] = {}
+        result = []
+        for free in sorted(found, key=lambda free: free.first):
+            after = self._observe(free)
+            pairs = enumerate(zip(before.recurrences, after.recurrences, strict=False))
+            changed = [(i, k) for i, (old, new) in pairs for k in (0, 1) if old[k] != new[k]]
+            owned = [key for key in changed if owners.setdefault(key, free) is free]
+            steps = [before.recurrences[i].time for i, k in owned if k == 0]
+            loops = len(after.recurrences) != len(before.recurrences)
+            more = after.operations.count - before.operations.count
+            unrolls = loops or (not changed and abs(more) >= abs(_other(free) - free.size) > 0)
+            labelled = dataclasses.replace(
+                free,
+                kind="time" if steps or unrolls else "batch" if owned else None,
+                steps=max(steps, default=0),
+                unrolls=unrolls,
+            )
+            result.append((min(owned, default=(len(before.recurrences), 0)), labelled))
+        return [free for _, free in sorted(result, key=lambda pair: pair[0])]
+
+    def _groups(self, axes: Sequence[Axis], size: int) -> list[list[Axis]]:
+        def accepts(group: Iterable[Axis]) -> bool:
+            return self._accepts(FreeAxis(dict.fromkeys(group, 1), self._size(axes[0]), size))
+
+        alone = [axis for axis in axes if accepts([axis])]
+        rest = [axis for axis in axes if axis not in alone]
+        groups = []
+        while tied := next((s for s in self._sets(rest) if accepts([*s, *alone])), None):
+            # An axis that is broadcast can grow only with another, which grows without it too.
+            needed = [a for a in alone if not accepts([*tied, *(b for b in alone if b != a)])]
+            groups += _split([*tied, *needed], accepts)
+            rest = [axis for axis in rest if axis not in tied]
+            alone = [axis for axis in alone if axis not in needed]
+        return groups + [[axis] for axis in alone]
+
+    def _sets(self, axes: Sequence[Axis]) -> Iterator[list[Axis]]:
+        """Yield sets of these axes, first those that treat similar inputs alike."""
+        shapes = [tensor.shape for tensor in self._tensors]
+        keys: list[Callable[[Axis], Hashable]] = [
+            lambda axis: (len(shapes[axis.input]), axis.dim),
+            lambda axis: (shapes[axis.input], axis.dim),
+            lambda axis: axis,
+        ]
+        for key in keys:
+            units = _grouped(axes, key)
+            for chosen in _subsets(units, reversed(range(1, len(units) + 1))):
+                yield [axis for unit in chosen for axis in unit]
+
+    def _accepts(self, free: FreeAxis) -> bool:
+        key = frozenset(free.rates.items()), _other(free)
+        if key not in self._accepted:
+            # One size could pass by luck, if it equals a width that a 1 is broadcast against.
+            sizes = (_other(free), 2) if free.size == 1 else (_other(free),)
+            self._accepted[key] = all(
+                any(self._eager.try_call(t) for t in resizings(self._tensors, {free: size}))
+                for size in sizes
+            )
+        return self._accepted[key]
+
+    def _observe(self, free: FreeAxis) -> Observation:
+        for tensors in resizings(self._tensors, {free: _other(free)}):
+            if self._eager.try_call(tensors, seen := Observation()):
                 break
+        return seen
+
+    def _size(self, axis: Axis) -> int:
+        return axis.size_in(self._tensors)
 
 
-def lengthened(tensors: Sequence[Tensor], axes: Sequence[Axis], by: int) -> list[Tensor]:
-    """Return the tensors with the last slice of each of `axes` repeated `by` more times.
+def _other(free: FreeAxis) -> int:
+    assert free.other_size is not None
+    return free.other_size
 
-    Repeating a slice, unlike inventing values, keeps token ids valid and lengths sorted.
+
+def _other_sizes(size: int) -> list[int]:
+    """Return the sizes to probe. A model may need a multiple of its hop, or one more than that.
+
+    A near size would not do: an image's height of 33 may be pooled to the same row as 32.
     """
-    result = list(tensors)
+    if size == 1:
+        return [3]  # The tracer takes 1 for a constant, and this is the size that it gets.
+    smaller = [size // 2] if size > 3 else []
+    larger = [2 * size, 2 * size - 1]
+    return smaller + larger if size > _LONG else larger + smaller
+
+
+def _split(group: list[Axis], accepts: Callable[[Iterable[Axis]], bool]) -> list[list[Axis]]:
+    """Take apart a group in which time and batch met because they have the same size."""
+    if len({axis.input for axis in group}) < len(group):
+        for part in _subsets(group, range(1, len(group) // 2 + 1)):
+            if accepts(part) and accepts(rest := [axis for axis in group if axis not in part]):
+                return [list(part), *_split(rest, accepts)]
+    return [group]
+
+
+def _grouped(axes: Iterable[Axis], key: Callable[[Axis], Hashable]) -> list[list[Axis]]:
+    groups: dict[Hashable, list[Axis]] = {}
     for axis in axes:
-        size = axis.size_in(result)
-        index = torch.arange(size + by).clamp(max=size - 1)
-        result[axis.input] = result[axis.input].index_select(axis.dim, index)
-    return result
+        groups.setdefault(key(axis), []).append(axis)
+    return list(groups.values())
 
 
-def shortened(accepts: Accepts, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Return the tensors with each long axis cut to LONG_ENOUGH (64), if the model accepts that.
-
-    Axes of equal size are cut together, so that a sequence and its mask still match.
-    """
-    result = list(tensors)
-    long_sizes = {size for tensor in tensors for size in tensor.shape if size > LONG_ENOUGH}
-    for size in sorted(long_sizes, reverse=True):
-        if accepts(candidate := _resample(result, size, LONG_ENOUGH)):
-            result = candidate
-    return result
-
-
-def _can_grow(accepts: Accepts, tensors: Sequence[Tensor], axes: Sequence[Axis]) -> bool:
-    # One size could pass by luck, if it equals a width that the axis is broadcast against.
-    return all(accepts(lengthened(tensors, axes, by)) for by in (1, 2))
-
-
-def _subsets_largest_first(axes: Sequence[Axis], smallest: int = 0) -> Iterator[Sequence[Axis]]:
-    counts = reversed(range(smallest, len(axes) + 1))
-    subsets = (subset for count in counts for subset in itertools.combinations(axes, count))
+def _subsets(items: Sequence[Item], counts: Iterable[int]) -> Iterator[Sequence[Item]]:
+    subsets = (subset for count in counts for subset in itertools.combinations(items, count))
     return itertools.islice(subsets, _MAX_SETS)
-
-
-def _resample(tensors: Sequence[Tensor], old_size: int, new_size: int) -> list[Tensor]:
-    """Bring every axis of `old_size` to `new_size`, by taking evenly spaced slices.
-
-    An integer vector whose values fit such an axis is taken for lengths, and is scaled too.
-    """
-    arrays = {str(i): to_numpy(tensor) for i, tensor in enumerate(tensors)}
-    # `resized` identifies axes by name, so each axis is named after its size.
-    shapes = {key: [str(n) if n > 1 else n for n in array.shape] for key, array in arrays.items()}
-    sizes = axis_sizes(arrays, shapes) | {str(old_size): new_size}
-    return to_tensors(resized(arrays, shapes, sizes).values(), like=tensors)

@@ -1,20 +1,17 @@
-"""Reading the user's `dynamic_shapes`, and reporting the axes that tracing could not keep dynamic.
+"""Reading the user's `dynamic_shapes`.
 
-By default the exporter tries to keep every input axis dynamic. `dynamic_shapes={"x": {0: "time"}}`
+By default the exporter tries to keep every free axis dynamic. `dynamic_shapes={"x": {0: "time"}}`
 overrides that for x: its axis 0 must be dynamic and is named "time", and its other axes are fixed.
 """
 
-import warnings
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
 from torch.export import Dim
 
-from trtrnn.export.pytorch.axis_names import recurrent_axes
-from trtrnn.export.pytorch.axis_probing import Accepts, Axis, all_axes, wrongly_fixed_axes
 from trtrnn.export.pytorch.example import Example
-from trtrnn.export.pytorch.tracing import Traced
+from trtrnn.export.pytorch.free_axes import Axis
 
 
 class Overrides(NamedTuple):
@@ -23,6 +20,8 @@ class Overrides(NamedTuple):
     dynamic: dict[Axis, str | None]
     """The axes that must be dynamic, each with its name if the user gave one."""
     fixed: set[Axis]
+    bounds: dict[Axis, range]
+    """The sizes at which the user will run an axis, and so the only ones to verify."""
 
 
 def read_overrides(dynamic_shapes: Any, example: Example, names: Sequence[str]) -> Overrides:
@@ -40,7 +39,7 @@ def read_overrides(dynamic_shapes: Any, example: Example, names: Sequence[str]) 
     for key in given.keys() - {*names, *arguments}:
         raise ValueError(f"the keys of dynamic_shapes must be among {list(names)}, got {key!r}")
 
-    overrides = Overrides({}, set())
+    overrides = Overrides({}, set(), {})
     inputs = zip(names, example.paths, example.tensors, strict=True)
     for i, (name, path, tensor) in enumerate(inputs):
         keys = (name,) if name in given else path
@@ -61,6 +60,11 @@ def read_overrides(dynamic_shapes: Any, example: Example, names: Sequence[str]) 
                 overrides.dynamic[Axis(i, dim)] = request
             elif hint != Dim.AUTO.type:
                 overrides.dynamic[Axis(i, dim)] = getattr(request, "__name__", None)
+            least, most = getattr(request, "min", None), getattr(request, "max", None)
+            # A missing limit is None, or SymPy's infinity.
+            overrides.bounds[Axis(i, dim)] = range(
+                least or 0, most + 1 if isinstance(most, int) else sys.maxsize
+            )
     return overrides
 
 
@@ -74,41 +78,3 @@ def _requests_by_axis(entry: Any, keys: Sequence[Any], rank: int) -> list[Any]:
     for dim, request in entry.items() if isinstance(entry, Mapping) else enumerate(entry or ()):
         requests[dim] = request
     return requests
-
-
-def report_fixed_axes(
-    traced: Traced, accepts: Accepts, tensors: Sequence[Tensor], overrides: Overrides
-) -> None:
-    """Report each axis that tracing on `tensors` fixed, though it should have been dynamic.
-
-    That is an error if the user asked for the axis, and a warning if the model itself accepts
-    another size there. Any other fixed axis is a true constant, such as the number of features.
-    """
-    shapes = [value.shape or () for value in traced.model.graph.inputs]
-    fixed = {
-        axis: size
-        for axis in all_axes(tensors)
-        if isinstance(size := shapes[axis.input][axis.dim], int) and axis not in overrides.fixed
-    }
-    for axis, size in fixed.items():
-        if axis in overrides.dynamic:
-            explanation = _explain(traced, axis, size, overrides.dynamic[axis])
-            raise ValueError(f"dynamic_shapes cannot be met: {explanation}")
-    # An axis that the user fixed also fixes the axes that are tied to it, which have its size.
-    intended = {axis.size_in(tensors) for axis in overrides.fixed}
-    unintended = [axis for axis, size in fixed.items() if size not in intended]
-    for axis in wrongly_fixed_axes(accepts, tensors, unintended):
-        warnings.warn(_explain(traced, axis, fixed[axis]), stacklevel=5)
-
-
-def _explain(traced: Traced, axis: Axis, size: int, name: str | None = None) -> str:
-    if not name:
-        kinds = (kind for kind, n in recurrent_axes(traced.model) if n == size)
-        name = next(kinds, "time")
-    input_name, line = traced.model.graph.inputs[axis.input].name, traced.fixed_at.get(axis)
-    return (
-        f"{name} became fixed at {size} (axis {axis.dim} of {input_name!r}), because the "
-        f"model uses that size as a Python number{f' at {line}' if line else ''}. len(x), "
-        "tolist() and a Python loop over a cell all do that. Use x.size(0), tensors and layers "
-        "that take the whole sequence, or export one step and pass the state along."
-    )

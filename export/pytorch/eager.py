@@ -1,93 +1,84 @@
 """Calling a model outside the tracer, in a way that leaves no trace on it or on its inputs."""
 
 import contextlib
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from trtrnn.export.pytorch.attributes import check_stateless, restoring_attributes
 from trtrnn.export.pytorch.example import Example, TreePath
+from trtrnn.export.pytorch.quiet import quiet
+from trtrnn.export.pytorch.redirection import redirected
+
+Results = dict[TreePath, Tensor]
+
+_PLAIN = contextlib.nullcontext()
 
 
 class EagerModel:
-    """A model that is called like its example, with other tensors in place of the example's."""
+    """A model that is called like its example, with other tensors in place of the example's.
 
-    def __init__(self, model: nn.Module, example: Example) -> None:
-        self._model, self._example = model, example
+    With `has_cond`, `torch.cond` runs as a Python `if`. PyTorch would compile both branches at each
+    new size, and unroll its recurrent layers in them, which takes minutes for a long sequence.
+    """
 
-    def call(self, tensors: Sequence[Tensor]) -> dict[TreePath, Tensor]:
-        """Return the model's result tensors, and undo its assignments to attributes and buffers."""
-        with self._restoring_attributes():
-            return self._call(tensors)
+    def __init__(self, model: nn.Module, example: Example, *, has_cond: bool = False) -> None:
+        self.model, self.example, self._has_cond = model, example, has_cond
+        self._has_script = has_script(model)
 
-    def try_call(self, tensors: Sequence[Tensor]) -> dict[TreePath, Tensor] | None:
+    def call(
+        self, tensors: Sequence[Tensor], mode: AbstractContextManager[Any] = _PLAIN
+    ) -> Results:
+        """Return the model's result tensors, and undo its assignments to attributes and buffers.
+
+        `mode` is entered around the model's own code, to watch it.
+        """
+        with restoring_attributes(self.model):
+            return self.call_and_keep(tensors, mode)
+
+    def try_call(
+        self, tensors: Sequence[Tensor], mode: AbstractContextManager[Any] = _PLAIN
+    ) -> Results | None:
         """Return what `call` does, or None if the model raises any exception."""
         try:
-            with warnings.catch_warnings(action="ignore"):
-                return self.call(tensors)
+            return self.call(tensors, mode)
         except Exception:
             return None
 
-    def accepts(self, tensors: Sequence[Tensor]) -> bool:
-        return self.try_call(tensors) is not None
+    def check_stateless(self, tensors: Sequence[Tensor], others: Sequence[Tensor]) -> None:
+        """Raise if a call on `others` changes the results of a later call on `tensors`."""
 
-    def check_stateless(self, tensors: Sequence[Tensor]) -> None:
-        """Raise if the model keeps state in a buffer or an attribute from one call to the next.
+        def other_call() -> None:
+            with contextlib.suppress(Exception):
+                self.call_and_keep(others)
 
-        An ONNX graph remembers nothing between runs, and PyTorch would drop the updates silently.
-        """
-        buffers = {name for name, _ in self._model.named_buffers()}
-        with self._restoring_attributes():
-            before = self._stored_tensors()
-            # PyTorch increments `_version` at each in-place write.
-            versions = {name: [t._version for t in stored] for name, stored in before.items()}
-            first = [t.clone() for t in self._call(tensors).values()]
-            written = [
-                name
-                for name, stored in self._stored_tensors().items()
-                if list(map(id, stored)) != list(map(id, before.get(name, ())))
-                or [t._version for t in stored] != versions[name]
-            ]
-            state = [f"the buffer {name!r}" for name in written if name in buffers]
-            # A plain attribute may be a cache or a log. It is state only if it changes the results.
-            if written and not state and not all(map(_equal, first, self._call(tensors).values())):
-                state = [f"the attribute {name!r}" for name in written]
-        if state:
-            raise ValueError(
-                f"the model keeps state between calls in {' and '.join(state)}, and the file would "
-                "drop each update. Pass the state in as an argument, and out as a result."
-            )
+        check_stateless(self.model, lambda: list(self.call_and_keep(tensors).values()), other_call)
 
-    def _call(self, tensors: Sequence[Tensor]) -> dict[TreePath, Tensor]:
-        with torch.random.fork_rng(devices=[]):
-            return self._example.call(self._model, [tensor.clone() for tensor in tensors])
-
-    def _stored_tensors(self) -> dict[str, list[Tensor]]:
-        """Return the tensors in each buffer and plain attribute, by its dotted name."""
-        return {
-            f"{prefix}.{name}".lstrip("."): tensors
-            for prefix, module in self._model.named_modules()
-            for name, value in (vars(module) | module._buffers).items()
-            if name not in ("_parameters", "_buffers", "_flat_weights")
-            and (tensors := [t for t in pytree.tree_leaves(value) if isinstance(t, Tensor)])
-        }
-
-    @contextlib.contextmanager
-    def _restoring_attributes(self) -> Iterator[None]:
-        tables: list[dict[str, Any]] = [
-            table for module in self._model.modules() for table in (vars(module), module._buffers)
-        ]
-        saved = [dict(table) for table in tables]
-        try:
-            yield
-        finally:
-            for table, entries in zip(tables, saved, strict=True):
-                table.clear()
-                table.update(entries)
+    def call_and_keep(
+        self, tensors: Sequence[Tensor], mode: AbstractContextManager[Any] = _PLAIN
+    ) -> Results:
+        """Return what `call` does, but leave the model's attributes as it sets them."""
+        copies = [tensor.clone() for tensor in tensors]
+        with (
+            redirected(torch.cond, _cond) if self._has_cond else _PLAIN,
+            # Autograd would take a script's recurrent layers apart before any mode saw them.
+            torch._C._AutoDispatchBelowAutograd() if self._has_script else _PLAIN,
+            quiet(),
+            mode,
+        ):
+            return self.example.call(self.model, copies)
 
 
-def _equal(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and torch.allclose(first, second, 0, 0, equal_nan=True)
+def has_script(model: nn.Module) -> bool:
+    return any(isinstance(module, torch.jit.ScriptModule) for module in model.modules())
+
+
+def _cond(pred: Any, true_fn: Any, false_fn: Any, operands: Sequence[Any] = ()) -> Any:
+    """Run the other branch too, so that its recurrences are observed."""
+    taken, other = (true_fn, false_fn) if pred else (false_fn, true_fn)
+    with contextlib.suppress(IndexError):  # The condition may be there to prevent this.
+        other(*operands)
+    return taken(*operands)

@@ -7,7 +7,7 @@ and ("hx", 1). They become the graph's inputs x, hx_0 and hx_1, and `flip` becom
 import dataclasses
 import inspect
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,23 +16,49 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree as pytree
 
+from trtrnn.export.pytorch.host_vector import HostVector, is_host_vector
+from trtrnn.ops.tracers import is_traced
+
 # The indices, keys and field names that lead to a tensor. An input's path starts with the name of
 # its argument.
 TreePath = tuple[Any, ...]
 
 
 class Example:
-    """The arguments of one call of a model, with flat lists of their tensors and paths."""
+    """The arguments of one call of a model, with flat lists of their tensors and paths.
 
-    def __init__(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    Args:
+        lengths: the values of the lists and NumPy vectors that count as tensors too. The model
+            still gets them in their own form.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        lengths: Collection[list[int]] = (),
+    ) -> None:
         self.positional_names = _positional_names(model, len(args))
+        forms: dict[int, type] = {}
+
+        def promoted(leaf: Any) -> Any:
+            if not is_host_vector(leaf) or list(leaf) not in lengths:
+                return leaf
+            forms[id(tensor := torch.tensor(list(leaf), dtype=torch.int64))] = type(leaf)
+            return tensor
+
         self._tree = (tuple(args), dict(kwargs))
+        if lengths:
+            self._tree = _map_with_host_vectors(promoted, self._tree)
+        args, kwargs = self._tree
         found = tensors_by_path(dict(zip(self.positional_names, args, strict=True)) | dict(kwargs))
         self.paths, self.tensors = list(found), list(found.values())
+        self._forms = [forms.get(id(tensor), Tensor) for tensor in self.tensors]
 
     def arguments(self, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return the example's args and kwargs, with `tensors` in place of its own tensors."""
-        args, kwargs = with_tensors(self._tree, tensors)
+        args, kwargs = with_tensors(self._tree, list(map(_in_form, tensors, self._forms)))
         return args, kwargs
 
     def call(self, model: nn.Module, tensors: Sequence[Tensor]) -> dict[TreePath, Tensor]:
@@ -40,8 +66,59 @@ class Example:
         args, kwargs = self.arguments(tensors)
         return tensors_by_path(model(*args, **kwargs))
 
+    def tensors_like(self, other: Any) -> list[Tensor]:
+        """Return the tensors of another call, given like `args`, in the order of the example's.
+
+        The call may end with a dict of keywords. One that it leaves out keeps the example's value.
+        """
+        args = positional(other)
+        count = len(self.positional_names)
+        by_name = dict(zip(self.positional_names, args, strict=False))
+        if len(args) == count + 1 and isinstance(args[-1], Mapping):
+            by_name |= args[-1]
+        elif len(args) != count:
+            raise ValueError(
+                f"each example in verify must be a tuple of {count} arguments like args, got "
+                f"{len(args)}. Give several examples as a list of tuples."
+            )
+        found = tensors_by_path(by_name)
+        vectors = _map_with_host_vectors(
+            lambda leaf: torch.tensor(list(leaf)) if is_host_vector(leaf) else leaf, by_name
+        )
+        found = tensors_by_path(vectors) | found if set(self._forms) - {Tensor} else found
+        tensors = []
+        for path, own in zip(self.paths, self.tensors, strict=True):
+            tensor = found.get(path) if path[0] in by_name else own
+            if tensor is None or (tensor.dim(), tensor.dtype) != (own.dim(), own.dtype):
+                got = "none" if tensor is None else f"{tensor.dtype} with {tensor.dim()}"
+                raise ValueError(
+                    f"each example in verify must have a tensor of {own.dtype} with {own.dim()} "
+                    f"axes for {'.'.join(map(str, path))}, got {got}"
+                )
+            tensors.append(tensor.detach().cpu())
+        return tensors
+
+
+def positional(args: Any) -> Sequence[Any]:
+    """Return the arguments that `args` stands for: it is a tuple or a list of them, or just one."""
+    return args if type(args) in (tuple, list) else (args,)
+
+
+def _map_with_host_vectors(function: Callable[[Any], Any], tree: Any) -> Any:
+    return pytree.tree_map(function, tree, is_leaf=lambda v: is_host_vector(v) or _is_leaf(v))
+
+
+def _in_form(tensor: Tensor, form: type) -> Any:
+    if form is Tensor:
+        return tensor
+    if is_traced() or torch._C._is_tracing():
+        return HostVector(tensor)
+    return tensor.tolist() if form is list else tensor.numpy()
+
 
 def _positional_names(model: nn.Module, count: int) -> list[str]:
+    if schema := getattr(model.forward, "schema", None):  # TorchScript's methods have one.
+        return [argument.name for argument in schema.arguments[1:]][:count]
     names: list[str] = []
     for parameter in inspect.signature(model.forward).parameters.values():
         if parameter.kind == parameter.VAR_POSITIONAL:

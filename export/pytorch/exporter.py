@@ -1,25 +1,30 @@
 """Exporting a PyTorch model to an ONNX file."""
 
-import tempfile
+import math
 import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-import onnx_ir as ir
+import numpy as np
 
 from trtrnn.export.base.files import PathLike, staging
-from trtrnn.export.graph.fallbacks.attach import attach_functions
-from trtrnn.export.graph.onnx_api import infer_shapes
-from trtrnn.export.graph.precision import PRECISIONS, autocast
-from trtrnn.export.graph.queries import all_values
-from trtrnn.export.graph.storage import save
-from trtrnn.export.pytorch.verification import verify_file
-from trtrnn.export.runtime.comparison import TOLERANCE, TOLERANCE_IN_16_BITS
+from trtrnn.export.graph.precision import PRECISIONS
 from trtrnn.extras import require
 
 if TYPE_CHECKING:
     import torch
+
+
+@dataclass(frozen=True)
+class ExportReport:
+    """What `to_onnx` did."""
+
+    route: str
+    """What wrote the file: "torch.export", "strict torch.export" or "TorchScript", followed by
+    ", narrower axes" if some free axes had to be fixed."""
+    verified: bool
+    """Whether the file was compared with the model."""
 
 
 def to_onnx(
@@ -33,12 +38,14 @@ def to_onnx(
     dynamic_shapes: Mapping[str, Any] | Sequence[Any] | None = None,
     precision: Literal["fp32", "fp16", "bf16"] = "fp32",
     standard: bool = False,
-    verify: bool = True,
-) -> None:
+    verify: Any = True,
+    tolerance: float | None = None,
+) -> ExportReport:
     """Export `model`, as in eval mode, with one node and its fallback function for each layer.
 
     A copy of the model is converted first, as by `trtrnn.convert`. Every input axis that the model
-    leaves free stays dynamic, whatever its size in the example. A failure leaves `path` as it was.
+    leaves free stays dynamic, whatever its size in the example. If `torch.export` fails, other
+    routes are tried, and a warning names the one that worked. A failure leaves `path` as it was.
 
     Args:
         args, kwargs: an example call. `args` is a tuple, or one argument.
@@ -50,72 +57,45 @@ def to_onnx(
             Inputs, outputs and states stay float32.
         standard: write ONNX's own operators only.
         verify: compare the file with PyTorch at several sizes, and raise `MismatchError` if their
-            results differ.
+            results differ. An example like `args`, or a list of them, is compared as well. A float
+            stands for `tolerance`.
+        tolerance: the largest difference allowed, as a fraction of an output's largest value. The
+            default is 1e-3, or 3e-2 in 16 bits.
     """
     if precision not in PRECISIONS:
         raise ValueError(f"precision must be one of {list(PRECISIONS)}, got {precision!r}")
+    examples, tolerance = _read_verify(verify, tolerance)
     for module in ("torch", "onnxscript"):
         require(module, extra="torch", purpose="trtrnn.export.to_onnx")
-    if verify:
+    if examples is not None:
         require("onnxruntime", extra="onnxruntime", purpose="to_onnx, unless verify=False,")
-    from trtrnn.export.pytorch.source import Source
-    from trtrnn.export.pytorch.standard import lower
+    from trtrnn.export.pytorch.checks import Checker
+    from trtrnn.export.pytorch.graphs import GraphMaker
+    from trtrnn.export.pytorch.routes import RouteSearch
+    from trtrnn.export.pytorch.source import Source, isolated
+    from trtrnn.export.pytorch.writing import Writer
 
-    def write(graph: ir.Model, file: Path) -> ir.Model:
-        if standard:
-            lower(graph := graph.clone())
-        save(graph, file)
-        return graph
-
-    with staging(path) as staged:
-        source = Source(model, args, kwargs)
-        graph = source.graph(input_names, output_names, dynamic_shapes, standard=standard)
-        attach_functions(graph)
-        types = {value.dtype for value in all_values(graph)}
-        has_16_bits = bool(types & {ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
-        _check_precision(graph, precision)
-        if verify and ir.DataType.BFLOAT16 in types:
-            verify = False
-            warnings.warn(
-                "the file was not verified, since ONNX Runtime cannot run bfloat16 on the CPU. "
-                "Export the float32 model with precision='bf16' instead.",
-                stacklevel=2,
-            )
-        checks = source.checks(graph.graph) if verify else []
-
-        if precision != "fp32":
-            if checks:
-                with tempfile.TemporaryDirectory(dir=staged.parent) as folder:
-                    write(graph, wide := Path(folder, staged.name))
-                    verify_file(wide, checks, TOLERANCE)
-            autocast(graph, PRECISIONS[precision])
-        written = write(graph, staged)
-        if has_16_bits:
-            _check_state_types(written)
-        if checks and precision != "bf16":
-            loose = has_16_bits or precision == "fp16"
-            verify_file(staged, checks, TOLERANCE_IN_16_BITS if loose else TOLERANCE)
-
-
-def _check_precision(model: ir.Model, precision: str) -> None:
-    weights = {value.dtype for value in model.graph.initializers.values()}
-    others = weights & {ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE}
-    if precision != "fp32" and others:
-        raise ValueError(
-            f"precision={precision!r} needs a float32 model, got weights of {others.pop()}. "
-            "Export model.float()."
+    with staging(path) as staged, isolated(model):
+        source = Source(model, args, kwargs, input_names, output_names, dynamic_shapes)
+        maker = GraphMaker(source, standard=standard)
+        checker = None if examples is None else Checker(source, maker.assumptions, examples)
+        writer = Writer(
+            staged, checker, precision=precision, standard=standard, tolerance=tolerance
         )
+        route = RouteSearch(source, maker, writer.write, verifies=checker is not None).run()
+        for note in (*source.notes, *writer.notes):
+            warnings.warn(note, stacklevel=2)
+    return ExportReport(route, writer.verified)
 
 
-def _check_state_types(model: ir.Model) -> None:
-    """Refuse a graph in which one operator gets both a float32 state and 16-bit values.
-
-    A 16-bit layer's state is float32 in the graph, and tracing does not check the types it meets.
-    """
-    try:
-        infer_shapes(model, strict=True)
-    except TypeError as error:
-        raise TypeError(
-            "the graph mixes types. In an exported 16-bit model a layer's final state is float32: "
-            f"add .to(x.dtype) where the model computes with it. {str(error).splitlines()[0]}"
-        ) from error
+def _read_verify(verify: Any, tolerance: Any) -> tuple[list[Any] | None, float | None]:
+    """Return the user's examples, or None for no verification, and the tolerance."""
+    if isinstance(verify, float) and tolerance is None:
+        verify, tolerance = True, verify
+    if tolerance is not None and not (
+        isinstance(tolerance, int | float) and 0 <= tolerance < math.inf
+    ):
+        raise ValueError(f"tolerance must be a finite number of at least 0, got {tolerance!r}")
+    if isinstance(verify, int | np.bool_ | None):
+        return [] if verify else None, tolerance
+    return verify if isinstance(verify, list) else [verify], tolerance

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from trtrnn.export.pytorch.example import Example, tensors_by_path, with_tensors
+from trtrnn.export.pytorch.free_axes import all_axes
 from trtrnn.export.pytorch.module_functions import attach_variants
 from trtrnn.export.pytorch.registration import VARIANT, VERSION, Registration, registration_of
 from trtrnn.export.pytorch.tracing import trace
@@ -121,4 +122,5 @@ def _trace_body(call: Call) -> ir.Model:
         )
         return list(tensors_by_path(results).values())
 
-    return trace(function, None, [torch.zeros(shape, dtype=t) for shape, t in call.inputs]).model
+    tensors = [torch.zeros(shape, dtype=dtype) for shape, dtype in call.inputs]
+    return trace(function, None, tensors, [a for a in all_axes(tensors) if a.size_in(tensors) > 1])

@@ -1,144 +1,140 @@
-"""Tracing the user's model into a graph, and computing the results that the graph must give."""
+"""The model to export, and all that can be learnt about it by calling it."""
 
 import contextlib
-import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import functools
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import onnx_ir as ir
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from trtrnn.export.base.specs import Arrays
-from trtrnn.export.graph.declarations import shape_of
-from trtrnn.export.graph.editing import name_ports
-from trtrnn.export.pytorch.axis_names import name_axes
-from trtrnn.export.pytorch.axis_probing import Axis, growable_axes, lengthened, shortened
-from trtrnn.export.pytorch.dynamic_shapes import read_overrides, report_fixed_axes
-from trtrnn.export.pytorch.eager import EagerModel
-from trtrnn.export.pytorch.example import Example, port_names, to_numpy, to_tensors
-from trtrnn.export.pytorch.module_nodes import attach_bodies, registered_nodes
-from trtrnn.export.pytorch.standard import stock_layers
-from trtrnn.export.pytorch.tracing import trace
-from trtrnn.export.runtime.sample_inputs import axis_sizes, other_sizes, perturbed, resized
-from trtrnn.nn.conversion import conversions, copy_of
+from trtrnn.export.pytorch.attributes import demote_caches
+from trtrnn.export.pytorch.axis_probing import find_free_axes
+from trtrnn.export.pytorch.dequantize import dequantize
+from trtrnn.export.pytorch.dynamic_shapes import read_overrides
+from trtrnn.export.pytorch.eager import EagerModel, Results
+from trtrnn.export.pytorch.example import Example, port_names, positional, to_numpy, to_tensors
+from trtrnn.export.pytorch.free_axes import Axis, FreeAxis, axes_of
+from trtrnn.export.pytorch.observation import Observation
+from trtrnn.export.pytorch.user_code import at, line_of
+from trtrnn.export.runtime.comparison import error_of
+from trtrnn.export.runtime.sample_inputs import perturbed
+from trtrnn.nn.conversion import conversions, copy_of, left_unchanged
 
-
-class Source:
-    """The model to export, as a private copy on the CPU and in eval mode, with its example call."""
-
-    def __init__(self, model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None) -> None:
-        if isinstance(model, torch.jit.ScriptModule):
-            raise TypeError(
-                "model must be the Python module, got TorchScript, which hides its layers"
-            )
-        if not isinstance(kwargs, Mapping | None):
-            raise TypeError(f"kwargs must be a dict, got {type(kwargs).__name__}")
-        # `torch.compile` keeps the module that it wraps in `_orig_mod`.
-        self._model = copy_of(getattr(model, "_orig_mod", model)).cpu().eval()
-        positional = args if type(args) in (tuple, list) else (args,)
-        self._example = Example(self._model, positional, kwargs or {})
-        self._tensors = [tensor.detach().cpu() for tensor in self._example.tensors]
-        self._eager = EagerModel(self._model, self._example)
-        self._excluded_sizes: list[tuple[Axis, int]] = []
-
-    @torch.no_grad()
-    def graph(
-        self, input_names: Any, output_names: Any, dynamic_shapes: Any, *, standard: bool
-    ) -> ir.Model:
-        """Trace the model with trtrnn's layers in place of PyTorch's, and name its ports and axes.
-
-        The arguments are those of `to_onnx`.
-        """
-        model, example, eager = self._model, self._example, self._eager
-        with _converted(model):
-            short = shortened(eager.accepts, to_tensors(self._perturbed_example(), self._tensors))
-            try:
-                results = eager.call(short)
-            except (RuntimeError, IndexError) as error:
-                raise ValueError(f"the model refuses the example: {error}") from error
-            eager.check_stateless(short)
-            if not results:
-                raise ValueError("the model must return a tensor, and it returned none")
-            inputs, outputs = port_names(example.paths, input_names, list(results), output_names)
-            overrides = read_overrides(dynamic_shapes, example, inputs)
-            # The tracer takes a size of 1 for a constant, so such a time or batch grows to 3 first.
-            growable = growable_axes(eager.accepts, short, overrides.fixed)
-            tensors = lengthened(self._tensors, growable, by=2)
-
-            def function(arguments: Sequence[Tensor]) -> list[Tensor]:
-                return list(example.call(model, arguments).values())
-
-            with (stock_layers if standard else registered_nodes)(model) as calls:
-                traced = trace(function, model, tensors, overrides.fixed)
-            attach_bodies(traced.model, calls or ())
-            name_ports(traced.model, inputs, outputs)
-            report_fixed_axes(traced, eager.accepts, tensors, overrides)
-        name_axes(traced.model, dict(overrides.dynamic.items()))
-        self._excluded_sizes = traced.excluded_sizes
-        return traced.model
-
-    @torch.no_grad()
-    def checks(self, graph: ir.Graph) -> list[tuple[Arrays, Arrays]]:
-        """Return pairs of inputs and expected outputs, with which to verify the traced graph.
-
-        The inputs have other sizes than the example's, and the outputs come from the user's own
-        layers.
-        """
-        shapes = {str(value.name): shape_of(value) for value in graph.inputs}
-        example = dict(zip(shapes, self._perturbed_example(), strict=True))
-        checks: list[tuple[Arrays, Arrays]] = []
-
-        def add_first_accepted(candidates: Iterable[Arrays]) -> None:
-            for inputs in candidates:
-                results = self._reference(to_tensors(inputs.values(), like=self._tensors))
-                if results is not None:
-                    outputs = zip(graph.outputs, results, strict=True)
-                    checks.append((inputs, {str(v.name): to_numpy(t) for v, t in outputs}))
-                    return
-
-        for candidates in other_sizes(example, shapes):
-            add_first_accepted(candidates)
-        if not checks and any(isinstance(n, str) for shape in shapes.values() for n in shape):
-            warnings.warn(
-                "the model refused the example at every other size that was tried, so the file "
-                "was verified at the example's size only",
-                stacklevel=3,
-            )
-        unchanged = dict(zip(shapes, map(to_numpy, self._tensors), strict=True))
-        sizes = axis_sizes(example, shapes)
-        # An axis of size 1 was traced at size 3, which may take another branch of the model.
-        if not checks or 1 in sizes.values():
-            add_first_accepted([unchanged])
-        # If the model accepts a size that the tracer excluded, the graph may lack a branch for it.
-        declared = list(shapes.values())
-        for name, size in {(declared[a.input][a.dim], n) for a, n in self._excluded_sizes}:
-            if isinstance(name, str):
-                add_first_accepted([resized(example, shapes, sizes | {name: size})])
-        return checks
-
-    def _reference(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
-        """Return the outputs that the graph must give, or None if the model refuses the inputs."""
-        results = self._eager.try_call(tensors)
-        # trtrnn's layers accept more than PyTorch's, such as a float32 state with 16-bit weights.
-        if results is None:
-            with warnings.catch_warnings(action="ignore"), _converted(self._model):
-                results = self._eager.try_call(tensors)
-        return None if results is None else list(results.values())
-
-    def _perturbed_example(self) -> list[NDArray[Any]]:
-        return [perturbed(to_numpy(tensor)) for tensor in self._tensors]
+# PyTorch's exporters keep their state in globals, so two cannot run at once.
+_EXPORTING = threading.RLock()
 
 
 @contextlib.contextmanager
-def _converted(model: nn.Module) -> Iterator[None]:
-    """Give the model's recurrent layers trtrnn's classes until the block ends."""
-    changes = [(module, type(module), ours) for module, ours in conversions(model).items()]
-    for module, _, ours in changes:
-        module.__class__ = ours
-    try:
+def isolated(model: nn.Module) -> Iterator[None]:
+    """Keep an export apart from other exports, from the caller's modes and from their model."""
+    with (
+        _EXPORTING,
+        torch.autocast("cpu", enabled=False),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        left_unchanged(model),
+    ):
         yield
-    finally:
-        for module, theirs, _ in changes:
-            module.__class__ = theirs
+
+
+class Source:
+    """A private copy of the model, on the CPU and in eval mode, with its example and free axes.
+
+    The arguments are those of `to_onnx`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        args: Any,
+        kwargs: Mapping[str, Any] | None,
+        input_names: Any,
+        output_names: Any,
+        dynamic_shapes: Any,
+    ) -> None:
+        if not isinstance(kwargs, Mapping | None):
+            raise TypeError(f"kwargs must be a dict, got {type(kwargs).__name__}")
+        self.notes: list[str] = []
+        """The warnings for the user, if the export succeeds."""
+        # `torch.compile` keeps the module that it wraps in `_orig_mod`.
+        self.model = copy_of(getattr(model, "_orig_mod", model)).cpu().eval()
+        self.example = Example(self.model, positional(args), kwargs or {})
+        self._has_cond = False
+        self._dequantize()
+        self._conversions = conversions(self.model)
+        with self.converted():
+            results, self.seen = self._observe()
+            if self.seen.operations.has_cond:
+                self._has_cond = True
+                results, self.seen = self._observe()
+        if not results:
+            raise ValueError("the model must return a tensor, and it returned none")
+        batches = {extent.batch for extent in self.seen.recurrences}
+        lengths = [vector for vector in self.seen.converted if len(vector) in batches]
+        self.example = Example(self.model, positional(args), kwargs or {}, lengths)
+        self.input_names, self.output_names = port_names(
+            self.example.paths, input_names, list(results), output_names
+        )
+        self.overrides = read_overrides(dynamic_shapes, self.example, self.input_names)
+
+        eager, tensors = self.eager, self.tensors
+        with self.converted():
+            others = to_tensors((perturbed(to_numpy(tensor)) for tensor in tensors), tensors)
+            eager.check_stateless(tensors, others)
+            demote_caches(self.model, functools.partial(eager.call_and_keep, tensors))
+            found = find_free_axes(eager, tensors, self.seen, self.overrides.fixed)
+        self.free_axes = found + self._requested_beyond(found)
+
+    @property
+    def eager(self) -> EagerModel:
+        return EagerModel(self.model, self.example, has_cond=self._has_cond)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor.detach().cpu() for tensor in self.example.tensors]
+
+    @contextlib.contextmanager
+    def converted(self) -> Iterator[None]:
+        """Give the model's recurrent layers trtrnn's classes until the block ends."""
+        theirs = {module: type(module) for module in self._conversions}
+        for module, ours in self._conversions.items():
+            module.__class__ = ours
+        try:
+            yield
+        finally:
+            for module, cls in theirs.items():
+                module.__class__ = cls
+
+    def _observe(self) -> tuple[Results, Observation]:
+        try:
+            return self.eager.call(self.tensors, seen := Observation()), seen
+        except (RuntimeError, IndexError) as error:
+            raise ValueError(
+                f"the model refuses the example{at(line_of(error))}: {error}"
+            ) from error
+
+    def _dequantize(self) -> None:
+        """Give float weights to the quantized layers, and say what that changes."""
+        if not any(type(m).__module__.startswith("torch.ao.") for m in self.model.modules()):
+            return
+        before = self.eager.try_call(self.tensors) or {}
+        self.model, paths = dequantize(self.model)
+        after = self.eager.try_call(self.tensors) or {}
+        if paths:
+            errors = (error_of(to_numpy(after[k]), to_numpy(before[k])) for k in before if after)
+            layers = ", ".join(path or "the model" for path in paths)
+            self.notes.append(
+                f"the file holds the quantized weights of {layers} as floats, and does not round "
+                "those layers' inputs as PyTorch does. That changes the example's results by "
+                f"{max(errors, default=0):.1g} of their largest value."
+            )
+
+    def _requested_beyond(self, found: Sequence[FreeAxis]) -> list[FreeAxis]:
+        """Return the axes that the user calls dynamic, though probing could not resize them."""
+        groups: dict[tuple[str | Axis, int], dict[Axis, int]] = {}
+        for axis, name in self.overrides.dynamic.items():
+            if axis not in axes_of(found):
+                groups.setdefault((name or axis, axis.size_in(self.tensors)), {})[axis] = 1
+        return [FreeAxis(rates, size) for (_, size), rates in groups.items()]

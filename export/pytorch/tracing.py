@@ -1,59 +1,50 @@
 """Tracing a function with `torch.onnx.export`, so that exactly the right axes are dynamic.
 
-Every input axis starts as a symbol, such as s77, which the tracer narrows to a range or to one size
-as the model's code demands. PyTorch's file declares the axis dynamic in either case. So this
-module writes the sizes that became fixed as numbers, and tells the caller what the tracer assumed.
+A dynamic input axis starts as a symbol, such as s77, which the tracer narrows to a range or to one
+size as the model's code demands. PyTorch's file declares the axis dynamic in either case. So this
+module writes the sizes that became fixed as numbers.
 """
 
 import contextlib
-import inspect
-import logging
-import sys
-import traceback
-import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 from torch.export import Dim
 
-from trtrnn.export.graph.declarations import shape_of
 from trtrnn.export.graph.queries import all_values
 from trtrnn.export.pytorch.axis_names import substitute
-from trtrnn.export.pytorch.axis_probing import Axis
-from trtrnn.export.pytorch.packing import padded_packing
+from trtrnn.export.pytorch.free_axes import Axis
+from trtrnn.export.pytorch.host_vector import HostVector
+from trtrnn.export.pytorch.lowerings import Lowerings
+from trtrnn.export.pytorch.node_names import name_nodes, recorded_path
+from trtrnn.export.pytorch.quiet import quiet
+from trtrnn.export.pytorch.translations import TRANSLATIONS
+from trtrnn.export.pytorch.user_code import ValueReadError, at, causes, line_of
 
 Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
-
-# A branch on a larger size than this goes unnoticed. A higher limit makes verification slower.
-_LARGEST_CHECKED_SIZE = 10_000
-
-
-class Traced(NamedTuple):
-    model: ir.Model
-    fixed_at: dict[Axis, str]
-    """The user's "file:line" at which an axis became fixed, or "" if there is none."""
-    excluded_sizes: list[tuple[Axis, int]]
-    """The sizes just outside the range that the tracer assumed for each axis.
-
-    After `if x.size(0) > 100` on an example of 7 steps, the graph holds only up to 100 steps, so
-    this has 101.
-    """
+# Takes the inputs as the tracer made them, and returns what to enter around the function.
+Surroundings = Callable[[Sequence[Tensor]], AbstractContextManager[Any]]
 
 
 def trace(
     function: Function,
     owner: nn.Module | None,
     tensors: Sequence[Tensor],
-    fixed: Collection[Axis] = (),
-) -> Traced:
-    """Trace `function` on `tensors`, with all axes dynamic but those in `fixed` or of size 1.
+    dynamic: Collection[Axis],
+    surroundings: Surroundings = lambda inputs: contextlib.nullcontext(),
+    *,
+    strict: bool = False,
+) -> ir.Model:
+    """Trace `function` on `tensors`, or raise a ValueError that gives the user's line.
 
-    `owner` is the module that holds the parameters that `function` uses.
+    `owner` is the module that holds the parameters that `function` uses. An axis in `dynamic` must
+    not be of size 1. With `strict`, PyTorch interprets the function's bytecode instead of running
+    it. That follows `int(size)` and NumPy, but understands less Python, and has no surroundings.
     """
-    lines: dict[str, str] = {}
 
     class Flat(nn.Module):
         def __init__(self) -> None:
@@ -61,76 +52,62 @@ def trace(
             self.model = owner
 
         def forward(self, inputs: list[Tensor]) -> list[Tensor]:
-            _record_fixing_lines(inputs, lines)
-            return list(function(inputs))
+            # PyTorch tries both ways in turn, and has no option to choose one.
+            if torch.compiler.is_dynamo_compiling() != strict:
+                raise NotImplementedError
+            if strict:
+                return with_copies(function, inputs)
+            with Lowerings(), surroundings(inputs):
+                return with_copies(function, inputs)
 
-    dynamic = [
-        {dim: Dim.AUTO for dim, n in enumerate(t.shape) if n != 1 and Axis(i, dim) not in fixed}
-        for i, t in enumerate(tensors)
+    shapes = [
+        {dim: Dim.AUTO for dim in range(tensor.dim()) if Axis(i, dim) in dynamic}
+        for i, tensor in enumerate(tensors)
     ]
-    # Without the copies, a tensor that is passed twice would become a single input.
-    copies = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
     try:
-        with _quiet(), padded_packing():
+        with quiet():
             program = torch.onnx.export(
-                Flat().eval(), (copies,), dynamic_shapes=(dynamic,), verbose=False
+                Flat().eval(),
+                (distinct(tensors),),
+                dynamic_shapes=(shapes,),
+                custom_translation_table=TRANSLATIONS,
+                verbose=False,
             )
-    except torch.onnx.OnnxExporterError as error:
-        raise ValueError(f"PyTorch cannot export the model: {_root_cause(error)}") from error
+    except Exception as error:  # The optimizer's errors have no class of their own.
+        raise export_error(error) from error
     assert program is not None
     assert program.exported_program is not None
 
-    symbols = {
-        Axis(i, dim): str(size)
-        for i, value in enumerate(program.model.graph.inputs)
-        for dim, size in enumerate(shape_of(value))
-    }
-    constants, excluded = {}, {}
-    for symbol, bounds in program.exported_program.range_constraints.items():
-        if bounds.lower == bounds.upper:
-            constants[str(symbol)] = str(bounds.lower)
-        else:
-            excluded[str(symbol)] = _sizes_just_outside(bounds.lower, bounds.upper)
-    substitute(program.model, constants)
+    ranges = program.exported_program.range_constraints.items()
+    substitute(program.model, {str(s): str(r.lower) for s, r in ranges if r.lower == r.upper})
+    name_nodes(program.model, recorded_path)
     _clear_metadata(program.model)
-    return Traced(
-        program.model,
-        fixed_at={axis: lines.get(symbol, "") for axis, symbol in symbols.items()},
-        excluded_sizes=[(axis, n) for axis, s in symbols.items() for n in excluded.get(s, ())],
+    return program.model
+
+
+def distinct(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Return copies to trace on. A tensor that is passed twice would become a single input."""
+    return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+
+
+def with_copies(function: Function, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Call the function so that it may write to its inputs, or return one, or one result twice."""
+    return [result.clone() for result in function([tensor.clone() for tensor in inputs])]
+
+
+def export_error(error: Exception) -> ValueError:
+    """Return the error to show for a failure of one of PyTorch's exporters."""
+    root, line = causes(error)[-1], line_of(error)
+    if isinstance(root, ValueReadError):
+        return ValueReadError(root.line)
+    # A HostVector appears in the error if the model uses one as more than lengths.
+    if "DataDependent" in type(root).__name__ or HostVector.__name__ in str(root):
+        return ValueReadError(line)
+    cause = str(root).strip().partition("\n")[0].rstrip(".") or type(root).__name__
+    return ValueError(
+        f"PyTorch cannot export the model{at(line)}: {cause}. Write that step with other "
+        "operators, or move it out of the model."
     )
-
-
-def _sizes_just_outside(lower: Any, upper: Any) -> list[int]:
-    # The tracer starts every range at 2 whatever the model does, and most ranges end at infinity.
-    return [int(n) for n in (lower - 1, upper + 1) if 2 <= n <= _LARGEST_CHECKED_SIZE]
-
-
-def _record_fixing_lines(tensors: Sequence[Tensor], lines: dict[str, str]) -> None:
-    """Make the tracer note in `lines`, for each symbol, the user's line of code that fixes it.
-
-    The tracer keeps such a record itself, but of a line inside torch.
-    """
-    sizes: list[Any] = [n for t in tensors for n in t.shape if isinstance(n, torch.SymInt)]
-    shape_env = sizes[0].node.shape_env if sizes else None
-    if shape_env is None or (replace := getattr(shape_env, "_set_replacement", None)) is None:
-        return
-
-    def record_and_replace(symbol: Any, *others: Any) -> None:
-        for frame, line in traceback.walk_stack(inspect.currentframe()):
-            package = frame.f_globals.get("__name__", "").partition(".")[0]
-            if package not in ("torch", "trtrnn", *sys.stdlib_module_names):
-                lines.setdefault(str(symbol), f"{frame.f_code.co_filename}:{line}")
-                break
-        replace(symbol, *others)
-
-    shape_env._set_replacement = record_and_replace
-
-
-def _root_cause(error: BaseException) -> str:
-    while error.__cause__ is not None:
-        error = error.__cause__
-    hint = " Keep it a tensor." if ".numpy()" in str(error) else ""
-    return str(error).strip().partition("\n")[0] + hint
 
 
 def _clear_metadata(model: ir.Model) -> None:
@@ -138,17 +115,3 @@ def _clear_metadata(model: ir.Model) -> None:
     owners: list[Any] = [*model.graphs(), *model.graph.all_nodes(), *all_values(model)]
     for owner in owners:
         owner.metadata_props.clear()
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Hide the exporter's notes on its own internals, such as torchvision being absent."""
-    logger = logging.getLogger("torch.onnx._internal.exporter._registration")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=r".*isinstance\(treespec, LeafSpec\)")
-            yield
-    finally:
-        logger.setLevel(level)

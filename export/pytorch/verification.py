@@ -1,43 +1,88 @@
 """Checking that a file which `to_onnx` wrote gives PyTorch's results."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
 
 from trtrnn.export.base.errors import MismatchError
 from trtrnn.export.base.specs import Arrays
 from trtrnn.export.graph.queries import custom_nodes
 from trtrnn.export.graph.storage import read_outline
+from trtrnn.export.pytorch.checks import Check
 from trtrnn.export.runtime.comparison import error_of, sizes_text
 from trtrnn.export.runtime.loading import load
 
-_ADVICE = (
-    "No file was written. Look for Python code that depends on a size or on a tensor's values, "
-    "and for randomness; or pass verify=False."
-)
+# On a long sequence, a file may differ by this many times as much as rounding changes the model's
+# own results.
+_ROUNDING_MARGIN = 10
 
 
-def verify_file(path: Path, checks: Sequence[tuple[Arrays, Arrays]], tolerance: float) -> None:
+class RunError(MismatchError):
+    """The file gave no results to compare."""
+
+
+def verify_file(
+    path: Path, checks: Sequence[Check], tolerance: float, with_rounding: Callable[[Check], Arrays]
+) -> list[str]:
     """Run the file on its fallback functions and on the kernels, and raise on a mismatch.
 
-    Each check is a pair of inputs and the outputs that PyTorch gives for them.
+    `with_rounding` gives the model's results under other rounding errors. Return a warning if a
+    long sequence passes only because those differ as much.
     """
+    notes = {}
     for native in (False, True) if custom_nodes(read_outline(path)) else (False,):
         route = "on the native kernels" if native else "in stock ONNX Runtime"
         try:
             runner = load(path, native=native)
-            runs = [runner.run(inputs) for inputs, _ in checks]
         except (ValueError, RuntimeError) as error:
-            sizes = " or ".join(sizes_text(inputs) for inputs, _ in checks)
-            raise MismatchError(
-                f"the file does not run {route} at {sizes}: {error}\n{_ADVICE}"
-            ) from error
-        for outputs, (inputs, expected) in zip(runs, checks, strict=True):
-            for name, wanted in expected.items():
-                if (found := error_of(outputs[name], wanted)) > tolerance:
-                    how = f"differs from PyTorch's by {found:.2g} (the limit is {tolerance:g})"
-                    if outputs[name].shape != wanted.shape:
-                        how = f"is {outputs[name].shape} where PyTorch's is {wanted.shape}"
-                    raise MismatchError(
-                        f"at {sizes_text(inputs)} {route}, output {name!r} {how}. {_ADVICE}"
-                    )
+            raise RunError(f"the file does not load {route}: {error}\n{_advice('')}") from error
+        for check in checks:
+            sizes = sizes_text(check.inputs)
+            try:
+                outputs = runner.run(check.inputs)
+            except (ValueError, RuntimeError) as error:
+                problem = f"the file does not run {route} at {sizes}: {error}"
+                raise RunError(f"{problem}\n{_advice(check.line)}") from error
+            for name, wanted in check.expected.items():
+                actual = _squeezed_like(outputs[name], wanted, check)
+                if (found := error_of(actual, wanted)) <= tolerance:
+                    continue
+                how = f"differs from PyTorch's by {found:.2g} (the limit is {tolerance:g})"
+                if actual.shape != wanted.shape:
+                    how = f"is {actual.shape} where PyTorch's is {wanted.shape}"
+                elif check.is_long:
+                    own = error_of(with_rounding(check)[name], wanted)
+                    if found <= _ROUNDING_MARGIN * own < float("inf"):
+                        notes[name] = (
+                            f"at {sizes}, output {name!r} {how}. The file was written, since "
+                            f"rounding errors change the model's own result there by {own:.2g}."
+                        )
+                        continue
+                raise MismatchError(
+                    f"at {sizes} {route}, output {name!r} {how}. {_advice(check.line)}"
+                )
         del runner  # This frees its weights before the next session loads them again.
+    return list(notes.values())
+
+
+def _squeezed_like(actual: NDArray[Any], wanted: NDArray[Any], check: Check) -> NDArray[Any]:
+    """Allow for `squeeze()`, which also removes a batch of 1. A graph has one rank at all sizes."""
+    has_ones = any(1 in array.shape for array in check.inputs.values())
+    if has_ones and actual.ndim > wanted.ndim and actual.squeeze().shape == wanted.squeeze().shape:
+        return actual.reshape(wanted.shape)
+    return actual
+
+
+def _advice(line: str) -> str:
+    if line:
+        return (
+            f"The code at {line} depends on a size, and a graph holds only what it did for the "
+            "example. No file was written. In dynamic_shapes, fix that axis or bound it with "
+            "torch.export.Dim(name, min=..., max=...)."
+        )
+    return (
+        "No file was written. Look for Python code that depends on a size or on a tensor's values, "
+        "and for randomness; or pass a larger tolerance, or verify=False."
+    )

@@ -63,8 +63,9 @@ def main():
     print(f"\n{results.verdicts(recipes)}\nThe files and logs are in {FOLDER / 'files'}.")
     if options.publish:
         publish(source)
-    return any(results.verdict(recipe, OURS) != "right" for recipe in ours)
+    if worse := [recipe.name for recipe in ours if results.is_worse_than_published(recipe)]:
+        sys.exit(f"These are wrong, or worse than in docs/models.md: {' '.join(worse)}")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

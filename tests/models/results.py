@@ -59,6 +59,12 @@ def verdict(recipe, exporter):
     return (stored(recipe, exporter) or {"verdict": "not run"})["verdict"]
 
 
+def is_worse_than_published(recipe):
+    ranks = {"right": 0, "no engine": 1, "frozen": 2, "fails": 3}
+    row = re.search(rf"^\| `{recipe.name}` \| (.*?) \|", PAGE.read_text(), re.MULTILINE)
+    return ranks.get(verdict(recipe, OURS), len(ranks)) > ranks.get(row and row[1], 0)
+
+
 def verdicts(recipes):
     """Return the table of the stored findings."""
 

@@ -82,7 +82,7 @@ def _trial(name, exporter, pipe):
 
 def _ours(subject, model, path):
     written = trtrnn.export.to_onnx(model, subject.arguments(*EXAMPLE), path)
-    yield {"route": getattr(written, "route", None), "verdict": "wrong"}
+    yield {"route": written.route, "verdict": "wrong"}
 
     native = onnxruntime.SessionOptions()
     trtrnn.export.register_ops(native)
@@ -105,7 +105,14 @@ def _count_our_nodes(graph):
 def _ranges(subject, graph):
     """Return a range for each of the file's axes that follows time or batch, and for no other."""
     bounds = [subject.shapes(*size) for size in (SHORT, EXAMPLE, (LONG[0], OTHER[1]))]
-    return {
+    # An axis that the recipe keeps at one size may still be the time of an inner recurrence.
+    kept = {
+        dim.dim_param: size
+        for value, shape in zip(graph.input, subject.shapes(*EXAMPLE), strict=True)
+        for dim, size in zip(value.type.tensor_type.shape.dim, shape, strict=True)
+        if dim.dim_param.startswith("time")
+    }
+    return kept | {
         value.type.tensor_type.shape.dim[axis].dim_param: [shape[axis] for shape in shapes]
         for value, axes, *shapes in zip(graph.input, subject.varying_axes(), *bounds, strict=True)
         for axis in axes

@@ -133,10 +133,10 @@ class SRU(nn.Module):
             mask_pad: (time, batch), non-zero where padded. It is ignored for a `PackedSequence`.
         """
         if isinstance(input, PackedSequence):
-            if (lengths := traced_lengths(input)) is not None:
-                x = input.data
-                h, c = self._run(x, c0, padding_mask(lengths, x.shape[0], x.device))
-                return PackedSequence(h, input.batch_sizes), c
+            if (traced := traced_lengths(input)) is not None:
+                x = traced.padded(input.data)
+                h, c = self._run(x, c0, padding_mask(traced.lengths, x.shape[0], x.device))
+                return PackedSequence(traced.flattened(h), input.batch_sizes), c
             x, lengths = pad_packed_sequence(input)
             h, c = self._run(x, c0, padding_mask(lengths, len(x), x.device))
             return pack_padded_sequence(h, lengths, enforce_sorted=False), c

@@ -155,17 +155,18 @@ def _run_packed(
     """Run a PackedSequence. The rows stay sorted, so that the output packs as the input did."""
     data, sizes, traced = input.data, input.batch_sizes, traced_lengths(input)
     given = Arguments(type(module).__name__, "input", data)
-    rank, leading = (2, "sum of lengths") if traced is None else (3, "time, batch")
-    check_rank(given.caller, "input", data, rank, f"{leading}, input_size")
+    check_rank(given.caller, "input", data, 2, "sum of lengths, input_size")
     _check_input_size(given, module, data)
+    data = data if traced is None else traced.padded(data)
     steps, batch = (len(sizes), int(sizes[0])) if traced is None else data.shape[:2]
     unsorted = _checked_states(
         given, module, hx, (state_depth(module), batch), "layers * directions, batch"
     )
     states = reorder_states(unsorted, input.sorted_indices)
     if traced is not None:
-        lengths = checked_lengths(given.caller, traced, steps, batch)
+        lengths = checked_lengths(given.caller, traced.lengths, steps, batch)
         y, finals = _run_on_kernels(given, module, op, data, states, lengths)
+        y = traced.flattened(y)
     elif hands_over(module, data, states, steps, batch):
         given.check_parameter("the layer", typing.cast(Tensor, module.weight_ih_l0))
         y, finals = run_layers_in_torch(module, data, sizes, states)

@@ -63,14 +63,27 @@ def _refuse(*arguments: Any, **options: Any) -> NoReturn:
 class TracedLengths:
     """The `batch_sizes` of a PackedSequence while a model is exported.
 
-    Such a sequence holds the padded batch, and this object holds its lengths. The model may pass
-    it to a new PackedSequence. Any other use raises an error.
+    The data of such a sequence has a row for each step of the padded batch, and this object holds
+    its lengths. The model may pass it to a new PackedSequence. Any other use raises an error.
     """
 
     device = torch.device("cpu")  # PackedSequence requires its batch_sizes to be on the CPU.
 
-    def __init__(self, lengths: Tensor) -> None:
-        self.lengths = lengths
+    def __init__(self, lengths: Tensor, steps: int) -> None:
+        self.lengths, self._steps = lengths, steps
+        self._flattened: list[tuple[Tensor, Tensor, int]] = []
+
+    def flattened(self, x: Tensor) -> Tensor:
+        """Return a batch of shape (time, batch, ...) as a sequence's data."""
+        self._flattened.append((data := x.flatten(0, 1), x, data._version))
+        return data
+
+    def padded(self, data: Tensor) -> Tensor:
+        """Undo `flattened`. Data that the model only passed on leaves no Reshape in the graph."""
+        for flat, x, version in self._flattened:
+            if data is flat and data._version == version:
+                return x
+        return data.reshape(self._steps, self.lengths.shape[0], *data.shape[1:])
 
     __getitem__ = __len__ = __iter__ = _refuse
     __torch_function__ = staticmethod(_refuse)
@@ -81,10 +94,7 @@ class TracedLengths:
         _refuse()
 
 
-def traced_lengths(sequence: PackedSequence) -> Tensor | None:
-    """Return the lengths of a sequence that was packed during export, and None for any other.
-
-    The data of such a sequence is still padded, as (time, batch, ...).
-    """
+def traced_lengths(sequence: PackedSequence) -> TracedLengths | None:
+    """Return the lengths of a sequence that was packed during export, and None for any other."""
     sizes: object = sequence.batch_sizes
-    return sizes.lengths if isinstance(sizes, TracedLengths) else None
+    return sizes if isinstance(sizes, TracedLengths) else None

@@ -68,6 +68,10 @@ def export(
     verify: Annotated[
         bool, typer.Option(help="Compare the file with PyTorch at other sizes than the example's.")
     ] = True,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(help="The largest difference allowed, relative to an output's largest value."),
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Export a PyTorch model, with dynamic time and batch, and check the file.
@@ -89,7 +93,7 @@ def export(
         if weights:
             load_weights(model, weights)
         args, kwargs, input_names = example_call(model, given)
-        to_onnx(
+        done = to_onnx(
             model,
             args,
             output,
@@ -99,12 +103,14 @@ def export(
             precision=precision.value,
             standard=standard,
             verify=verify,
+            tolerance=tolerance,
         )
-    report = describe_onnx(target)
+    report = describe_onnx(target) | dataclasses.asdict(done)
     if as_json:
         print_json(report)
         return
     print_onnx(report)
+    say(f"Exported with {done.route}, and {'verified' if done.verified else 'not verified'}.")
     if {node["op"] for node in report["custom_nodes"]} & {stock.node for stock in STOCK.values()}:
         say(f"{_FALLBACK_NOTE} For that, export with --standard.")
 

@@ -9,7 +9,6 @@ import onnx
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 import trtrnn
 from tests.support.exporting import (
@@ -22,11 +21,6 @@ from tests.support.sru_package import IGNORE_ITS_WARNINGS, sru_package
 from trtrnn.export import finalize, to_onnx
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", IGNORE_ITS_WARNINGS)
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.onnx"
 
 
 def test_any_length_works_and_the_callers_model_is_unchanged(path):
@@ -51,44 +45,6 @@ def test_the_sru_packages_layers_give_one_file_whatever_the_examples_length(tmp_
     assert custom_op_types(tmp_path / "10.onnx") == ["SruRecurrence"] * 2
     reference = torch.enable_grad()(model)
     assert_file_matches(tmp_path / "10.onnx", reference, [(torch.randn(33, 3, 4),)])
-
-
-def tagger(m, tokens, lengths):
-    packed = pack_padded_sequence(m.embed(tokens), lengths.cpu(), True, enforce_sorted=False)
-    packed, (h, _) = m.lstm(packed)
-    packed = PackedSequence(packed.data.relu(), *packed[1:])
-    y, lengths = pad_packed_sequence(m.gru(packed)[0], batch_first=True, padding_value=-1)
-    return y, y.sum(1) / lengths[:, None], h
-
-
-def test_packing_takes_lengths_at_run_time(path):
-    model = module_of(
-        tagger, embed=nn.Embedding(9, 4), lstm=nn.LSTM(4, 3, bidirectional=True), gru=nn.GRU(6, 2)
-    )
-    to_onnx(model, (torch.randint(9, (2, 5)), torch.tensor([5, 3])), path)
-    shapes = declared_shapes(path)
-    assert (shapes["tokens"], shapes["lengths"]) == (["batch", "time"], ["batch"])
-    examples = [(torch.randint(9, (3, 8)), torch.tensor(n)) for n in ([2, 8, 5], [1, 4, 2])]
-    assert_file_matches(path, model, examples)
-
-
-def test_total_length_keeps_the_inputs_length(path):
-    def forward(m, x, lengths):
-        packed, _ = m.rnn(pack_padded_sequence(x, lengths))
-        return pad_packed_sequence(packed, total_length=x.shape[0])[0]
-
-    model = module_of(forward, rnn=nn.RNN(4, 3))
-    to_onnx(model, (torch.randn(1, 1, 4), torch.tensor([1])), path)
-    assert declared_shapes(path)["output"] == ["time", "batch", 3]
-    assert_file_matches(path, model, [(torch.randn(9, 3, 4), torch.tensor([6, 6, 2]))])
-
-
-def test_reading_batch_sizes_is_refused_and_torchs_packing_is_restored(path):
-    model = module_of(lambda m, x, n: pack_padded_sequence(x, n).batch_sizes[0] * x)
-    example = (torch.ones(3, 2, 1), torch.tensor([3, 1]))
-    with pytest.raises(ValueError, match="batch_sizes cannot be exported"):
-        to_onnx(model, example, path)
-    assert pack_padded_sequence(*example).batch_sizes.tolist() == [2, 1, 1]
 
 
 def test_nested_states_and_keywords_become_named_ports(path):

@@ -12,11 +12,6 @@ from tests.support.exporting import assert_file_matches, custom_op_types, module
 from trtrnn.export import to_onnx
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.onnx"
-
-
 def streaming(m, tokens, hx):
     y, hx = m.lstm(m.embed(tokens), hx)
     return m.head(m.norm(m.sru(y)[0])), hx

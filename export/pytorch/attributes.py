@@ -1,0 +1,141 @@
+"""What a model stores in its own attributes and buffers when it is called."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+_TORCH_ATTRIBUTES = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"}
+
+# A stored value gets this added, to see whether the model reads it. A counter that matters only
+# after more calls than this goes unnoticed.
+_FAR = 2**14
+
+
+@contextlib.contextmanager
+def restoring_attributes(model: nn.Module) -> Iterator[None]:
+    """Undo the block's assignments to the model's attributes, buffers, lists and dicts."""
+    tables: list[Any] = [t for module in model.modules() for t in _tables(module)]
+    tables += [table[key] for table, key in _slots(model).values() if _is_table(table[key])]
+    saved = [table.copy() for table in tables]
+    try:
+        yield
+    finally:
+        for table, entries in zip(tables, saved, strict=True):
+            table.clear()
+            (table.extend if isinstance(table, list) else table.update)(entries)
+
+
+def check_stateless(
+    model: nn.Module, call: Callable[[], Sequence[Tensor]], other_call: Callable[[], object]
+) -> None:
+    """Raise if what one call stores in the model changes the results of a later call.
+
+    An ONNX graph remembers nothing between runs, and PyTorch would drop the updates silently. A
+    model may still cache a table, or keep a copy of a state that it also takes as an argument.
+    `call` and `other_call` run the model on different inputs.
+    """
+    if not (written := _written_by(model, call)):
+        return
+
+    def results() -> list[Tensor]:
+        with torch.random.fork_rng(devices=[]):
+            return [tensor.clone() for tensor in call()]
+
+    def stored() -> dict[str, list[Any]]:
+        return {name: copy.deepcopy(_leaves(*_slots(model)[name])) for name in written}
+
+    with restoring_attributes(model):
+        first, after_first = results(), stored()
+        other_call()
+        varying = [name for name, now in stored().items() if not _equal(now, after_first[name])]
+        try:
+            same = _equal(results(), first)
+            for table, key in (_slots(model)[name] for name in varying):
+                table[key] = pytree.tree_map(lambda v: v + _FAR if _counts(v) else v, table[key])
+            same = same and _equal(results(), first)
+        except Exception:  # Only what is stored differs from the first call, which passed.
+            same = False
+    if not same:
+        buffers = dict(model.named_buffers())
+        state = (
+            f"the {'buffer' if n in buffers else 'attribute'} {n!r}" for n in varying or written
+        )
+        raise ValueError(
+            f"the model keeps state between calls in {' and '.join(state)}, and the file would "
+            "drop each update. Pass the state in as an argument, and out as a result."
+        )
+
+
+def demote_caches(model: nn.Module, call: Callable[[], object]) -> None:
+    """Make plain attributes of the buffers that `call` assigns, or they would become outputs."""
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    with restoring_attributes(model):
+        call()
+        now = model.named_buffers(remove_duplicate=False)
+        assigned = [name for name, tensor in now if tensor is not buffers.get(name)]
+    for path, _, key in (name.rpartition(".") for name in assigned):
+        module = model.get_submodule(path)
+        if _tables(module) and key in module._buffers:
+            vars(module)[key] = module._buffers.pop(key)
+
+
+def stored_tensors(model: nn.Module) -> list[Tensor]:
+    """Return the model's parameters, buffers and other tensor attributes."""
+    leaves = (leaf for slot in _slots(model).values() for leaf in _leaves(*slot))
+    return [*model.parameters(), *(leaf for leaf in leaves if isinstance(leaf, Tensor))]
+
+
+def _written_by(model: nn.Module, call: Callable[[], object]) -> list[str]:
+    with restoring_attributes(model):
+        before = _fingerprints(model)
+        call()
+        return [name for name, now in _fingerprints(model).items() if now != before.get(name)]
+
+
+def _tables(module: nn.Module) -> tuple[Any, ...]:
+    # TorchScript keeps its attributes in C++. If it has state there, verification fails.
+    return () if isinstance(module, torch.jit.ScriptModule) else (vars(module), module._buffers)
+
+
+def _slots(model: nn.Module) -> dict[str, tuple[Any, str]]:
+    """Return the table and the key of each buffer and plain attribute, by its dotted name."""
+    return {
+        f"{prefix}.{key}".lstrip("."): (table, key)
+        for prefix, module in model.named_modules()
+        for table in _tables(module)
+        for key in table
+        if key not in _TORCH_ATTRIBUTES
+    }
+
+
+def _leaves(table: Any, key: str) -> list[Any]:
+    return [v for v in pytree.tree_leaves(table[key]) if isinstance(v, Tensor | int | float)]
+
+
+def _fingerprints(model: nn.Module) -> dict[str, list[Any]]:
+    """Return something for each slot that changes when it is assigned, or written in place."""
+    return {
+        name: [(id(v), v._version) if isinstance(v, Tensor) else v for v in _leaves(*slot)]
+        for name, slot in _slots(model).items()
+    }
+
+
+def _is_table(value: object) -> bool:
+    return type(value) in (list, dict)
+
+
+def _counts(value: object) -> bool:
+    return value.dtype != torch.bool if isinstance(value, Tensor) else type(value) in (int, float)
+
+
+def _equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    pairs = zip(map(torch.as_tensor, first), map(torch.as_tensor, second), strict=False)
+    return len(first) == len(second) and all(
+        (a.shape, a.dtype) == (b.shape, b.dtype) and torch.allclose(a, b, 0, 0, equal_nan=True)
+        for a, b in pairs
+    )

@@ -1,0 +1,151 @@
+"""Making a graph of the model with one of PyTorch's tracers, and naming its ports and axes."""
+
+import contextlib
+import dataclasses
+import enum
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import onnx_ir as ir
+from torch import Tensor
+
+from trtrnn.export.graph.declarations import shape_of
+from trtrnn.export.graph.editing import name_ports
+from trtrnn.export.graph.example_sizes import record_example_sizes
+from trtrnn.export.graph.rewriter import rewrite_model
+from trtrnn.export.pytorch.assumptions import Assumptions
+from trtrnn.export.pytorch.attributes import restoring_attributes
+from trtrnn.export.pytorch.axis_names import name_axes, numbered
+from trtrnn.export.pytorch.free_axes import Axis, FreeAxis, axes_of, resizings
+from trtrnn.export.pytorch.host_values import host_values
+from trtrnn.export.pytorch.module_nodes import attach_bodies, registered_nodes
+from trtrnn.export.pytorch.packing import padded_packing
+from trtrnn.export.pytorch.source import Source
+from trtrnn.export.pytorch.standard import stock_layers
+from trtrnn.export.pytorch.symbolic_len import symbolic_len
+from trtrnn.export.pytorch.torchscript import trace_with_torchscript
+from trtrnn.export.pytorch.tracing import trace
+from trtrnn.export.pytorch.value_reads import find_value_reads
+
+
+class Tracer(enum.StrEnum):
+    EXPORT = "torch.export"
+    STRICT = "strict torch.export"
+    TORCHSCRIPT = "TorchScript"
+
+
+class Traced(NamedTuple):
+    model: ir.Model
+    dynamic: list[FreeAxis]
+    """The axes that the graph leaves free."""
+
+
+class GraphMaker:
+    """Traces one model any number of times."""
+
+    def __init__(self, source: Source, *, standard: bool) -> None:
+        self._source, self._standard = source, standard
+        with source.converted():
+            self._reads = find_value_reads(source.eager, source.tensors)
+        self.assumptions = Assumptions(self._reads.answers)
+
+    def make(self, tracer: Tracer, wanted: Sequence[FreeAxis]) -> Traced:
+        """Trace with these axes dynamic as far as the tracer can, or raise a ValueError."""
+        # A tracer takes a size of 1 for a constant, so such an axis grows first.
+        grown = {free: free.other_size for free in wanted if free.size == 1 and free.other_size}
+        tensors = self._accepted_at(grown)
+        axes = [free for free in wanted if free.size > 1 or free in grown]
+        if tracer is Tracer.TORCHSCRIPT:
+            model = self._with_torchscript(tensors, axes)
+        else:
+            model = self._with_export(tensors, axes, strict=tracer is Tracer.STRICT)
+        dynamic = [f for f in axes if all(isinstance(_size(model, a), str) for a in f.rates)]
+        if frozen := grown.keys() - dynamic:
+            return self.make(tracer, [free for free in wanted if free not in frozen])
+        dynamic = _merged(model, dynamic)
+        name_ports(model, self._source.input_names, self._source.output_names)
+        name_axes(model, self._axis_names(dynamic))
+        _record_sizes(model, dynamic, self._source.tensors)
+        return Traced(model, dynamic)
+
+    def _accepted_at(self, sizes: dict[FreeAxis, int]) -> list[Tensor]:
+        source = self._source
+        if not sizes:
+            return source.tensors
+        with source.converted():
+            for tensors in resizings(source.tensors, sizes):
+                if source.eager.try_call(tensors):
+                    return tensors
+        raise ValueError(
+            "cannot tell which of the example's axes of size 1 are time and batch. "
+            "Give an example with a length and a batch above 1."
+        )
+
+    def _function(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return list(self._source.example.call(self._source.model, tensors).values())
+
+    def _with_export(
+        self, tensors: Sequence[Tensor], dynamic: Sequence[FreeAxis], *, strict: bool
+    ) -> ir.Model:
+        source = self._source
+        packing = padded_packing if source.seen.packs else contextlib.nullcontext
+        layers = stock_layers if self._standard else registered_nodes
+        surroundings = functools.partial(self._surroundings, watch=True)
+        with source.converted(), restoring_attributes(source.model), packing():
+            with layers(source.model) as calls:
+                axes = axes_of(dynamic)
+                model = trace(
+                    self._function, source.model, tensors, axes, surroundings, strict=strict
+                )
+            attach_bodies(model, calls or ())
+        return model
+
+    def _with_torchscript(self, tensors: Sequence[Tensor], dynamic: Sequence[FreeAxis]) -> ir.Model:
+        owner = self._source.model
+        model = trace_with_torchscript(self._function, owner, tensors, dynamic, self._surroundings)
+        return model if self._standard else rewrite_model(model)[0]
+
+    @contextlib.contextmanager
+    def _surroundings(self, inputs: Sequence[Tensor], *, watch: bool = False) -> Iterator[None]:
+        if watch and inputs:
+            self.assumptions.watch(inputs)
+        with (
+            restoring_attributes(self._source.model),
+            symbolic_len(self._source.seen.len_callers.values()),
+            host_values(self._reads),
+        ):
+            yield
+
+    def _axis_names(self, dynamic: Sequence[FreeAxis]) -> dict[Axis, str]:
+        """Return the names that the user gave, and time and batch for the axes that are so."""
+        tensors = self._source.tensors
+        names = {axis: name for axis, name in self._source.overrides.dynamic.items() if name}
+        for free in dynamic:
+            equal = [axis for axis in free.rates if axis.size_in(tensors) == free.size]
+            name = next(filter(None, map(names.get, equal)), None)
+            if name := name or (free.kind and numbered(free.kind, names.values())):
+                names = dict.fromkeys(equal, name) | names
+        return {axis: name for axis, name in names.items() if axis in axes_of(dynamic)}
+
+
+def _size(model: ir.Model, axis: Axis) -> int | str:
+    return shape_of(model.graph.inputs[axis.input])[axis.dim]
+
+
+def _merged(model: ir.Model, dynamic: Sequence[FreeAxis]) -> list[FreeAxis]:
+    """Join the axes that the tracer took to be equal, since the graph needs them so."""
+    by_symbol: dict[int | str, FreeAxis] = {}
+    for free in dynamic:
+        symbol = _size(model, free.first)
+        if earlier := by_symbol.get(symbol):
+            free = dataclasses.replace(earlier, rates={**earlier.rates, **free.rates})
+        by_symbol[symbol] = free
+    return list(by_symbol.values())
+
+
+def _record_sizes(model: ir.Model, dynamic: Sequence[FreeAxis], tensors: Sequence[Tensor]) -> None:
+    """Record the example's sizes for the axes that are known to be neither time nor batch."""
+    if any(free.kind for free in dynamic):
+        others = axes_of([free for free in dynamic if not free.kind])
+        record_example_sizes(model, {str(_size(model, a)): a.size_in(tensors) for a in others})
