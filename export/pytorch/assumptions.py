@@ -4,23 +4,35 @@ After `if x.size(0) > 100` on an example of 7 steps, the graph holds only up to 
 drops that condition from the file, so verification must try a size that breaks it.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._sympy.printers import PythonPrinter
 
-from trtrnn.export.pytorch.free_axes import Axis, FreeAxis, all_axes, axis_sizes
+from trtrnn.export.pytorch.free_axes import Axis, FreeAxis, all_axes
 from trtrnn.export.pytorch.user_code import Site, current_line, current_site, is_users_own_test
 
 # A branch on a larger size than this goes unnoticed. A higher limit makes verification slower.
 _LARGEST_CHECKED_SIZE = 10_000
 
-# Takes the size of each input axis, and returns whether the graph holds for them.
-_Condition = Callable[[Mapping[Axis, int]], bool]
+
+class _Guard(NamedTuple):
+    test: Callable[..., bool]
+    axes: list[Axis]
+    """The axes whose sizes `test` takes."""
+    line: str
+    """The user's line that made the guard, or "" if an operator needed it."""
+
+    def holds(self, *sizes: int) -> bool:
+        try:
+            return self.test(*sizes)
+        except (ArithmeticError, ValueError):
+            return True  # The model would raise too.
 
 
 class Assumptions:
@@ -32,7 +44,7 @@ class Assumptions:
 
     def __init__(self, answers: Mapping[Site, bool]) -> None:
         self._answers = answers
-        self._conditions: dict[str, tuple[_Condition, str]] = {}
+        self._guards: dict[str, _Guard] = {}
         self.fixed_at: dict[Axis, str] = {}
         """The user's "file:line" at which an axis's size became a Python number."""
 
@@ -63,10 +75,8 @@ class Assumptions:
             used = expression.free_symbols
             if used and expression not in evaluated and used <= symbols.keys():
                 evaluated.add(expression)
-                # After int(size // 2), two sizes remain, and the tracer calls the axis dynamic.
-                for symbol in () if node.is_bool() else used:
-                    self.fixed_at.setdefault(symbols[symbol], current_line())
-                self._add(expression, result, {str(symbol): symbols[symbol] for symbol in used})
+                axes = {str(symbol): symbols[symbol] for symbol in used}
+                self._add(expression, result, axes, is_number=not node.is_bool())
             return result
 
         shape_env._set_replacement = record_and_replace
@@ -74,39 +84,30 @@ class Assumptions:
 
     def breaking_sizes(self, tensors: Sequence[Tensor], free: FreeAxis) -> list[int]:
         """Return the nearest size that breaks each assumption, the user's own tests first."""
-        example = {axis: axis.size_in(tensors) for axis in all_axes(tensors)}
-        candidates = [(n, example | axis_sizes(tensors, {free: n})) for n in _nearest(free.size)]
-        found = (
-            next((n for n, sizes in candidates if not holds(sizes)), None)
-            for holds, _ in sorted(self._conditions.values(), key=lambda entry: not entry[1])
-        )
-        return list(dict.fromkeys(filter(None, found)))
+        # Size 1 is checked whatever the tracer assumed.
+        changes = sorted(range(2 - free.size, _LARGEST_CHECKED_SIZE), key=abs)
+        found = []
+        for guard in sorted(self._guards.values(), key=lambda guard: not guard.line):
+            if free.rates.keys() & guard.axes:
+                starts = [(axis.size_in(tensors), free.rates.get(axis, 0)) for axis in guard.axes]
+                columns = ([size + rate * change for change in changes] for size, rate in starts)
+                broken = (not holds for holds in map(guard.holds, *columns))
+                found += list(itertools.islice(itertools.compress(changes, broken), 1))
+        return [free.size + change for change in dict.fromkeys(found) if change]
 
     def other_branch(self, tensors: Sequence[Tensor]) -> str:
         """Return the user's line that does otherwise for these inputs' sizes, or ""."""
-        sizes = {axis: axis.size_in(tensors) for axis in all_axes(tensors)}
-        lines = (line for holds, line in self._conditions.values() if line and not holds(sizes))
-        return next(lines, "")
+        for guard in self._guards.values():
+            if guard.line and not guard.holds(*(axis.size_in(tensors) for axis in guard.axes)):
+                return guard.line
+        return ""
 
-    def _add(self, expression: Any, result: Any, axes: Mapping[str, Axis]) -> None:
+    def _add(self, expression: Any, result: Any, axes: dict[str, Axis], *, is_number: bool) -> None:
+        line = current_line() if is_number or is_users_own_test() else ""
+        # After int(size // 2) two sizes remain, and the tracer still calls the axis dynamic.
+        for axis in axes.values() if is_number else ():
+            self.fixed_at.setdefault(axis, line)
+        # PyTorch evaluates its guards in the same way.
         text = f"lambda {', '.join(axes)}: ({PythonPrinter().doprint(expression)}) == {result}"
-        # The text is PyTorch's own, and this is how it evaluates its guards.
-        function = eval(text, {"math": math, "torch": torch})
-
-        def holds(sizes: Mapping[Axis, int]) -> bool:
-            try:
-                return bool(function(*[sizes[axis] for axis in axes.values()]))
-            except (ArithmeticError, ValueError):
-                return True  # The model would raise too.
-
-        is_own = expression.is_integer or is_users_own_test()
-        self._conditions.setdefault(f"{text} {axes}", (holds, current_line() if is_own else ""))
-
-
-def _nearest(size: int) -> Iterator[int]:
-    """Yield the sizes from 2 on, nearest first. Size 1 is checked whatever the tracer assumed."""
-    for distance in range(1, _LARGEST_CHECKED_SIZE):
-        if size + distance <= max(_LARGEST_CHECKED_SIZE, 2 * size):
-            yield size + distance
-        if size - distance >= 2:
-            yield size - distance
+        test = eval(text, {"math": math, "torch": torch})
+        self._guards.setdefault(f"{text} {axes}", _Guard(test, list(axes.values()), line))

@@ -105,7 +105,8 @@ class RouteSearch:
             yield Tracer.EXPORT
             if any(map(registration_of, model.modules())):
                 return  # The others cannot write the node of a registered module.
-            if not self._source.seen.packs:  # It cannot follow packing.
+            # This cannot follow packing, and would make the same wrong graph.
+            if not self._source.seen.packs and not self._is_wrong:
                 yield Tracer.STRICT
         yield Tracer.TORCHSCRIPT
 
