@@ -1,6 +1,9 @@
 """The options, skips and fixtures that all tests share."""
 
 import contextlib
+import copy
+import functools
+import importlib
 import os
 import zlib
 
@@ -41,6 +44,20 @@ def pytest_runtest_setup(item):
         pytest.skip("needs 14 GB of memory: make test-slow")
     if item.get_closest_marker("install") and item.config.option.markexpr != "install":
         pytest.skip("makes fresh environments: make check-install")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _one_translation_table():
+    """torch.onnx.export builds this anew each time, which is a third of a small export."""
+    registry = importlib.import_module("torch.onnx._internal.exporter._registration").ONNXRegistry
+    build = functools.cache(registry.from_torchlib)
+
+    def from_torchlib(*args, **kwargs):
+        fresh = copy.copy(built := build(*args, **kwargs))
+        fresh.functions = {op: list(forms) for op, forms in built.functions.items()}
+        return fresh
+
+    registry.from_torchlib = staticmethod(from_torchlib)
 
 
 @pytest.fixture(autouse=True)

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from trtrnn.export.base.specs import Arrays
 from trtrnn.export.pytorch.assumptions import Assumptions
-from trtrnn.export.pytorch.example import to_numpy
-from trtrnn.export.pytorch.free_axes import FreeAxis, Sizes, axis_sizes, resizings
+from trtrnn.export.pytorch.example import to_numpy, to_tensors
+from trtrnn.export.pytorch.free_axes import FreeAxis, Sizes, axes_of, axis_sizes, resizings
 from trtrnn.export.pytorch.observation import Observation
 from trtrnn.export.pytorch.source import Source
 from trtrnn.export.runtime.comparison import sizes_text
@@ -88,7 +88,7 @@ class Checker:
         try:
             for weight, values in weights.items():
                 weight.data = shaken(values)
-            inputs = [torch.tensor(array) for array in check.inputs.values()]
+            inputs = to_tensors(check.inputs.values(), like=self._source.tensors)
             results = self._reference([shaken(t) if t.dim() > 1 else t for t in inputs])
         finally:
             for weight, values in weights.items():
@@ -102,7 +102,9 @@ class Checker:
         yield from self._first_accepted(
             {f: [n, f.size // 2 + 1, f.size - 1] for f, n in small.items()}
         )
-        yield from self._first_accepted({free: _larger_sizes(free) for free in dynamic})
+        for check in self._first_accepted({free: _larger_sizes(free) for free in dynamic}):
+            yield check
+            yield from self._with_rows_reversed(check, dynamic)
         for free in dynamic:
             # With its lengths only clipped, a longer input has no row that fills it.
             yield from self._at({free: free.other_size or free.size}, every_form=True)
@@ -115,6 +117,13 @@ class Checker:
         for free in times or [free for free in dynamic if not free.kind]:
             rows = {f: 2 for f in dynamic if f.kind == "batch" and f.size > 2}
             yield from self._long(free, rows if any(self._at(rows)) else {})
+
+    def _with_rows_reversed(self, check: Check, dynamic: Sequence[FreeAxis]) -> Iterator[Check]:
+        """Yield the same batch in the other order, since the example's lengths may be sorted."""
+        tensors = to_tensors(check.inputs.values(), like=self._source.tensors)
+        for index, dim in axes_of([free for free in dynamic if free.kind == "batch"]):
+            tensors[index] = tensors[index].flip(dim)
+        return self._accepted([tensors])
 
     def _unresized(self) -> Iterator[Check]:
         """Yield the example, and the same with each flag among its inputs reversed."""

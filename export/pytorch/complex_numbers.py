@@ -23,7 +23,22 @@ def einsum(equation: Any, *operands: Any) -> Any:
     return _joined(product(a, c) - product(b, d), product(a, d) + product(b, c))
 
 
+def multiply(input: Any, other: complex) -> Tensor:
+    """Serve `1j * x`, with which most models make their complex numbers."""
+    a, b = _parts(input)
+    return _joined(a * other.real - b * other.imag, a * other.imag + b * other.real)
+
+
+def exp(input: Tensor) -> Any:
+    if not input.is_complex():
+        return NotImplemented
+    growth, angle = _parts(input)
+    return _joined(growth.exp() * angle.cos(), growth.exp() * angle.sin())
+
+
 def _parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    if not tensor.is_complex():
+        return tensor, torch.zeros_like(tensor)
     pairs = torch.view_as_real(tensor.resolve_conj())
     return pairs[..., 0], pairs[..., 1]
 

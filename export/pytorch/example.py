@@ -112,7 +112,7 @@ def _in_form(tensor: Tensor, form: type) -> Any:
     if form is Tensor:
         return tensor
     if is_traced() or torch._C._is_tracing():
-        return HostVector(tensor)
+        return HostVector(tensor, is_list=form is list)
     return tensor.tolist() if form is list else tensor.numpy()
 
 

@@ -17,13 +17,14 @@ from trtrnn.export.graph.rewriter import rewrite_model
 from trtrnn.export.pytorch.assumptions import Assumptions
 from trtrnn.export.pytorch.attributes import restoring_attributes
 from trtrnn.export.pytorch.axis_names import name_axes, numbered
+from trtrnn.export.pytorch.comprehensions import looping_once
 from trtrnn.export.pytorch.free_axes import Axis, FreeAxis, axes_of, resizings
 from trtrnn.export.pytorch.host_values import host_values
 from trtrnn.export.pytorch.module_nodes import attach_bodies, registered_nodes
 from trtrnn.export.pytorch.packing import padded_packing
 from trtrnn.export.pytorch.source import Source
 from trtrnn.export.pytorch.standard import stock_layers
-from trtrnn.export.pytorch.symbolic_len import symbolic_len
+from trtrnn.export.pytorch.symbolic_builtins import symbolic_builtins
 from trtrnn.export.pytorch.torchscript import trace_with_torchscript
 from trtrnn.export.pytorch.tracing import trace
 from trtrnn.export.pytorch.value_reads import find_value_reads
@@ -58,8 +59,10 @@ class GraphMaker:
         axes = [free for free in wanted if free.size > 1 or free in grown]
         if tracer is Tracer.TORCHSCRIPT:
             model = self._with_torchscript(tensors, axes)
+        elif tracer is Tracer.STRICT:
+            model = self._with_export(tensors, axes, strict=True)
         else:
-            model = self._with_export(tensors, axes, strict=tracer is Tracer.STRICT)
+            model = self._with_symbolic_builtins(tensors, axes)
         dynamic = [f for f in axes if all(isinstance(_size(model, a), str) for a in f.rates)]
         if frozen := grown.keys() - dynamic:
             return self.make(tracer, [free for free in wanted if free not in frozen])
@@ -84,6 +87,23 @@ class GraphMaker:
 
     def _function(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return list(self._source.example.call(self._source.model, tensors).values())
+
+    def _with_symbolic_builtins(
+        self, tensors: Sequence[Tensor], dynamic: Sequence[FreeAxis]
+    ) -> ir.Model:
+        seen = self._source.seen
+        try:
+            with (
+                symbolic_builtins(seen.code) as acted,
+                looping_once(acted) if seen.packs else contextlib.nullcontext(),
+            ):
+                return self._with_export(tensors, dynamic, strict=False)
+        except ValueError:
+            # The model may need a real list or number there, even if that fixes an axis.
+            if acted:
+                with contextlib.suppress(ValueError):
+                    return self._with_export(tensors, dynamic, strict=False)
+            raise
 
     def _with_export(
         self, tensors: Sequence[Tensor], dynamic: Sequence[FreeAxis], *, strict: bool
@@ -110,11 +130,7 @@ class GraphMaker:
     def _surroundings(self, inputs: Sequence[Tensor], *, watch: bool = False) -> Iterator[None]:
         if watch and inputs:
             self.assumptions.watch(inputs)
-        with (
-            restoring_attributes(self._source.model),
-            symbolic_len(self._source.seen.len_callers.values()),
-            host_values(self._reads),
-        ):
+        with restoring_attributes(self._source.model), host_values(self._reads):
             yield
 
     def _axis_names(self, dynamic: Sequence[FreeAxis]) -> dict[Axis, str]:

@@ -12,6 +12,7 @@ from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from trtrnn.export.pytorch.comprehensions import vector_of
 from trtrnn.export.pytorch.host_vector import HostVector, unwrapped
 from trtrnn.export.pytorch.redirection import redirected
 from trtrnn.export.pytorch.user_code import ValueReadError, current_site
@@ -26,7 +27,7 @@ def host_values(reads: ValueReads) -> Iterator[None]:
     def tolist(tensor: Tensor) -> Any:
         is_dynamic_vector = tensor.dim() == 1 and not isinstance(tensor.shape[0], int)
         defers = is_dynamic_vector and current_site() in reads.unsafe
-        return HostVector(tensor) if defers else original(tensor)
+        return HostVector(tensor, is_list=True) if defers else original(tensor)
 
     with contextlib.ExitStack() as stack:
         if reads.unsafe:
@@ -49,10 +50,8 @@ class _HostValues(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling() or (torch._C._is_tracing() and _has_own_symbolic()):
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
-        if name in ("tensor", "as_tensor") and args and isinstance(args[0], HostVector):
-            return args[0].tensor.to(kwargs.get("dtype"))
-        if name in ("tensor", "as_tensor") and args and _is_list_of_tensors(args[0]):
-            return torch.stack(args[0]).to(kwargs.get("dtype"))
+        if name in ("tensor", "as_tensor") and args and (vector := _traced(args[0])) is not None:
+            return vector.to(kwargs.get("dtype"))
         if any(isinstance(leaf, HostVector) for leaf in pytree.tree_leaves((args, kwargs))):
             args, kwargs = pytree.tree_map(unwrapped, (args, kwargs))
         # TorchScript's tracer would write whatever Python reads into the graph as a constant.
@@ -65,18 +64,33 @@ class _HostValues(TorchFunctionMode):
             if name == "numpy" and not (bakes and site not in self._reads.unsafe):
                 return HostVector(args[0])
             if name == "tolist" and site in self._reads.unsafe and args[0].dim() == 1:
-                return HostVector(args[0])
+                return HostVector(args[0], is_list=True)
             if bakes and site in self._reads.unsafe:
                 raise ValueReadError(site.line)
         return func(*args, **kwargs)
 
 
-def _is_list_of_tensors(value: Any) -> bool:
-    return isinstance(value, list | tuple) and bool(value) and all(map(_is_scalar, value))
+def _traced(value: Any) -> Tensor | None:
+    """Return the tensor that a traced list or array stands for, or None for any other value."""
+    if isinstance(value, HostVector):
+        return value.tensor
+    if _holds_traced_scalars(value):
+        return torch.stack(list(map(_scalar, value)))
+    return vector_of(value)
 
 
-def _is_scalar(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dim() == 0
+def _holds_traced_scalars(value: Any) -> bool:
+    """Return whether this is a list whose numbers `torch.tensor` would need to read."""
+    items = value if isinstance(value, list | tuple) else ()
+    traced = [item for item in items if not isinstance(item, int)]
+    return bool(traced) and all(
+        isinstance(item, torch.SymInt) or (isinstance(item, Tensor) and item.dim() == 0)
+        for item in traced
+    )
+
+
+def _scalar(value: Any) -> Tensor:
+    return value if isinstance(value, Tensor) else torch.scalar_tensor(value, dtype=torch.int64)
 
 
 def _has_own_symbolic() -> bool:

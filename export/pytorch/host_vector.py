@@ -1,6 +1,8 @@
 """Lists and NumPy vectors of integers, such as lengths, and what stands for them in a trace."""
 
-from collections.abc import Iterator
+import functools
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -17,18 +19,18 @@ class HostVector:
     lengths.tolist())`. A real list would fix the batch size, and a real array cannot be traced.
     """
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
+    def __init__(self, tensor: Tensor, *, is_list: bool = False) -> None:
+        self.tensor, self._is_list = tensor, is_list
 
     def __getitem__(self, index: Any) -> Any:
         part = self.tensor[unwrapped(index)]
-        return HostVector(part) if part.dim() else part.item()
+        return HostVector(part, is_list=self._is_list) if part.dim() else part.item()
 
     def __len__(self) -> int:
         return len(self.tensor)
 
     def __iter__(self) -> Iterator[Any]:
-        return (self[i] for i in range(len(self)))
+        return (element.item() for element in self.tensor)
 
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
         raise ValueReadError(current_line())
@@ -36,13 +38,28 @@ class HostVector:
     def astype(self, dtype: Any) -> "HostVector":
         return HostVector(self.tensor.to(torch.from_numpy(np.empty(0, dtype)).dtype))
 
-    def max(self) -> Any:
-        return self.tensor.max().item()
+    def tolist(self) -> "HostVector":
+        return HostVector(self.tensor, is_list=True)
 
-    def tolist(self) -> Self:
+    def copy(self) -> Self:
         return self
 
-    copy = tolist
+    def _reduce(self, function: Callable[[Tensor], Tensor]) -> Any:
+        return function(self.tensor).item()
+
+    def _compute(self, function: Callable[[Any, Any], Tensor], other: Any) -> Any:
+        if self._is_list:  # Adding to a list would lengthen it.
+            return NotImplemented
+        return HostVector(function(self.tensor, unwrapped(other)))
+
+    max = functools.partialmethod(_reduce, torch.max)
+    min = functools.partialmethod(_reduce, torch.min)
+    sum = functools.partialmethod(_reduce, torch.sum)
+    __add__ = __radd__ = functools.partialmethod(_compute, operator.add)
+    __mul__ = __rmul__ = functools.partialmethod(_compute, operator.mul)
+    __sub__ = functools.partialmethod(_compute, operator.sub)
+    __truediv__ = functools.partialmethod(_compute, operator.truediv)
+    __floordiv__ = functools.partialmethod(_compute, operator.floordiv)
 
 
 def unwrapped(value: Any) -> Any:

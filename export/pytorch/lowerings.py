@@ -110,10 +110,12 @@ def _adaptive_pool(
     return input
 
 
-def _with_symbolic_float(
+def _arithmetic(
     operator: Callable[..., Tensor], input: Any, other: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Make a tensor of a ratio of sizes, which the translations take for a Python number."""
+    """Serve the numbers that the translations cannot take: a ratio of sizes, or a complex one."""
+    if operator.__name__ == "mul" and isinstance(other, complex):
+        return complex_numbers.multiply(input, other)
     if not (isinstance(other, torch.SymFloat) and isinstance(input, Tensor)):
         return NotImplemented
     dtype = torch.result_type(input, 0.0)
@@ -153,6 +155,7 @@ _BY_NAME: dict[str, Callable[..., Any]] = {
     "clip": _clamp,
     "clamp_": _clamp_in_place,
     "clip_": _clamp_in_place,
+    "exp": complex_numbers.exp,
     "stft": spectral.stft,
     "istft": spectral.istft,
 }
@@ -161,7 +164,7 @@ _LOWERINGS: dict[Any, Callable[..., Any]] = {
     # The tracer loses track of a tensor's `data`.
     Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
     **{
-        operator: functools.partial(_with_symbolic_float, operator)
+        operator: functools.partial(_arithmetic, operator)
         for name in ("add", "sub", "mul", "div")
         for operator in (getattr(torch, name), getattr(Tensor, name))
     },

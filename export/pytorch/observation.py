@@ -1,6 +1,8 @@
 """Watching one eager call of a model, to learn what sizes its recurrences see and what it costs."""
 
+import sys
 from collections.abc import Sequence
+from types import CodeType
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -10,7 +12,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trtrnn.export.pytorch.host_vector import is_host_vector
-from trtrnn.export.pytorch.user_code import current_globals
+from trtrnn.export.pytorch.user_code import running_code
 from trtrnn.native import core
 
 _LAYERS = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
@@ -33,16 +35,18 @@ class Observation(TorchFunctionMode):
         self.packs = False
         self.converted: list[list[int]] = []
         """The lists and NumPy vectors that the model turned into tensors."""
-        self.len_callers: dict[int, dict[str, Any]] = {}
-        """The globals of each module that takes `len` of a tensor or makes a list of it, by id."""
+        self.code: set[CodeType] = set()
+        """The user's functions that led to a call of PyTorch's."""
         self.operations = _Operations(self.recurrences)
 
     def __enter__(self) -> Self:
+        self._caller = sys._getframe(1)
         self.operations.__enter__()  # type: ignore[no-untyped-call]
         super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
     def __exit__(self, *error: Any) -> None:
+        del self._caller
         super().__exit__(*error)  # type: ignore[no-untyped-call]
         self.operations.__exit__(*error)  # type: ignore[no-untyped-call]
 
@@ -52,12 +56,10 @@ class Observation(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if torch.compiler.is_dynamo_compiling():
             return result
+        self.code.update(running_code(self._caller))
         name = getattr(func, "__name__", "")
         if name in _LAYERS or name in _CELLS:
             self.recurrences.append(_torch_extent(name, args))
-        elif name in ("__len__", "tolist", "numpy"):
-            namespace = current_globals()
-            self.len_callers[id(namespace)] = namespace
         elif name == "logcumsumexp" and result.dim():
             sizes = list(result.shape)
             time = sizes.pop(args[1] if len(args) > 1 else kwargs["dim"])

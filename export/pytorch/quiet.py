@@ -33,7 +33,9 @@ def quiet() -> Iterator[None]:
     warnings.simplefilter("ignore", _AnyWarningWhileQuiet)
     for name, logger in list(logging.root.manager.loggerDict.items()):
         if name.startswith(_NOISY_LOGGERS) and isinstance(logger, logging.Logger):
-            logger.addFilter(_passes)
+            # The handlers also serve the loggers that an import makes during the block.
+            for filterer in (logger, *logger.handlers):
+                filterer.addFilter(_passes)
     token = _QUIET.set(True)
     try:
         yield

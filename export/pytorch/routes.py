@@ -154,7 +154,7 @@ class RouteSearch:
             return f"{what}, because no route could keep it dynamic."
         return (
             f"{what}, because the model uses that size as a Python number{at(line or '')}. "
-            "A Python loop over a cell or over rows does that, and so can int(size). Use tensors "
+            "A Python loop over a cell or over rows does that, and so can NumPy. Use tensors "
             "and layers that take the whole sequence, or export one step and pass the state along."
         )
 

@@ -63,7 +63,7 @@ class Source:
         self.example = Example(self.model, positional(args), kwargs or {})
         self._has_cond = False
         self._dequantize()
-        self._conversions = conversions(self.model)
+        self._conversions = conversions(self.model, for_export=True)
         with self.converted():
             results, self.seen = self._observe()
             if self.seen.operations.has_cond:

@@ -43,7 +43,7 @@ def trace(
 
     `owner` is the module that holds the parameters that `function` uses. An axis in `dynamic` must
     not be of size 1. With `strict`, PyTorch interprets the function's bytecode instead of running
-    it. That follows `int(size)` and NumPy, but understands less Python, and has no surroundings.
+    it. That follows NumPy, but understands less Python, and has no surroundings.
     """
 
     class Flat(nn.Module):
@@ -57,8 +57,11 @@ def trace(
                 raise NotImplementedError
             if strict:
                 return with_copies(function, inputs)
-            with Lowerings(), surroundings(inputs):
-                return with_copies(function, inputs)
+            try:
+                with Lowerings(), surroundings(inputs):
+                    return with_copies(function, inputs)
+            except RuntimeError as error:  # For some of these, PyTorch prints the whole graph.
+                raise ValueError from error
 
     shapes = [
         {dim: Dim.AUTO for dim in range(tensor.dim()) if Axis(i, dim) in dynamic}

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 
@@ -22,17 +22,17 @@ _LIBRARY_FOLDERS = [Path(inspect.getfile(package)).parent for package in (torch,
 class Site(NamedTuple):
     """One expression of the user's code."""
 
-    code: CodeType
+    file: str
     span: tuple[int | None, ...]
     """Its first and last lines and columns. The offset of a call changes as Python warms up."""
 
     @classmethod
     def of(cls, code: CodeType, offset: int) -> Self:
-        return cls(code, next(itertools.islice(code.co_positions(), offset // 2, None)))
+        return cls(code.co_filename, next(itertools.islice(code.co_positions(), offset // 2, None)))
 
     @property
     def line(self) -> str:
-        return f"{self.code.co_filename}:{self.span[0]}"
+        return f"{self.file}:{self.span[0]}"
 
 
 class ValueReadError(ValueError):
@@ -54,10 +54,11 @@ def current_site() -> Site | None:
     return None
 
 
-def current_globals() -> dict[str, Any]:
-    """Return the globals of the innermost function of the user's on this thread's stack."""
-    frames = _users(traceback.walk_stack(inspect.currentframe()))
-    return next((frame.f_globals for frame, _ in frames), {})
+def running_code(outermost: FrameType) -> list[CodeType]:
+    """Return the code of the user's functions that are running beneath this frame."""
+    stack = traceback.walk_stack(inspect.currentframe())
+    inner = itertools.takewhile(lambda entry: entry[0] is not outermost, stack)
+    return [frame.f_code for frame, _ in _users(inner)]
 
 
 def is_users_own_test() -> bool:

@@ -9,6 +9,7 @@ reversed. The test is harmless if the model then raises on purpose, or computes 
 import dis
 import itertools
 from collections.abc import Sequence
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -72,7 +73,11 @@ def _was_raised_at(site: Site, error: Exception) -> bool:
         entry = entry.tb_next
     code = entry.tb_frame.f_code
     on_purpose = dis.opname[code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
-    return on_purpose and (inside or code is site.code)
+    return on_purpose and (inside or _contains(code, site))
+
+
+def _contains(code: CodeType, site: Site) -> bool:
+    return code.co_filename == site.file and site.span in code.co_positions()
 
 
 def _tensors_in(tree: Any) -> list[Tensor]:

@@ -76,8 +76,12 @@ def _warn_of_unconverted(model: nn.Module) -> None:
     warnings.warn(message, stacklevel=3)
 
 
-def conversions(model: nn.Module) -> dict[nn.Module, Class]:
-    """Return the new class of each convertible layer, and warn of those that must stay."""
+def conversions(model: nn.Module, *, for_export: bool = False) -> dict[nn.Module, Class]:
+    """Return the new class of each convertible layer, and warn of those that must stay.
+
+    With `for_export`, a subclass of a torch.nn layer keeps its own `forward`, and reaches ours
+    through `super()`. That is safe there, since the result is verified.
+    """
     found = {}
     for name, module in model.named_modules():
         base = _replaced_base(type(module))
@@ -89,7 +93,10 @@ def conversions(model: nn.Module) -> dict[nn.Module, Class]:
             if hasattr(base, method)
             and (method in vars(module) or getattr(type(module), method) != getattr(base, method))
         ]
-        if overridden:
+        is_torchs = issubclass(base, nn.RNNBase | nn.RNNCellBase)
+        if for_export and overridden and is_torchs and not hasattr(module, "_layer"):
+            found[module] = type(type(module).__name__, (type(module), _replacements()[base]), {})
+        elif overridden:
             warnings.warn(
                 f"{name or 'the model'} ({type(module).__name__}) has its own {overridden[0]}, "
                 f"so it was not converted. Derive it from trtrnn.nn.{base.__name__} to use the "

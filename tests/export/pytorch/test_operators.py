@@ -56,7 +56,7 @@ def test_a_spectrum_may_be_masked_and_inverted(path):
         options = {"n_fft": 16, "hop_length": 4, "win_length": 12, "window": torch.hann_window(12)}
         spectrum = torch.stft(audio, **options, return_complex=True)
         mask = m.gru(spectrum.abs().transpose(1, 2))[0].transpose(1, 2)
-        polar = torch.polar(mask.abs(), spectrum.angle())
+        polar = mask * torch.exp(1j * spectrum.angle()) + (mask + 1j * mask)
         return (
             torch.istft(spectrum * mask, **options),
             torch.istft(polar, **options, normalized=True, length=audio.shape[1]),
@@ -100,14 +100,14 @@ def test_clamp_takes_bounds_of_mixed_types(path):
     assert_file_matches(path, model, [(torch.randn(7), torch.arange(7) * 2)])
 
 
-def test_len_data_and_ratios_of_sizes_stay_dynamic(path):
+def test_len_int_data_and_ratios_of_sizes_stay_dynamic(path):
     def forward(m, x):
         h = torch.ones(1, len(x), 3)
-        return m.gru(x.data, h)[0] * (len(x[0]) / x.shape[0])
+        return m.gru(x.data, h)[0][:, : int(x.shape[1] / 2) + 1] * (float(len(x[0])) / x.shape[0])
 
-    model = module_of(forward, gru=nn.GRU(4, 3, batch_first=True))
+    model, code = module_of(forward, gru=nn.GRU(4, 3, batch_first=True)), forward.__code__
     assert to_onnx(model, torch.randn(2, 5, 4), path).route == "torch.export"
-    assert "len" not in globals()
+    assert forward.__code__ is code
     assert_file_matches(path, model, [(torch.randn(3, 7, 4),)])
 
 

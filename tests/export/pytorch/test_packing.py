@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils import rnn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from tests.support.exporting import assert_file_matches, declared_shapes, module_of
+from tests.support.exporting import assert_file_matches, custom_op_types, declared_shapes, module_of
 from trtrnn.export import to_onnx
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -62,7 +62,8 @@ def run_packed(m, x, lengths, **options):
 
 def every_form(m, x, lengths):
     assert lengths.min() > 0
-    forms = lengths.tolist(), lengths.cpu().numpy(), lengths.float()
+    forms = lengths.tolist(), lengths.cpu().numpy() * 1, list(lengths), [int(n) for n in lengths]
+    x = x[:, : max(forms[0])] + x[:, : int(lengths.max())]
     halved = run_packed(m, x[:, ::2], torch.ceil(lengths / 2), enforce_sorted=False)
     descending, order = lengths.sort(descending=True)
     by_hand = run_packed(m, x[order], descending.tolist())[order.argsort()]
@@ -82,6 +83,27 @@ def test_lengths_that_are_passed_as_a_list_or_an_array_become_an_input(path, for
     to_onnx(model, (torch.randn(2, 6, 4), form([5, 3])), path)
     assert declared_shapes(path)["lengths"] == ["batch"]
     assert_file_matches(path, model, [batch_of(9, 7, 2)])
+
+
+def test_a_loop_over_the_rows_fixes_the_batch_alone(path):
+    def forward(m, x, lengths):
+        y = run_packed(m, x, [int(n) for n in lengths], enforce_sorted=False)
+        return torch.stack([y[row].sum(0) / n for row, n in enumerate(lengths)])
+
+    model = module_of(forward, gru=nn.GRU(4, 3))
+    with pytest.warns(UserWarning, match=r"batch became fixed at 2 .*test_packing.py:\d+"):
+        to_onnx(model, batch_of(3, 5), path)
+    assert_file_matches(path, model, [batch_of(11, 7)])
+
+
+def test_a_subclass_that_packs_in_its_own_forward_gets_the_kernels(path):
+    class Packing(nn.GRU):
+        def forward(self, x, lengths):
+            return super().forward(pack_padded_sequence(x, lengths, True))[1]
+
+    to_onnx(model := Packing(4, 3), batch_of(5, 3), path)
+    assert custom_op_types(path) == ["GruRecurrence"]
+    assert_file_matches(path, model, [batch_of(11, 7, 2)])
 
 
 def test_a_norm_may_work_on_packed_data(path):

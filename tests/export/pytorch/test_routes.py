@@ -1,5 +1,6 @@
 """What `to_onnx` does when `torch.export` cannot write the file."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -20,9 +21,12 @@ def line_of(function, offset):
     return f"test_routes.py:{function.__code__.co_firstlineno + offset}"
 
 
-def test_a_size_that_python_converts_takes_the_strict_route(path):
-    model = module_of(lambda m, x: m.gru(x)[0][: int(x.shape[0] / 2) + 1], gru=nn.GRU(4, 3))
-    with pytest.warns(UserWarning, match=r"route \(strict torch.export\).*test_routes.py:\d+"):
+def test_numpy_takes_the_strict_route(path):
+    def forward(m, x):
+        return m.gru(torch.from_numpy(np.tanh(x.numpy())))[0]
+
+    model = module_of(forward, gru=nn.GRU(4, 3))
+    with pytest.warns(UserWarning, match=rf"route \(strict torch.export\).*{line_of(forward, 1)}"):
         report = to_onnx(model, torch.randn(5, 2, 4), path)
     assert report == trtrnn.export.ExportReport("strict torch.export", verified=True)
     assert custom_op_types(path) == ["GruRecurrence"]
