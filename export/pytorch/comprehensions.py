@@ -40,18 +40,19 @@ class EveryElement:
 
 
 @contextlib.contextmanager
-def looping_once(acted: set[str]) -> Iterator[None]:
-    """Make a loop over a dynamic vector of integers run once, and add to `acted` if one does."""
+def looping_once() -> Iterator[list[Tensor]]:
+    """Make each loop over a dynamic vector of integers run once, and yield those vectors."""
+    looped: list[Tensor] = []
 
     def iterate(tensor: Tensor) -> Any:
         is_vector = isinstance(tensor, FakeTensor) and tensor.dim() == 1
         if is_vector and not tensor.is_floating_point() and not isinstance(tensor.shape[0], int):
-            acted.add("iter")
+            looped.append(tensor)
             return iter([EveryElement(tensor)])
         return original(tensor)
 
     with redirected(torch.Tensor.__iter__, iterate) as original:
-        yield
+        yield looped
 
 
 def vector_of(value: Any) -> Tensor | None:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import enum
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -62,7 +62,7 @@ class GraphMaker:
         elif tracer is Tracer.STRICT:
             model = self._with_export(tensors, axes, strict=True)
         else:
-            model = self._with_symbolic_builtins(tensors, axes)
+            model = self._with_stand_ins(tensors, axes)
         dynamic = [f for f in axes if all(isinstance(_size(model, a), str) for a in f.rates)]
         if frozen := grown.keys() - dynamic:
             return self.make(tracer, [free for free in wanted if free not in frozen])
@@ -88,22 +88,24 @@ class GraphMaker:
     def _function(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return list(self._source.example.call(self._source.model, tensors).values())
 
-    def _with_symbolic_builtins(
-        self, tensors: Sequence[Tensor], dynamic: Sequence[FreeAxis]
-    ) -> ir.Model:
-        seen = self._source.seen
-        try:
-            with (
-                symbolic_builtins(seen.code) as acted,
-                looping_once(acted) if seen.packs else contextlib.nullcontext(),
-            ):
-                return self._with_export(tensors, dynamic, strict=False)
-        except ValueError:
-            # The model may need a real list or number there, even if that fixes an axis.
-            if acted:
-                with contextlib.suppress(ValueError):
-                    return self._with_export(tensors, dynamic, strict=False)
-            raise
+    def _with_stand_ins(self, tensors: Sequence[Tensor], dynamic: Sequence[FreeAxis]) -> ir.Model:
+        """Trace with stand-ins for Python's loops and builtins, and with fewer if that fails.
+
+        The model may need a real list or number, even though that fixes an axis.
+        """
+        attempt = functools.partial(self._with_export, tensors, dynamic, strict=False)
+        with symbolic_builtins(self._source.seen.code) as acted:
+            if self._source.seen.packs:
+                with looping_once() as looped:
+                    result = _result_or_error(attempt)
+            if not self._source.seen.packs or (looped and isinstance(result, ValueError)):
+                result = _result_or_error(attempt)
+        if isinstance(result, ir.Model):
+            return result
+        if acted:
+            with contextlib.suppress(ValueError):
+                return attempt()
+        raise result
 
     def _with_export(
         self, tensors: Sequence[Tensor], dynamic: Sequence[FreeAxis], *, strict: bool
@@ -143,6 +145,13 @@ class GraphMaker:
             if name := name or (free.kind and numbered(free.kind, names.values())):
                 names = dict.fromkeys(equal, name) | names
         return {axis: name for axis, name in names.items() if axis in axes_of(dynamic)}
+
+
+def _result_or_error(attempt: Callable[[], ir.Model]) -> ir.Model | ValueError:
+    try:
+        return attempt()
+    except ValueError as error:
+        return error
 
 
 def _size(model: ir.Model, axis: Axis) -> int | str:
