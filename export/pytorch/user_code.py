@@ -23,7 +23,7 @@ class Site(NamedTuple):
     """One expression of the user's code."""
 
     file: str
-    span: tuple[int | None, ...]
+    span: tuple[int | None, int | None, int | None, int | None]
     """Its first and last lines and columns. The offset of a call changes as Python warms up."""
 
     @classmethod
