@@ -81,6 +81,27 @@ def _view(input: Tensor, *shape: Any, **named: Any) -> Any:
     return input.clone(memory_format=torch.contiguous_format).reshape(*shape)
 
 
+def _assign(input: Tensor, index: Any, value: Any) -> Any:
+    """Write `x[mask] = 0` as a selection. PyTorch uses NonZero, which TensorRT-RTX lacks."""
+    indices = index if isinstance(index, tuple) else (index,)
+    narrowing = [i for i, item in enumerate(indices) if not _takes_all(item)]
+    mask = indices[narrowing[0]] if len(narrowing) == 1 else None
+    if not (isinstance(mask, Tensor) and mask.dtype == torch.bool):
+        return NotImplemented
+    before, after = indices[: narrowing[0]], indices[narrowing[0] + 1 :]
+    trailing = len(after) if ... in before else input.dim() - len(before) - mask.dim()
+    if not isinstance(value, Tensor):
+        value = torch.scalar_tensor(value, dtype=input.dtype)
+    if value.dim() > trailing:  # Each selected place has a value of its own.
+        return NotImplemented
+    input.copy_(torch.where(mask[(..., *[None] * trailing)], value.to(input.dtype), input))
+    return None
+
+
+def _takes_all(index: Any) -> bool:
+    return index is ... or (isinstance(index, slice) and index == slice(None))
+
+
 def _adaptive_pool(
     rank: int, largest: bool, input: Tensor, output_size: Any, return_indices: bool = False
 ) -> Any:
@@ -161,6 +182,7 @@ _BY_NAME: dict[str, Callable[..., Any]] = {
 }
 _LOWERINGS: dict[Any, Callable[..., Any]] = {
     Tensor.view: _view,
+    Tensor.__setitem__: _assign,
     # The tracer loses track of a tensor's `data`.
     Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
     **{

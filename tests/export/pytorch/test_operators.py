@@ -67,6 +67,21 @@ def test_a_spectrum_may_be_masked_and_inverted(path):
     assert_file_matches(path, model, [(torch.randn(3, n),) for n in (9, 123)], 1e-4)
 
 
+def test_assigning_through_a_mask_needs_no_nonzero(path):
+    def forward(m, x):
+        y = m.gru(x)[0] * 1
+        y[y > 0.3] = 1
+        y[x[..., 0] > 1] = torch.arange(3.0)
+        y[:, x[0, :, 1] > 0] = -2.0
+        y[1:][..., x[0, 0, :3] > 0] = x.mean()
+        y[0, :, 1:] = 5
+        return y
+
+    to_onnx(model := module_of(forward, gru=nn.GRU(4, 3)), torch.randn(5, 2, 4), path)
+    assert_file_matches(path, model, [(torch.randn(n, 4, 4),) for n in (2, 30)])
+    assert "NonZero" not in {node.op_type for node in onnx.load(path).graph.node}
+
+
 def test_splitting_needs_no_sequence_operators(path):
     def forward(m, x, state, pair):
         first, second = state.unbind(0)
