@@ -180,6 +180,20 @@ def test_what_a_hook_writes_through_another_object_is_undone():
     assert (model.tap, model.count, model.seen, hasattr(model, "added")) == (None, 0, [], False)
 
 
+def test_what_a_hook_writes_through_a_view_is_undone():
+    model = Tapped()
+    model.register_buffer("counts", torch.zeros(2))
+    first = model.counts[:1]
+
+    def hook(*call):
+        first.add_(1)
+
+    model.rnn.register_forward_hook(hook)
+    with left_unchanged(model), pytest.warns(UserWarning, match="the hook hook of rnn"):
+        copy_of(model)(X)
+    assert model.counts.tolist() == [0, 0]
+
+
 class Counted(nn.Module):
     cache = {}  # noqa: RUF012
 

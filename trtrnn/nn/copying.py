@@ -18,7 +18,7 @@ from trtrnn.nn.references import (
     class_attributes,
     hook_tables,
     named_tensors,
-    reaches,
+    reachable,
 )
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -57,8 +57,8 @@ def copy_of(model: Model, *, temporary: bool = True) -> Model:
     if escaping := _reaching(_callables(copied), model, set(map(id, copied.modules()))):
         warnings.warn(
             f"in the copy of the model, {' and '.join(escaping)} can still read and write the "
-            "original, through a global or another object. Close over the model itself, or use "
-            "the hook's `module` argument.",
+            "original, through a global, a view of a tensor or another object. Close over the "
+            "model itself, or use the hook's `module` argument.",
             stacklevel=3,
         )
     return copied
@@ -158,8 +158,18 @@ def _callables(model: nn.Module) -> Iterator[tuple[str, Any]]:
 
 def _reaching(callables: Iterable[tuple[str, Any]], model: nn.Module, ends: set[int]) -> list[str]:
     """Return the descriptions of the callables that reach the model other than through `ends`."""
-    targets = {*map(id, model.modules()), *(id(tensor) for _, tensor in named_tensors(model))}
-    return [name for name, value in callables if reaches(value, frozenset(), targets, ends)]
+    targets = {_identity(part) for part in (*model.modules(), *dict(named_tensors(model)).values())}
+    return [
+        name
+        for name, value in callables
+        if any(_identity(held) in targets for held in reachable(value, frozenset(), ends))
+    ]
+
+
+def _identity(value: Any) -> int:
+    """Return an id that a tensor shares with its views and with its `data`."""
+    is_dense = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
+    return id(value.untyped_storage() if is_dense else value)
 
 
 class _StandIn:

@@ -41,7 +41,12 @@ def hook_tables(model: nn.Module) -> Iterator[tuple[str, dict[int, Any]]]:
 
 
 def reaches(start: Any, names: Names, targets: Container[int], ends: Container[int] = ()) -> bool:
-    """Return whether code that has `start` can get at an object whose id is among `targets`.
+    """Return whether code that has `start` can get at an object whose id is among `targets`."""
+    return any(id(value) in targets for value in reachable(start, names, ends))
+
+
+def reachable(start: Any, names: Names, ends: Container[int] = ()) -> Iterator[Any]:
+    """Yield the objects that code which has `start` can get at.
 
     The search follows only the globals and attributes that the code mentions, so a hook that reads
     `trainer.step` does not reach `trainer.model`. It does not look into the objects in `ends`.
@@ -49,15 +54,13 @@ def reaches(start: Any, names: Names, targets: Container[int], ends: Container[i
     queue, seen = collections.deque([(start, names)]), {}
     while queue:
         value, names = queue.popleft()
-        if id(value) in targets:
-            return True
+        yield value
         if id(value) in ends or type(value) in ATOMS or (id(value), names) in seen:
             continue
         seen[id(value), names] = value  # This keeps it alive, so that its id stays its own.
         names = names_in(value, names)
         room = max(0, _SEARCH_LIMIT - len(seen) - len(queue))
         queue += ((held, names) for held in itertools.islice(_held_by(value, names), room))
-    return False
 
 
 def names_in(value: Any, otherwise: Names) -> Names:
