@@ -61,7 +61,6 @@ class EagerModel:
         self, tensors: Sequence[Tensor], mode: AbstractContextManager[Any] = _PLAIN
     ) -> Results:
         """Return what `call` does, but leave the model's attributes as it sets them."""
-        copies = [tensor.clone() for tensor in tensors]
         with (
             redirected(torch.cond, _cond) if self._has_cond else _PLAIN,
             # Autograd would take a script's recurrent layers apart before any mode saw them.
@@ -69,7 +68,7 @@ class EagerModel:
             quiet(),
             mode,
         ):
-            return self.example.call(self.model, copies)
+            return self.example.call(self.model, [tensor.clone() for tensor in tensors])
 
 
 def has_script(model: nn.Module) -> bool:

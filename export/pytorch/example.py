@@ -66,6 +66,11 @@ class Example:
         args, kwargs = self.arguments(tensors)
         return tensors_by_path(model(*args, **kwargs))
 
+    def host_vectors(self) -> list[list[int]]:
+        """Return the values of the lists and NumPy vectors of integers that are constants."""
+        leaves = pytree.tree_leaves(self._tree, is_leaf=_is_leaf_or_host_vector)
+        return [list(leaf) for leaf in leaves if is_host_vector(leaf)]
+
     def tensors_like(self, other: Any) -> list[Tensor]:
         """Return the tensors of another call, given like `args`, in the order of the example's.
 
@@ -105,7 +110,11 @@ def positional(args: Any) -> Sequence[Any]:
 
 
 def _map_with_host_vectors(function: Callable[[Any], Any], tree: Any) -> Any:
-    return pytree.tree_map(function, tree, is_leaf=lambda v: is_host_vector(v) or _is_leaf(v))
+    return pytree.tree_map(function, tree, is_leaf=_is_leaf_or_host_vector)
+
+
+def _is_leaf_or_host_vector(value: object) -> bool:
+    return is_host_vector(value) or _is_leaf(value)
 
 
 def _in_form(tensor: Tensor, form: type) -> Any:

@@ -60,7 +60,7 @@ def to_onnx(
             results differ. An example like `args`, or a list of them, is compared as well. A float
             stands for `tolerance`.
         tolerance: the largest difference allowed, as a fraction of an output's largest value. The
-            default is 1e-3, or 3e-2 in 16 bits.
+            default is 1e-3, or 3e-2 with 16-bit or quantized values.
     """
     if precision not in PRECISIONS:
         raise ValueError(f"precision must be one of {list(PRECISIONS)}, got {precision!r}")

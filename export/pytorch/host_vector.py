@@ -35,6 +35,12 @@ class HostVector:
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
         raise ValueReadError(current_line())
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        if method != "__call__" or options or not hasattr(torch, ufunc.__name__):
+            raise ValueReadError(current_line())
+        tensors = (torch.as_tensor(unwrapped(operand)) for operand in operands)
+        return HostVector(getattr(torch, ufunc.__name__)(*tensors))
+
     def astype(self, dtype: Any) -> "HostVector":
         return HostVector(self.tensor.to(torch.from_numpy(np.empty(0, dtype)).dtype))
 

@@ -34,10 +34,10 @@ class Observation(TorchFunctionMode):
         self.recurrences: list[Extent] = []
         self.packs = False
         self.converted: list[list[int]] = []
-        """The lists and NumPy vectors that the model turned into tensors."""
+        """The lists and NumPy vectors that the model gave to `torch.tensor` or `as_tensor`."""
         self.code: set[CodeType] = set()
         """The user's functions that led to a call of PyTorch's."""
-        self.operations = _Operations(self.recurrences)
+        self.operations = Operations(self.recurrences)
 
     def __enter__(self) -> Self:
         self._caller = sys._getframe(1)
@@ -73,7 +73,7 @@ class Observation(TorchFunctionMode):
         return result
 
 
-class _Operations(TorchDispatchMode):
+class Operations(TorchDispatchMode):
     """Counts operations, and notes the bytes of the largest tensor that one returns.
 
     With such a mode active, trtrnn's kernels are called through the dispatcher, and can be seen.
@@ -85,6 +85,8 @@ class _Operations(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._recurrences = recurrences
         self.count = self.largest = 0
+        self.selections = 0
+        """The number of operations whose result has a shape that depends on values."""
         self.has_cond = False
 
     @classmethod
@@ -96,6 +98,7 @@ class _Operations(TorchDispatchMode):
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         self.count += 1
+        self.selections += torch.Tag.dynamic_output_shape in getattr(func, "tags", ())
         self.has_cond |= func is torch.ops.higher_order.cond
         # These come here whole only from TorchScript, as `EagerModel` calls it.
         if (name := func.__name__.partition(".")[0]) in _LAYERS or name in _CELLS:

@@ -8,6 +8,9 @@ import contextvars
 import logging
 import warnings
 from collections.abc import Iterator
+from typing import Any
+
+import torch.export._trace
 
 _QUIET = contextvars.ContextVar("quiet", default=False)
 
@@ -28,8 +31,15 @@ def _passes(record: logging.LogRecord) -> bool:
     return not _QUIET.get()
 
 
+def _print(*args: Any, **kwargs: Any) -> None:
+    if not _QUIET.get():
+        print(*args, **kwargs)
+
+
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
+    # That module prints the whole graph when a trace fails.
+    vars(torch.export._trace)["print"] = _print
     warnings.simplefilter("ignore", _AnyWarningWhileQuiet)
     for name, logger in list(logging.root.manager.loggerDict.items()):
         if name.startswith(_NOISY_LOGGERS) and isinstance(logger, logging.Logger):

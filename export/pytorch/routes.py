@@ -32,6 +32,11 @@ _MAX_SINGLE_AXES = 3
 # In the exporter's messages, the way out begins with one of these.
 _WAY_OUT = re.compile(r"\s(Write that|A Python loop|A graph cannot|No file was written)")
 
+_PACKING_ADVICE = (
+    "This model packs. Give pad_packed_sequence a total_length if the code tests its result's "
+    "length. On packed data, work on each row by itself, and do not read the sorted indices."
+)
+
 
 class _Attempt(NamedTuple):
     tracer: Tracer
@@ -68,7 +73,12 @@ class RouteSearch:
             else:
                 self._source.notes += map(self._explain, self._lost(attempt))
                 return self._announce(attempt)
-        raise next((e for e in self._failures if not isinstance(e, _FixedAxis)), self._failures[0])
+        first = next(
+            (e for e in self._failures if not isinstance(e, _FixedAxis)), self._failures[0]
+        )
+        if self._source.seen.packs and isinstance(first, MismatchError | ValueReadError):
+            first.args = (f"{first} {_PACKING_ADVICE}",)
+        raise first
 
     def _attempts(self) -> Iterator[_Attempt]:
         frozen = []

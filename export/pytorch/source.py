@@ -15,7 +15,7 @@ from trtrnn.export.pytorch.dequantize import dequantize
 from trtrnn.export.pytorch.dynamic_shapes import read_overrides
 from trtrnn.export.pytorch.eager import EagerModel, Results
 from trtrnn.export.pytorch.example import Example, port_names, positional, to_numpy, to_tensors
-from trtrnn.export.pytorch.free_axes import Axis, FreeAxis, axes_of
+from trtrnn.export.pytorch.free_axes import Axis, FreeAxis, axes_of, resizings
 from trtrnn.export.pytorch.observation import Observation
 from trtrnn.export.pytorch.user_code import at, line_of
 from trtrnn.export.runtime.comparison import error_of
@@ -71,9 +71,12 @@ class Source:
                 results, self.seen = self._observe()
         if not results:
             raise ValueError("the model must return a tensor, and it returned none")
-        batches = {extent.batch for extent in self.seen.recurrences}
-        lengths = [vector for vector in self.seen.converted if len(vector) in batches]
-        self.example = Example(self.model, positional(args), kwargs or {}, lengths)
+        eager, tensors = self.eager, self.tensors
+        with self.converted():
+            others = to_tensors((perturbed(to_numpy(tensor)) for tensor in tensors), tensors)
+            eager.check_stateless(tensors, others)
+            demote_caches(self.model, functools.partial(eager.call_and_keep, tensors))
+            self.example = Example(self.model, positional(args), kwargs or {}, self._lengths())
         self.input_names, self.output_names = port_names(
             self.example.paths, input_names, list(results), output_names
         )
@@ -81,10 +84,8 @@ class Source:
 
         eager, tensors = self.eager, self.tensors
         with self.converted():
-            others = to_tensors((perturbed(to_numpy(tensor)) for tensor in tensors), tensors)
-            eager.check_stateless(tensors, others)
-            demote_caches(self.model, functools.partial(eager.call_and_keep, tensors))
             found = find_free_axes(eager, tensors, self.seen, self.overrides.fixed)
+            found = self._without_squeezed_time(found, results)
         self.free_axes = found + self._requested_beyond(found)
 
     @property
@@ -115,6 +116,20 @@ class Source:
                 f"the model refuses the example{at(line_of(error))}: {error}"
             ) from error
 
+    def _lengths(self) -> list[list[int]]:
+        """Return the lists and NumPy vectors among the arguments that have an entry for each row.
+
+        One that has the batch's size by chance is an option, and the batch can vary without it.
+        """
+        batches = {extent.batch for extent in self.seen.recurrences}
+        vectors = [vector for vector in self.example.host_vectors() if len(vector) in batches]
+        converted = [vector for vector in vectors if vector in self.seen.converted]
+        if converted != vectors:
+            free_axes = find_free_axes(self.eager, self.tensors, self.seen, ())
+            if not any(free.kind == "batch" for free in free_axes):
+                return vectors
+        return converted
+
     def _dequantize(self) -> None:
         """Give float weights to the quantized layers, and say what that changes."""
         if not any(type(m).__module__.startswith("torch.ao.") for m in self.model.modules()):
@@ -130,6 +145,31 @@ class Source:
                 "those layers' inputs as PyTorch does. That changes the example's results by "
                 f"{max(errors, default=0):.1g} of their largest value."
             )
+
+    def _without_squeezed_time(self, found: Sequence[FreeAxis], results: Results) -> list[FreeAxis]:
+        """Deal with the axes that are 1 in the example, and that the model squeezes from a result.
+
+        A graph has one rank at all sizes. A model that squeezes its time is taken to be a single
+        step. Any other axis stays free, and stays in the result.
+        """
+        kept = list(found)
+        for free in (free for free in found if free.size == 1 and free.other_size):
+            grown = resizings(self.tensors, {free: free.other_size or 1})
+            others = next(filter(None, map(self.eager.try_call, grown)), {})
+            pairs = zip(self.output_names, results.values(), others.values(), strict=False)
+            if not (names := [name for name, one, many in pairs if one.dim() != many.dim()]):
+                continue
+            place = f"axis {free.first.dim} of {self.input_names[free.first.input]!r}"
+            cause = f"the model squeezes {place}, which is 1 in the example, from {names[0]!r}."
+            if free.kind == "time" and not free.rates.keys() & self.overrides.dynamic:
+                kept.remove(free)
+                self.notes.append(f"{cause} So time is fixed at 1. A longer example frees it.")
+            else:
+                self.notes.append(
+                    f"{cause} The file keeps that axis, so that it can vary. Fix it in "
+                    "dynamic_shapes to get the model's shape."
+                )
+        return kept
 
     def _requested_beyond(self, found: Sequence[FreeAxis]) -> list[FreeAxis]:
         """Return the axes that the user calls dynamic, though probing could not resize them."""

@@ -57,11 +57,8 @@ def trace(
                 raise NotImplementedError
             if strict:
                 return with_copies(function, inputs)
-            try:
-                with Lowerings(), surroundings(inputs):
-                    return with_copies(function, inputs)
-            except RuntimeError as error:  # For some of these, PyTorch prints the whole graph.
-                raise ValueError from error
+            with Lowerings(), surroundings(inputs):
+                return with_copies(function, inputs)
 
     shapes = [
         {dim: Dim.AUTO for dim in range(tensor.dim()) if Axis(i, dim) in dynamic}

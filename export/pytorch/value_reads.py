@@ -7,7 +7,6 @@ reversed. The test is harmless if the model then raises on purpose, or computes 
 """
 
 import dis
-import itertools
 from collections.abc import Sequence
 from types import CodeType
 from typing import Any, NamedTuple
@@ -20,10 +19,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from trtrnn.export.pytorch.attributes import stored_tensors
 from trtrnn.export.pytorch.eager import EagerModel
+from trtrnn.export.pytorch.observation import Operations
 from trtrnn.export.pytorch.user_code import Site, current_site
 
 TESTS = frozenset(["__bool__", "__contains__", "is_nonzero", "equal", "allclose"])
 CONVERSIONS = frozenset(["__int__", "__float__", "__index__", "__array__", "tolist", "numpy"])
+
+# A message may make these calls. `__get__` reads an attribute, such as the shape.
+_DESCRIPTIONS = frozenset(["__get__", "size", "dim", "numel", "__len__", "__format__", "__repr__"])
 
 
 class ValueReads(NamedTuple):
@@ -52,9 +55,10 @@ def _is_only_a_check(
 ) -> bool:
     histories = []
     for reverse in (site, None):
-        recorder = _Recorder(eager, keep_items, reverse)
+        recorder = _Recorder(eager, tensors, keep_items, reverse)
         try:
-            results = eager.call(tensors, recorder)
+            with recorder.operations:
+                results = eager.call(tensors, recorder)
         except Exception as error:
             return _was_raised_at(site, error)
         histories.append([*recorder.effects, recorder.origin(results)])
@@ -125,14 +129,16 @@ class _Recorder(_Reader):
     What a run computes only for a message leaves no mark.
     """
 
-    def __init__(self, eager: EagerModel, keep_items: bool, reverse: Site | None) -> None:
+    def __init__(
+        self, eager: EagerModel, inputs: Sequence[Tensor], keep_items: bool, reverse: Site | None
+    ) -> None:
         super().__init__(eager, keep_items, reverse)
+        self.operations = Operations([])
         self.effects: list[int] = []
-        """The calls that wrote to a tensor or read its values, each as a hash."""
-        self._origins: WeakIdKeyDictionary = WeakIdKeyDictionary()
-        for i, tensor in enumerate(stored_tensors(eager.model)):
-            self._origins[tensor] = -1 - i
-        self._serial_numbers = itertools.count()
+        """The calls that wrote to a tensor or let Python depend on its values, each as a hash."""
+        known = (*inputs, *stored_tensors(eager.model))
+        self._origins = WeakIdKeyDictionary({tensor: i for i, tensor in enumerate(known)})
+        self._every_call = 0
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -140,18 +146,28 @@ class _Recorder(_Reader):
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
         name, operands = getattr(func, "__name__", ""), _tensors_in((args, kwargs))
-        call, versions = self.origin((str(func), args, kwargs)), [t._version for t in operands]
+        call = self.origin((str(func), args, kwargs))
+
+        def marks() -> list[int]:
+            return [self.operations.selections, *(tensor._version for tensor in operands)]
+
+        before = marks()
         result = super().__torch_function__(func, types, args, kwargs)
-        if name in TESTS or name in CONVERSIONS or versions != [t._version for t in operands]:
+        results = _tensors_in(result)
+        if marks() != before or (operands and not results and name not in _DESCRIPTIONS):
             self.effects.append(call)
-        for i, tensor in enumerate(_tensors_in(result)):
+        for i, tensor in enumerate(results):
             self._origins[tensor] = call, i
+        self._every_call = hash((self._every_call, call))
         return result
 
     def origin(self, tree: Any) -> int:
-        """Hash the tree. A tensor that no call made counts by the order of its first use."""
+        """Hash how the tree's tensors were made.
+
+        No call is seen for one from TorchScript or an extension, so it may depend on any.
+        """
         for tensor in _tensors_in(tree):
             if tensor not in self._origins:
-                self._origins[tensor] = next(self._serial_numbers)
+                self._origins[tensor] = self._every_call, hash(repr(tensor))
         leaves = pytree.tree_leaves(tree)
         return hash(repr([self._origins[v] if isinstance(v, Tensor) else [v] for v in leaves]))

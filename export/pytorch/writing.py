@@ -53,13 +53,15 @@ class Writer:
             if checks:
                 with temporary_folder(self._file.parent) as folder:
                     self._save(graph, wide := Path(folder, self._file.name))
-                    self._verify(wide, checks, in_16_bits=False)
+                    self._verify(wide, checks, coarse=False)
             autocast(graph, PRECISIONS[precision])
         written = self._save(graph, self._file)
         if has_16_bits:
             _check_state_types(written)
         if checks and precision != "bf16":
-            self._verify(self._file, checks, in_16_bits=has_16_bits or precision == "fp16")
+            # Two runtimes may round a quantized value to neighbouring steps.
+            quantizes = any(node.op_type == "QuantizeLinear" for node in graph.graph.all_nodes())
+            self._verify(self._file, checks, coarse=has_16_bits or precision == "fp16" or quantizes)
 
     def _checks(self, traced: Traced, *, runs: bool) -> list[Check]:
         self.notes = []
@@ -86,11 +88,11 @@ class Writer:
         save(graph, file)
         return graph
 
-    def _verify(self, file: Path, checks: list[Check], *, in_16_bits: bool) -> None:
+    def _verify(self, file: Path, checks: list[Check], *, coarse: bool) -> None:
         assert self._checker is not None
-        default = TOLERANCE_IN_16_BITS if in_16_bits else TOLERANCE
+        default = TOLERANCE_IN_16_BITS if coarse else TOLERANCE
         tolerance = default if self._tolerance is None else self._tolerance
-        error = _ROUNDING_IN_16_BITS if in_16_bits else _ROUNDING
+        error = _ROUNDING_IN_16_BITS if coarse else _ROUNDING
         with_rounding = functools.partial(self._checker.with_rounding, error=error)
         self.notes += verify_file(file, checks, tolerance, with_rounding)
 

@@ -25,6 +25,14 @@ def test_logcumsumexp_is_right_on_a_long_sequence(path):
     assert_file_matches(path, model, [(torch.randn(3, n, 4),) for n in (1, 2, 400)], 1e-4)
 
 
+def test_cumprod_takes_any_length_and_sign(path):
+    def products(x):
+        return (x.sign() + x / 50).cumprod(1), torch.cumprod(x > -2, -2), x.clamp(0, 1).cumprod(0)
+
+    to_onnx(model := Function(products), torch.randn(2, 9, 4), path)
+    assert_file_matches(path, model, [(torch.randn(3, n, 4),) for n in (1, 2, 400)], 1e-4)
+
+
 def test_an_image_may_be_squeezed_and_pooled_to_a_line(path):
     def forward(m, image):
         x = m.conv(image)
@@ -46,9 +54,17 @@ def test_an_image_may_be_squeezed_and_pooled_to_a_line(path):
 
 def test_squeeze_without_an_axis_keeps_the_batch(path):
     model = module_of(lambda m, x: m.gru(x)[1].squeeze(), gru=nn.GRU(4, 3))
-    to_onnx(model, torch.randn(5, 1, 4), path)
+    with pytest.warns(UserWarning, match="squeezes axis 1 of 'x'.* The file keeps that axis"):
+        to_onnx(model, torch.randn(5, 1, 4), path)
     assert declared_shapes(path)["output"] == ["batch", 3]
     assert_file_matches(path, model, [(torch.randn(7, 4, 4),)])
+
+
+def test_a_step_that_squeezes_its_time_keeps_the_models_shape(path):
+    model = module_of(lambda m, x: m.gru(x)[0].squeeze(0), gru=nn.GRU(4, 3))
+    with pytest.warns(UserWarning, match="time is fixed at 1"):
+        to_onnx(model, torch.randn(1, 1, 4), path)
+    assert_file_matches(path, model, [(torch.randn(1, n, 4),) for n in (1, 4)])
 
 
 def test_a_spectrum_may_be_masked_and_inverted(path):

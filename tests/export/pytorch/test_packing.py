@@ -85,6 +85,40 @@ def test_lengths_that_are_passed_as_a_list_or_an_array_become_an_input(path, for
     assert_file_matches(path, model, [batch_of(9, 7, 2)])
 
 
+@pytest.mark.parametrize(
+    ("form", "convert"),
+    [
+        (list, lambda n: torch.LongTensor(n)),
+        (list, lambda n: torch.tensor(np.array(n))),
+        (np.array, lambda n: torch.from_numpy(np.maximum((n + 1) // 2, 1))),
+    ],
+)
+def test_lengths_become_an_input_however_the_model_converts_them(path, form, convert):
+    def forward(m, x, lengths):
+        return run_packed(m, x, convert(lengths), enforce_sorted=False)
+
+    model = module_of(forward, gru=nn.GRU(4, 3))
+    to_onnx(model, (torch.randn(2, 6, 4), form([5, 3])), path)
+    assert_file_matches(path, lambda x, n: model(x, form(n.tolist())), [batch_of(7, 9, 2)])
+
+
+def test_a_list_of_options_stays_a_constant_though_it_has_the_batchs_size(path):
+    def forward(m, x, lengths, widths):
+        return run_packed(m, x, lengths).split(widths, -1)
+
+    to_onnx(module_of(forward, gru=nn.GRU(4, 3)), (*batch_of(5, 3), [2, 1]), path)
+    assert "widths" not in declared_shapes(path)
+
+
+def test_a_test_of_the_padded_length_has_total_length_as_its_way_out(path):
+    def forward(m, x, lengths):
+        y = run_packed(m, x, lengths)
+        return y if y.shape[1] == x.shape[1] else torch.cat([y, 0 * x[:, y.shape[1] :, :3]], 1)
+
+    with pytest.raises(ValueError, match=r"test_packing.py:\d+.* total_length"):
+        to_onnx(module_of(forward, gru=nn.GRU(4, 3)), batch_of(5, 3), path)
+
+
 def test_a_loop_over_the_rows_fixes_the_batch_alone(path):
     def forward(m, x, lengths):
         y = run_packed(m, x, [int(n) for n in lengths], enforce_sorted=False)

@@ -1,5 +1,7 @@
 """What `to_onnx` does when `torch.export` cannot write the file."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -23,7 +25,7 @@ def line_of(function, offset):
 
 def test_numpy_takes_the_strict_route(path):
     def forward(m, x):
-        return m.gru(torch.from_numpy(np.tanh(x.numpy())))[0]
+        return m.gru(torch.from_numpy(np.cumsum(x.numpy(), -1)))[0]
 
     model = module_of(forward, gru=nn.GRU(4, 3))
     with pytest.warns(UserWarning, match=rf"route \(strict torch.export\).*{line_of(forward, 1)}"):
@@ -115,12 +117,52 @@ def nested(m, x):
     return y
 
 
-@pytest.mark.parametrize("forward", [branching, counting, nested])
-def test_a_branch_on_values_is_refused_with_its_line(path, forward):
+def before_the_layer(m, x):
+    peak = x.abs().max()
+    x = x / peak if peak > 1 else x
+    return m.gru(x)[0]
+
+
+def before_a_script(m, x):
+    peak = x.abs().max()
+    x = x * 2 if peak.item() > 98 else x
+    return m.script(x)
+
+
+def choosing_a_constant(m, x):
+    y = m.gru(x)[0]
+    return y * torch.Tensor([2 if x.max() > 98 else 1])
+
+
+def over_no_rows(m, x):
+    y, done = m.gru(x)[0].clone(), x[0, :, 0] > 98
+    for row in done.nonzero() if done.any() else ():
+        y[:, row] = 0
+    return y
+
+
+BRANCHES = [branching, counting, nested]
+BRANCHES += [before_the_layer, before_a_script, choosing_a_constant, over_no_rows]
+
+
+@pytest.mark.parametrize("forward", BRANCHES)
+def test_a_branch_on_values_is_refused_with_its_line(path, forward, capfd):
     message = f"a tensor's values.*{line_of(forward, 2)}.* torch.where or torch.cond"
+    model = module_of(forward, gru=nn.GRU(4, 3))
+    if forward is before_a_script:
+        with warnings.catch_warnings(action="ignore"):
+            model.script = torch.jit.script(nn.Tanh())
     with pytest.raises(ValueError, match=message):
-        to_onnx(module_of(forward, gru=nn.GRU(4, 3)), torch.randn(5, 2, 4), path)
+        to_onnx(model, torch.randn(5, 2, 4), path)
     assert not path.exists()
+    assert capfd.readouterr() == ("", "")
+
+
+def test_the_larger_of_a_value_and_a_number_is_no_branch(path):
+    model = module_of(lambda m, x: m.gru(x / max(x.max().item(), 1.0))[0], gru=nn.GRU(4, 3))
+    with pytest.warns(UserWarning, match="strict torch.export"):
+        to_onnx(model, torch.rand(5, 2, 4), path)
+    assert_file_matches(path, model, [(torch.rand(7, 3, 4) * scale,) for scale in (0.5, 9)])
 
 
 def test_a_test_of_values_that_only_guards_an_error_or_a_message_is_no_branch(path):

@@ -149,3 +149,17 @@ def test_quantized_layers_export_with_their_rounded_weights(path):
         to_onnx(model, torch.randn(5, 2, 8), path)
     assert custom_op_types(path) == ["GruRecurrence"]
     assert_file_matches(path, model, [(torch.randn(7, 3, 8),)], 5e-2)
+
+
+def test_statically_quantized_layers_may_differ_by_a_step(path):
+    quantization = torch.ao.quantization
+    with warnings.catch_warnings(action="ignore"):
+        front = nn.Sequential(quantization.QuantStub(), nn.Linear(8, 8), quantization.DeQuantStub())
+        front.qconfig = quantization.default_qconfig
+        front = quantization.prepare(front.eval())
+        front(torch.randn(99, 8))
+        front = quantization.convert(front)
+    model = module_of(lambda m, x: m.gru(m.front(x))[0], front=front, gru=nn.GRU(8, 8))
+    with pytest.warns(UserWarning, match="TorchScript"):
+        to_onnx(model, torch.randn(5, 2, 8), path)
+    assert_file_matches(path, model, [(torch.randn(7, 3, 8),)], 5e-2)
