@@ -177,8 +177,8 @@ class Checker:
     def _accepted(self, candidates: Iterable[Sequence[Tensor]]) -> Iterator[Check]:
         for tensors in candidates:
             results = self._reference(tensors)
-            # A new NaN, as from the variance of one row, is the model's way of refusing an input.
-            if results and _has_nan(results) <= _has_nan(self._results):
+            # A new overflow or NaN, as from the variance of one row, counts as a refusal.
+            if results and _is_undefined(results) <= _is_undefined(self._results):
                 yield self._check(tensors, results)
 
     def _reference(
@@ -215,5 +215,5 @@ def _on_grid(free: FreeAxis, size: int) -> int:
     return size + (free.size - size) % step
 
 
-def _has_nan(tensors: Sequence[Tensor]) -> bool:
-    return any(tensor.isnan().any() for tensor in tensors)
+def _is_undefined(tensors: Sequence[Tensor]) -> bool:
+    return any((tensor.isnan() | (tensor == torch.inf)).any() for tensor in tensors)
