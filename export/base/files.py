@@ -75,7 +75,6 @@ def staging(path: PathLike) -> Iterator[Path]:
         raise ValueError(f"{target} is not a regular file. Name a file to write.")
     with contextlib.ExitStack() as cleanup, writing(target):
         try:
-            target.parent.mkdir(parents=True, exist_ok=True)
             folder = cleanup.enter_context(temporary_folder(target.parent))
         except OSError as error:
             cause = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror

@@ -18,23 +18,36 @@ _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 # The main thread has this long to act on a signal, before another thread does so in its place.
 _GRACE_SECONDS = 0.5
 
-_folders: set[Path] = set()
+# Each temporary folder, with the parents that were made for it, innermost first.
+_folders: dict[Path, list[Path]] = {}
 # A forked child, such as a DataLoader's worker, must leave its parent's folders alone.
 os.register_at_fork(after_in_child=_folders.clear)
 
 
 @contextlib.contextmanager
 def temporary_folder(parent: Path | None = None) -> Iterator[Path]:
-    """Yield a new hidden folder in `parent`, or else in the system's temporary folder."""
+    """Yield a new hidden folder in `parent`, or else in the system's temporary folder.
+
+    Missing parents are made, and are removed with it unless something was put in them.
+    """
     folder = Path(parent or tempfile.gettempdir(), f".trtrnn-{secrets.token_hex(6)}").absolute()
+    missing = [path for path in Path(os.path.realpath(folder)).parents if not os.path.lexists(path)]
     with _handling_signals():
-        _folders.add(folder)  # The folder is listed first, since a signal may come at any moment.
+        _folders[folder] = missing  # It is listed first, since a signal may come at any moment.
         try:
+            folder.parent.mkdir(parents=True, exist_ok=True)
             folder.mkdir(0o700)
             yield folder
         finally:
-            shutil.rmtree(folder, ignore_errors=True)
-            _folders.discard(folder)
+            _remove(folder, missing)
+            _folders.pop(folder, None)
+
+
+def _remove(folder: Path, parents: list[Path]) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    for parent in parents:
+        with contextlib.suppress(OSError):
+            parent.rmdir()
 
 
 @contextlib.contextmanager
@@ -57,8 +70,8 @@ def _handling_signals() -> Iterator[None]:
 
 def remove_folders_and_exit(number: int, _: object) -> NoReturn:
     """Handle a signal by ending the process. An exception could be lost in a native callback."""
-    for folder in list(_folders):
-        shutil.rmtree(folder, ignore_errors=True)
+    for folder, parents in reversed(list(_folders.items())):
+        _remove(folder, parents)
     if number in _ENDING_SIGNALS and _in_main_thread():
         signal.signal(number, signal.SIG_DFL)  # The parent should see which signal was the cause.
         signal.raise_signal(number)

@@ -1,8 +1,6 @@
 """How a command ends at a signal, a full disk or a bad path, and what reaches the terminal."""
 
-import contextlib
 import errno
-import resource
 import signal
 import subprocess
 import sys
@@ -14,6 +12,7 @@ import pytest
 
 from tests.support.commands import refusal, trtrnn
 from tests.support.engine import write_model
+from tests.support.files import files_of_at_most
 from tests.support.stock import StockModel
 from trtrnn.export import load, rewrite
 from trtrnn.export.base.files import staging
@@ -32,7 +31,7 @@ def stuck(model):
     hashlib.pbkdf2_hmac("sha256", b"", b"", 2**31 - 1)
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
-rewriter.rewrite_model, sys.argv = stuck, "trtrnn rewrite m.onnx -o new.onnx".split()
+rewriter.rewrite_model, sys.argv = stuck, "trtrnn rewrite m.onnx -o a/b/new.onnx".split()
 main()
 """
 
@@ -126,16 +125,6 @@ def test_an_output_that_is_spelt_as_a_folder_is_refused(command):
     assert files() == ["m.onnx"]
 
 
-@contextlib.contextmanager
-def files_of_at_most(size):
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
-
-
 @pytest.mark.parametrize(
     ("command", "name"),
     [
@@ -151,7 +140,14 @@ def test_a_file_that_is_too_large_is_named(command, name):
         line = refusal(*command, "-o", "new")
     assert line.startswith(f"error: cannot write {name}")
     assert "File too large. Raise the limit with ulimit -f" in line
-    assert [path.name for path in Path().rglob("*") if path.is_file()] == ["m.onnx"]
+    assert files() == ["m.onnx"]
+
+
+def test_a_failure_keeps_an_empty_folder_that_was_there_before():
+    Path("models").mkdir()
+    with files_of_at_most(300):
+        refusal("triton", "m.onnx", "-o", "models")
+    assert list(Path("models").iterdir()) == []
 
 
 def test_an_external_weight_that_does_not_fit_is_named():
