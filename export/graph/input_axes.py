@@ -8,12 +8,14 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from trtrnn.export.base.specs import UNNAMED, Shape, TensorSpec, is_batch
-from trtrnn.export.graph.data_flow import DataFlow, operand
+from trtrnn.export.graph.data_flow import DataFlow, copies, operand, reads_elements
 from trtrnn.export.graph.declarations import declared_shape, input_specs
 from trtrnn.export.graph.onnx_api import infer_shapes
-from trtrnn.export.graph.queries import all_values, is_onnx_op
+from trtrnn.export.graph.queries import all_values, attributes_of, is_onnx_op
 from trtrnn.export.graph.recurrences import layer_of
+from trtrnn.export.graph.size_multiples import find_frame_size
 from trtrnn.export.graph.stock import STOCK
+from trtrnn.native import DOMAIN, core
 
 # An axis has a size, or the name of a dynamic axis of an input. It is None if neither is known.
 Size = int | str | None
@@ -21,6 +23,9 @@ Size = int | str | None
 _TIME_NAME = re.compile(r"^[tl]$|time|seq|step|frame|len|sample", re.IGNORECASE)
 # Exporters and `with_named_axes` make up such names, which say nothing about the axis.
 _GENERATED_NAME = re.compile(r"(:|_dynamic_axes_|_dim_?|^s|^unk__)\d+$")
+
+# A Slice that ends beyond this row means "to the end", and says nothing about the number of rows.
+_MOST_STACKED_STATES = 1024
 
 
 class Axes(NamedTuple):
@@ -32,6 +37,8 @@ class Axes(NamedTuple):
     """The size of each other axis."""
     state_rows: tuple[int, ...] = ()
     """The batch sizes of the initial states that have a fixed one."""
+    frame: int = 1
+    """The number of steps that a length must be a multiple of, if the model cuts it into frames."""
 
 
 def with_named_axes(spec: TensorSpec) -> TensorSpec:
@@ -87,14 +94,13 @@ def find_axes(
         time.append(size_of(layer.sequence, int(layer.batch_first)))
         batch += [size_of(layer.sequence, int(not layer.batch_first)), size_of(layer.lengths, 0)]
         batch += [size_of(state.initial, layer.state_batch_axis) for state in layer.states]
-    required = {
-        axis: size
-        for node in flow.nodes
-        for axis, size in _required_sizes(node)
-        if isinstance(axis, str) and isinstance(size, int)
-    }
+    pairs = [*_stacked_states(flow), *(p for node in flow.nodes for p in _required_sizes(node))]
+    required = {a: n for a, n in pairs if isinstance(a, str) and isinstance(n, int)}
     axes = guess_axes(specs, time=time, batch=batch, sizes={**required, **recorded})
-    return axes._replace(state_rows=tuple(sorted({n for n in batch if isinstance(n, int)})))
+    return axes._replace(
+        state_rows=tuple(sorted({n for n in batch if isinstance(n, int)})),
+        frame=find_frame_size(flow, axes.time, axes.sizes),
+    )
 
 
 def guess_axes(
@@ -115,6 +121,9 @@ def guess_axes(
     free = [axis for axis in dynamic if axis not in sizes]
     declared = {axis for spec in specs for axis in spec.shape or ()}
     rows = {a for a in free if a not in time and (a in batch or (a in declared and is_batch(a)))}
+    for shape in named:  # Beside a batch, and with no other axis to be time, N counts the steps.
+        if len(own := set(free).intersection(shape)) > 1 and own <= rows:
+            rows -= own.intersection(("N", "n")).difference(batch)
     known = {*time, *rows}
     # Tensors that are dynamic in the same places, as a sequence and its mask, have one layout.
     places: dict[tuple[int, ...], int] = {}
@@ -156,8 +165,56 @@ def _required_sizes(node: ir.Node) -> Iterator[tuple[Size, Size]]:
         yield size_of(x, 1), size_of(weight, node.attributes.get_int("transB", 0))
     elif is_onnx_op(node, "Conv") and node.attributes.get_int("group", 1) == 1:
         yield size_of(x, 1), size_of(weight, 1)
-    elif is_onnx_op(node, *STOCK) and (layer := layer_of(node)):
-        yield size_of(x, 2), size_of(weight, 2)
+    elif node.domain == DOMAIN:
+        yield from _sizes_in_op_table(node)
+    elif layer := layer_of(node):
+        hidden_size: Size = node.attributes.get_int("hidden_size")
+        if is_onnx_op(node, *STOCK):  # ONNX Runtime's own nodes may transpose their weights.
+            hidden_size = size_of(operand(node, 2), 2) or hidden_size
+            yield size_of(x, 2), size_of(weight, 2)
         for state in layer.states:
             yield size_of(state.initial, int(layer.batch_first)), size_of(weight, 0)
-            yield size_of(state.initial, 2), size_of(operand(node, 2), 2)
+            yield size_of(state.initial, 2), hidden_size
+
+
+def _sizes_in_op_table(node: ir.Node) -> Iterator[tuple[Size, Size]]:
+    """Yield each axis of the inputs of one of trtrnn's nodes, with the size that its rule gives."""
+    try:
+        op = core().nodes[node.op_type]
+        rules, _ = op.rules(attributes_of(node, op))
+    except (KeyError, ValueError):  # Loading the file tells the user what is wrong with the node.
+        return
+    for value, rule in zip(node.inputs, rules, strict=False):
+        for place, axis in enumerate(rule.axes):
+            unit = 1 if axis.input < 0 else size_of(operand(node, axis.input), axis.axis)
+            if isinstance(unit, int) and axis.name not in ("time", "batch"):
+                yield size_of(value, place), axis.factor * unit
+
+
+def _stacked_states(flow: DataFlow) -> Iterator[tuple[Size, Size]]:
+    """Yield the first axis of each input that only holds the states of layers, with their count."""
+    layers = filter(None, map(layer_of, flow.nodes))
+    states = set(flow.upstream((s.initial for layer in layers for s in layer.states), copies))
+    for value in states.intersection(flow.inputs):
+        readers = [node for node, index in value.uses() if reads_elements(node, index)]
+        rows = [_rows_needed(flow, node) for node in readers]
+        if rows and all(rows) and not any(states.isdisjoint(node.outputs) for node in readers):
+            yield size_of(value, 0), max(rows)
+
+
+def _rows_needed(flow: DataFlow, node: ir.Node) -> int:
+    """Return how long the first axis must be for a node that cuts fixed rows from it, or else 0."""
+
+    def numbers(index: int, attribute: str) -> list[int]:
+        if (array := flow.constant(operand(node, index))) is not None:
+            return [int(number) for number in array.flat]
+        return list(node.attributes.get_ints(attribute, ()))  # Old opsets have attributes.
+
+    rows = []
+    if is_onnx_op(node, "Slice"):
+        rows = numbers(2, "ends") if numbers(3, "axes") in ([], [0]) else []
+    elif is_onnx_op(node, "Gather") and node.attributes.get_int("axis", 0) == 0:
+        rows = [index + 1 for index in numbers(1, "indices")]
+    elif is_onnx_op(node, "Split") and node.attributes.get_int("axis", 0) == 0:
+        rows = [sum(numbers(1, "split"))]
+    return max(rows) if rows and all(0 < n <= _MOST_STACKED_STATES for n in rows) else 0

@@ -1,5 +1,6 @@
 """All that is known about the inputs that a model expects, for making up ones that it accepts."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from trtrnn.export.graph.input_axes import (
     with_traced_axes,
 )
 from trtrnn.export.graph.input_values import Use, find_cases, find_critical_sizes, find_uses
+from trtrnn.export.graph.size_multiples import find_divisible_sizes
 from trtrnn.export.graph.structure import read_structure
 
 
@@ -64,7 +66,11 @@ class InputHints:
             for name in shapes
         }
         sizes = sorted({*self.critical_sizes, *other.critical_sizes})
-        return replace(self, uses={**uses, **self.uses}, cases=cases, critical_sizes=sizes)
+        # If only one of the models needs whole frames, a comparison must show it.
+        shared = self.axes._replace(frame=math.gcd(self.axes.frame, other.axes.frame))
+        return replace(
+            self, axes=shared, uses={**uses, **self.uses}, cases=cases, critical_sizes=sizes
+        )
 
 
 def read_hints(path: Path) -> InputHints:
@@ -87,7 +93,7 @@ def read_hints(path: Path) -> InputHints:
         axes,
         {name: found for name, found in uses.items() if found},
         {name: found for name, found in cases.items() if found},
-        find_critical_sizes(flow),
+        sorted({*find_critical_sizes(flow), *find_divisible_sizes(flow)}),
     )
 
 

@@ -1,21 +1,22 @@
 """Measuring which parts of an ONNX file ran, by running a copy that counts them."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import onnx_ir as ir
 
 from trtrnn.export.base.specs import Arrays
-from trtrnn.export.base.temporary import temporary_folder
 from trtrnn.export.graph.branch_folding import fold_branches
 from trtrnn.export.graph.control_flow import subgraphs
+from trtrnn.export.graph.data_flow import DataFlow, copies, reads_elements
 from trtrnn.export.graph.declarations import input_specs
 from trtrnn.export.graph.editing import inline_functions
 from trtrnn.export.graph.probes import GUARD, add_counters, add_guards
 from trtrnn.export.graph.queries import LAYOUT_OPS, is_onnx_op
 from trtrnn.export.graph.recurrences import states_of
-from trtrnn.export.graph.storage import read_model, save, weight_files
+from trtrnn.export.graph.storage import read_model
 from trtrnn.export.graph.structure import read_structure
-from trtrnn.export.runtime.loading import load_for_comparing
+from trtrnn.export.runtime.loading import load_edited
 from trtrnn.export.runtime.runner import Runner
 from trtrnn.export.runtime.tensorrt.constants import store_constants
 from trtrnn.native import DOMAIN
@@ -61,10 +62,7 @@ class Coverage:
         parts = {graph: names for graph, names in parts.items() if graph in left}
         add_guards(model)
         self._counter = add_counters(model, list(parts)) if parts else None
-        with temporary_folder() as folder:
-            copy = folder / path.name
-            save(model, copy, data_name="weights.data" if weight_files(model) else None)
-            self._runner = load_for_comparing(copy, device=device)
+        self._runner = load_edited(path, model, device=device)
         return parts
 
     def try_out(self, inputs: Arrays) -> set[int]:
@@ -92,8 +90,8 @@ class Coverage:
 
 def _conditional_parts(model: ir.Model) -> dict[ir.Graph, list[str]]:
     """Name the recurrent nodes of each subgraph, or if it has none, the subgraph itself."""
-    parts = {}
-    for owner in model.graph.all_nodes():
+    parts, flow = {}, DataFlow(model)
+    for owner in flow.nodes:
         if not is_onnx_op(owner, "If", "Loop"):
             continue
         keys = {a.value: key for key, a in owner.attributes.items() if a.value in subgraphs(owner)}
@@ -104,9 +102,33 @@ def _conditional_parts(model: ir.Model) -> dict[ir.Graph, list[str]]:
                     _described(node) if node.name else f"{_described(node)} in {place}"
                     for node in recurrent
                 ]
-            elif not all(is_onnx_op(node, *_IDLE_OPS) for node in graph):
+            elif not _is_idle(flow, graph, keys.keys() - {graph}):
                 parts[graph] = [place]
     return parts
+
+
+def _is_idle(flow: DataFlow, graph: ir.Graph, others: Collection[ir.Graph]) -> bool:
+    """Return whether a branch at most reshapes what the other branch makes its own results from."""
+    if not all(is_onnx_op(node, *_IDLE_OPS) for node in graph):
+        return False
+    inside = {graph, *graph.subgraphs()}
+    beside = {inner for other in others for inner in (other, *other.subgraphs())}
+    for index, output in enumerate(graph.outputs):
+        held = flow.upstream([output], lambda n, i: n.graph in inside and copies(n, i))
+        data = {value for value in held if value.graph not in inside or _is_weight(value)}
+        results = (result for other in others for result in other.outputs[index : index + 1])
+        shared = flow.upstream(results, lambda n, i: n.graph in beside and reads_elements(n, i))
+        makers = (value.producer() for value in held if value.graph in inside)
+        selects = any(is_onnx_op(node, "Slice", "Gather") for node in makers if node)
+        if data and (selects or not data.issubset(shared)):
+            return False
+    return True
+
+
+def _is_weight(value: ir.Value) -> bool:
+    """Return whether the value is a constant of floats. One of integers is most often a shape."""
+    tensor = ir.convenience.get_const_tensor(value)
+    return tensor is not None and tensor.size > 0 and tensor.dtype.is_floating_point()
 
 
 def _described(node: ir.Node) -> str:

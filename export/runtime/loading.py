@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import onnx_ir as ir
+
 from trtrnn.export.base.files import PathLike, existing_file
 from trtrnn.export.runtime.gpu.cuda import gpu_index
 from trtrnn.export.runtime.onnxruntime import OnnxGpuRunner, OnnxRunner
@@ -67,3 +69,11 @@ def load_for_comparing(
     if device is None or device == "cpu":
         return load(path, native=native)
     return OnnxGpuRunner(path, native=native, threads=None, device=gpu_index(device), tf32=False)
+
+
+def load_edited(path: Path, edited: ir.Model, *, device: str | None) -> Runner:
+    """Load the changed model of an ONNX file for comparing, without writing a copy."""
+    if device is None or device == "cpu":
+        return OnnxRunner(path, native=True, threads=None, edited=edited)
+    index = gpu_index(device)
+    return OnnxGpuRunner(path, native=True, threads=None, device=index, tf32=False, edited=edited)

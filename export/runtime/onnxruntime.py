@@ -18,7 +18,7 @@ from trtrnn.export.graph.declarations import input_specs, output_specs
 from trtrnn.export.graph.node_checks import check_nodes
 from trtrnn.export.graph.queries import all_nodes, is_onnx_op
 from trtrnn.export.graph.stock import STOCK
-from trtrnn.export.graph.storage import read_outline
+from trtrnn.export.graph.storage import read_outline, serialized
 from trtrnn.export.runtime.gpu.arrays import GpuArray
 from trtrnn.export.runtime.gpu.cuda import (
     clear_in_context,
@@ -38,6 +38,9 @@ _FATAL = 4
 # ONNX Runtime starts every thread at once, and aborts the process if the system refuses one.
 MOST_THREADS = 1024
 
+# This setting says where the external weights are of a model that is loaded from memory.
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+
 _CPU_PROVIDER, _CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
 _EMPTY_STAND_IN = np.empty(1)
 
@@ -53,15 +56,20 @@ def register_ops(session_options: Any) -> None:
 
 
 class OnnxRunner(Runner):
-    """Runs an ONNX file on the CPU provider."""
+    """Runs an ONNX file on the CPU provider.
 
-    def __init__(self, path: Path, *, native: bool, threads: int | None) -> None:
+    `edited` is the file's model after some change. It is loaded from memory in place of the file.
+    """
+
+    def __init__(
+        self, path: Path, *, native: bool, threads: int | None, edited: ir.Model | None = None
+    ) -> None:
         if threads is not None and (not isinstance(threads, int) or threads < 1):
             raise ValueError(f"threads must be a positive integer or None, got {threads!r}")
         if threads is not None and threads > MOST_THREADS:
             raise ValueError(f"threads must be at most {MOST_THREADS}, got {threads}")
         onnxruntime = onnxruntime_module()
-        check_nodes(outline := read_outline(path))
+        check_nodes(outline := read_outline(path) if edited is None else edited)
         super().__init__(input_specs(outline), output_specs(outline))
         self._has_stock_nodes = any(is_onnx_op(node, *STOCK) for node in all_nodes(outline))
 
@@ -70,15 +78,17 @@ class OnnxRunner(Runner):
         options.log_severity_level = _FATAL
         if native:
             register_ops(options)
+        if edited is not None:
+            options.add_session_config_entry(_WEIGHTS_FOLDER, str(path.absolute().parent))
         try:
-            self._session = self._open(str(path), options)
+            self._session = self._open(str(path) if edited is None else serialized(edited), options)
         except NoGpuError:
             raise
         except Exception as error:  # ONNX Runtime's errors have no other common base class.
             raise ValueError(f"ONNX Runtime cannot load {path}: {_cause(error)}") from error
 
-    def _open(self, path: str, options: Any) -> Any:
-        return onnxruntime_module().InferenceSession(path, options, providers=[_CPU_PROVIDER])
+    def _open(self, model: str | bytes, options: Any) -> Any:
+        return onnxruntime_module().InferenceSession(model, options, providers=[_CPU_PROVIDER])
 
     def _run(self, inputs: AnyArrays, stream: int | None) -> dict[str, Any]:
         for name, array in inputs.items() if self._has_stock_nodes else ():
@@ -106,7 +116,14 @@ class OnnxGpuRunner(OnnxRunner):
     """
 
     def __init__(
-        self, path: Path, *, native: bool, threads: int | None, device: int | None, tf32: bool
+        self,
+        path: Path,
+        *,
+        native: bool,
+        threads: int | None,
+        device: int | None,
+        tf32: bool,
+        edited: ir.Model | None = None,
     ) -> None:
         require_cuda_provider()
         self._index = find_gpu("Running an ONNX file with device='cuda'", device)
@@ -115,9 +132,9 @@ class OnnxGpuRunner(OnnxRunner):
         self._cuda = primary_context(self._index)
         with self._cuda:
             clear_in_context(self)
-            super().__init__(path, native=native, threads=threads)
+            super().__init__(path, native=native, threads=threads, edited=edited)
 
-    def _open(self, path: str, options: Any) -> Any:
+    def _open(self, model: str | bytes, options: Any) -> Any:
         onnxruntime = onnxruntime_module()
         # The provider does not look in site-packages for CUDA's libraries. This call prints what
         # it cannot load, which would spoil a command's JSON.
@@ -126,7 +143,7 @@ class OnnxGpuRunner(OnnxRunner):
         settings = {"device_id": self._index, "use_tf32": int(self._tf32)}
         providers = [(_CUDA_PROVIDER, settings), _CPU_PROVIDER]
         session = onnxruntime.InferenceSession(
-            path, options, providers=providers, enable_fallback=0
+            model, options, providers=providers, enable_fallback=0
         )
         session.disable_fallback()  # Older releases ignore `enable_fallback`.
         if _CUDA_PROVIDER not in session.get_providers():

@@ -11,13 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from trtrnn.export.base.specs import Arrays
-from trtrnn.export.base.temporary import temporary_folder
 from trtrnn.export.graph.derived_axes import derived_sizes
 from trtrnn.export.graph.editing import inline_functions
 from trtrnn.export.graph.input_hints import InputHints
 from trtrnn.export.graph.probes import add_guards
 from trtrnn.export.graph.queries import all_nodes, functions_containing, is_onnx_op
-from trtrnn.export.graph.storage import read_model, read_outline, save, weight_files
+from trtrnn.export.graph.storage import read_model, read_outline
 from trtrnn.export.runtime.onnxruntime import OnnxRunner
 from trtrnn.export.runtime.runner import Runner
 
@@ -41,6 +40,9 @@ _MOST_SECONDS = 30
 
 def sizes_at(hints: InputHints, known: Mapping[str, int], steps: int, rows: int) -> Sizes:
     """Return a size for every dynamic axis, which is the known one if there is any."""
+    if steps % (frame := hints.axes.frame):
+        # A long sequence gets several frames however long they are, or no state would be carried.
+        steps = frame * math.ceil(steps / min(frame, USUAL_STEPS))
     sizes = dict.fromkeys(hints.axes.time, steps) | dict.fromkeys(hints.axes.batch, rows)
     sizes |= {**hints.axes.sizes, **known}
     return sizes | derived_sizes(sizes.keys() - known.keys(), sizes)
@@ -84,9 +86,9 @@ class SizeSearch:
         return next(filter(self.verdict, self._candidates(known, steps, rows)), None)
 
     def _candidates(self, known: Mapping[str, int], steps: int, rows: int) -> Iterator[Sizes]:
-        hints = self._hints
+        hints, frame = self._hints, self._hints.axes.frame
         batches = [rows, *hints.axes.state_rows, 1, 2]
-        for length in _lengths_near(steps):
+        for length in (frame * math.ceil(near / frame) for near in _lengths_near(steps)):
             yield from (sizes_at(hints, known, length, batch) for batch in batches)
         yield from (sizes_at(hints, known, steps, batch) for batch in range(1, _MOST_ROWS + 1))
         # An axis that was taken for time may count something else, such as layers.
@@ -111,7 +113,4 @@ def guarded_runner(path: Path) -> Runner | None:
     model = read_model(path)
     inline_functions(model, functions_containing(model, lambda node: is_onnx_op(node, "GRU")))
     add_guards(model)
-    with temporary_folder() as folder:
-        copy = folder / path.name
-        save(model, copy, data_name=f"{path.name}.data" if weight_files(model) else None)
-        return OnnxRunner(copy, native=True, threads=None)
+    return OnnxRunner(path, native=True, threads=None, edited=model)
