@@ -11,11 +11,10 @@ from trtrnn.export.base.files import existing_file
 from trtrnn.export.base.specs import Arrays
 from trtrnn.export.graph.queries import custom_nodes
 from trtrnn.export.graph.storage import read_outline
-from trtrnn.export.runtime.comparison import sizes_text
 from trtrnn.export.runtime.loading import is_engine, load
 from trtrnn.export.runtime.runner import Runner
-from trtrnn.export.tools.cli.bench_inputs import bench_inputs
-from trtrnn.export.tools.cli.inputs import read_inputs
+from trtrnn.export.tools.cli.accepted_inputs import accepted_inputs
+from trtrnn.export.tools.cli.inputs import input_words, read_inputs
 from trtrnn.export.tools.cli.options import (
     DeviceOption,
     InputOption,
@@ -60,7 +59,7 @@ def bench(
     for route, native in routes.items():
         runner = load(file, native=native, threads=threads, device=device, plugins=plugins or ())
         if not rows:
-            arrays = bench_inputs(file, runner, given, sizes)
+            arrays = accepted_inputs(file, runner, given, sizes)
         times = _milliseconds(runner, arrays, seconds)
         low, median, high = np.percentile(times, [25, 50, 75])
         rows.append(
@@ -71,7 +70,7 @@ def bench(
     if as_json:
         print_json({"inputs": {name: a.shape for name, a in arrays.items()}, "routes": rows})
         return
-    say(sizes_text(arrays))
+    say(" ".join(input_words(arrays)))
     print_table(
         ("route", "median ms", "quartiles", "runs"),
         [

@@ -9,6 +9,8 @@ import typer
 from trtrnn.export.base.files import output_file, replacing
 from trtrnn.export.graph.storage import refuse_overwriting_weights
 from trtrnn.export.runtime.loading import load
+from trtrnn.export.runtime.size_search import USUAL_STEPS
+from trtrnn.export.tools.cli.accepted_inputs import accepted_inputs
 from trtrnn.export.tools.cli.inputs import completed, hints_for, input_options, read_inputs
 from trtrnn.export.tools.cli.options import (
     DeviceOption,
@@ -19,8 +21,6 @@ from trtrnn.export.tools.cli.options import (
     ThreadsOption,
 )
 from trtrnn.export.tools.cli.output import print_json, print_table, say
-
-_STEPS = 128  # This is the length of a made-up sequence, as in `bench`.
 
 
 def run(
@@ -43,7 +43,10 @@ def run(
     if (path := output_file(output)).exists() and path.samefile(file):
         raise ValueError(f"--output would overwrite the model {file}")
     refuse_overwriting_weights(file, path)
-    arrays = completed(hints_for(file, runner), given, {}, time=_STEPS, batch=1)
+    if given:
+        arrays = completed(hints_for(file, runner), given, {}, time=USUAL_STEPS, batch=1)
+    else:
+        arrays = accepted_inputs(file, runner, {}, {})
     if missing := {name: array for name, array in arrays.items() if name not in given}:
         if given:  # Random values in place of a forgotten input would pass for a real result.
             raise ValueError(

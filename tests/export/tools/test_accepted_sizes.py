@@ -1,4 +1,4 @@
-"""`bench` and `build` find sizes that a model accepts, and their hints can be pasted."""
+"""`bench`, `run` and `build` find sizes that a model accepts, and their hints can be pasted."""
 
 import ast
 import re
@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 from tests.support.branching import BY_RATE, RANGES, branch, write
-from tests.support.commands import refusal, report
+from tests.support.commands import refusal, report, trtrnn
 from tests.support.engine import install_engine, write_model
 from tests.support.gpu import Gpu
 from trtrnn.export import build_engine
@@ -41,6 +41,7 @@ CASES = {
     "long least length": (X, convolution(1040), [1280, 1, 2], {"time": (1040, 1280, 5120)}),
     "stride": (X, frames(7), [133, 1, 2], {"time": (7, 133, 931)}),
     "long stride": (X, frames(160), [160, 1, 2], {"time": (160, 160, 960)}),
+    "odd frames": ("float[N, B, 2] x", frames(441), [441, 1, 2], {"N": (441, 441, 1764)}),
     "greatest length": (
         X,
         f"""{weight("table", 100, 1, 2)} {ints("zero", 0)} n = Shape <end = 1> (x)
@@ -116,6 +117,25 @@ def test_the_ranges_that_build_suggests_can_be_pasted_and_build(tmp_path, case):
     assert {axis: shapes.get(axis) for axis in expected} == expected
     built = build_engine(path, tmp_path / "e", shapes=shapes).report
     assert report("build", path, *pasted(options))["profiles"] == built["profiles"]
+
+
+@pytest.mark.parametrize("case", ["long least length", "greatest length"])
+def test_run_makes_up_inputs_that_the_model_takes(tmp_path, case):
+    inputs, nodes, shape, _ = CASES[case]
+    result = trtrnn("run", model(tmp_path, inputs, nodes), "-o", tmp_path / "y.npz")
+    assert "made up, as by -i x={}x{}x{}".format(*shape) in result.stderr
+
+
+def test_verify_compares_whole_frames(tmp_path):
+    path = model(tmp_path, *CASES["odd frames"][:2])
+    found = report("verify", path, path)
+    assert (found["ok"], found["skipped"]) == (True, [])
+
+
+def test_bench_prints_a_scalar_by_its_value(tmp_path):
+    path = model(tmp_path, f"{X}, int64 rate", "y = Neg(x)")
+    printed = trtrnn("bench", path, "-i", "rate=16000", "--seconds", "0").stdout
+    assert printed.startswith("x=128x1x2 rate=16000\n")
 
 
 def test_a_suggested_range_follows_a_given_one_that_it_must_equal(tmp_path):

@@ -1,4 +1,4 @@
-"""Choosing the inputs on which `trtrnn bench` times a model."""
+"""Making up inputs that a model accepts, for `trtrnn bench` and `trtrnn run`."""
 
 import contextlib
 import functools
@@ -31,7 +31,7 @@ from trtrnn.export.tools.cli.inputs import (
 )
 
 
-def bench_inputs(file: Path, runner: Runner, given: Given, sizes: Sizes) -> Arrays:
+def accepted_inputs(file: Path, runner: Runner, given: Given, sizes: Sizes) -> Arrays:
     """Return inputs that the model accepts. What the user gave is never changed."""
     hints = hints_for(file, runner)
     given = interpreted(hints, given)
