@@ -23,6 +23,9 @@ _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg")
 _BOUNDING = ("Clip", "Relu", "Abs", "Mod", "Floor", "Ceil", "Round", "TopK", "ReverseSequence")
 _REDUCING = ("ReduceMax", "ReduceMin", "ReduceMean", "ReduceSum")
 
+# This input of each operator sets the size of a result, or a number of steps.
+_SIZING = {"ConstantOfShape": 0, "Loop": 0} | dict.fromkeys(("Range", "Expand", "Tile", "Pad"), 1)
+
 # A constant with more elements than this is a table, and not a list of cases.
 _MOST_CASES = 16
 
@@ -37,6 +40,8 @@ class Use(NamedTuple):
     size: Size
     scale: float = 1
     offset: float = 0
+    allocates: bool = False
+    """Whether the input sets a size here, so that a large value takes much memory or time."""
 
 
 class _Path(NamedTuple):
@@ -52,7 +57,7 @@ class _Path(NamedTuple):
 
 
 def find_uses(flow: DataFlow, value: ir.Value, time_axes: Sequence[str]) -> list[Use]:
-    """Return the places where an input is used as lengths or as ids."""
+    """Return the places where an input is used as lengths, as ids or as a size."""
     is_vector = sum(size != 1 for size in declared_shape(value) or ()) <= 1
     is_float = value.dtype is not None and value.dtype.is_floating_point()
     uses: list[Use] = []
@@ -73,7 +78,13 @@ def find_uses(flow: DataFlow, value: ir.Value, time_axes: Sequence[str]) -> list
             elif is_vector:
                 # A model that shortens the sequence shortens its lengths alike.
                 uses.append(Use(True, _time_axis_behind(flow, measured, time_axes)))
-    return uses or masks
+    sizes = [Use(False, None, allocates=True)] if not is_float and _sets_a_size(flow, value) else []
+    return (uses or masks) + sizes
+
+
+def _sets_a_size(flow: DataFlow, value: ir.Value) -> bool:
+    sizes = (operand(n, _SIZING[n.op_type]) for n in flow.nodes if is_onnx_op(n, *_SIZING))
+    return value in flow.upstream(sizes, reads_elements)
 
 
 def _use_at(
@@ -87,6 +98,9 @@ def _use_at(
         return Use(True, size_of(first, node.attributes.get_int("time_axis", 0))), first
     if is_onnx_op(node, "Gather", "GatherElements") and index == 1:
         size = size_of(first, node.attributes.get_int("axis", 0))
+        return None if size is None else (Use(False, size), first)
+    if is_onnx_op(node, "GatherND") and index == 1 and size_of(node.inputs[1], -1) == 1:
+        size = size_of(first, node.attributes.get_int("batch_dims", 0))
         return None if size is None else (Use(False, size), first)
     if is_onnx_op(node, "OneHot") and index == 0:
         size = _size_in(flow, operand(node, 1))

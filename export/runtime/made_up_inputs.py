@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trtrnn.export.base.specs import TensorSpec
+from trtrnn.export.base.specs import Arrays, TensorSpec
 from trtrnn.export.graph.input_hints import InputHints
 from trtrnn.export.graph.input_values import Use
 from trtrnn.export.runtime.sample_inputs import random_input
@@ -40,6 +40,11 @@ def made_up(
     # Where the graph shows nothing, or there is none, the input's name is the only clue.
     steps = min((sizes[axis] for axis in hints.axes.time if axis in sizes), default=1)
     return random_input(spec, shape, steps)
+
+
+def made_positive(noise: Arrays) -> Arrays:
+    """Return the noise moved to between 0 and 1, where roots and logarithms are defined."""
+    return {name: np.asarray(1 / (1 + np.exp(-x)), x.dtype) for name, x in noise.items()}
 
 
 def value_range(

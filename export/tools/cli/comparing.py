@@ -2,12 +2,21 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from trtrnn.export.base.specs import Arrays
-from trtrnn.export.runtime.comparison import error_of
+from trtrnn.export.runtime.comparison import (
+    SMALLEST_SCALE,
+    count_lost,
+    error_of,
+    is_discrete,
+    is_void,
+)
 from trtrnn.export.runtime.coverage import Coverage
 from trtrnn.export.runtime.runner import Runner
 
@@ -22,7 +31,23 @@ class Check(NamedTuple):
     problem: str = ""
 
 
-@dataclass(frozen=True)
+class Skip(NamedTuple):
+    inputs: str
+    reason: str
+
+
+class Outcome(NamedTuple):
+    """What the two models made of the same inputs."""
+
+    results: Sequence[Arrays | str]
+    """Each model's outputs, or the message of its error."""
+    parts: Sequence[set[int]]
+    """The conditional parts that ran in each model."""
+    lost: int
+    """The number of the reference's output elements that NaN may have spoilt."""
+
+
+@dataclass(frozen=True, eq=False)
 class Side:
     """One of the two models of a comparison."""
 
@@ -52,44 +77,91 @@ class Side:
 class Comparison:
     """The checks so far of one model against another.
 
-    Inputs that the `reference` refuses say nothing about the other model. Without a reference, only
-    those that both refuse are skipped.
+    Inputs that the `reference` refuses say nothing about the other model, and nor does an output
+    that is NaN in both. Without a reference, only inputs that both refuse are skipped.
     """
 
     def __init__(self, sides: Sequence[Side], reference: Side | None, tolerance: float) -> None:
-        self._sides, self._reference, self._tolerance = sides, reference, tolerance
+        self._sides, self.tolerance = sides, tolerance
+        self._judges = [reference] if reference else sides
         self._outputs = name_pairs("outputs", *(side.runner.output_names for side in sides))
+        self._peaks: dict[str, float] = {}
         self.checks: list[Check] = []
+        self.skipped: list[Skip] = []
 
-    def check(self, label: str, inputs: Arrays) -> str | None:
-        """Compare the models on these inputs, or return the reason to skip them."""
+    @property
+    def checks_indices(self) -> bool:
+        """Whether the reference refuses an index that is out of range, which no GPU does."""
+        return all(side.runner.device == "cpu" for side in self._judges)
+
+    def accepts(self, inputs: Arrays) -> bool:
+        """Return whether the reference runs on these inputs."""
+        return any(not isinstance(side.attempt(inputs)[0], str) for side in self._judges)
+
+    def run(self, inputs: Arrays) -> Outcome | str:
+        """Run both models, or return the reason to skip these inputs."""
         results, parts = zip(*(side.attempt(inputs) for side in self._sides), strict=True)
-        errors = [result for result in results if isinstance(result, str)]
-        for side, result in zip(self._sides, results, strict=True):
-            decides = side is self._reference or (self._reference is None and len(errors) == 2)
-            if isinstance(result, str) and (decides or _OUT_OF_MEMORY.search(result)):
+        judged = [r for side, r in zip(self._sides, results, strict=True) if side in self._judges]
+        if all(isinstance(result, str) for result in judged):
+            return str(judged[0])
+        for result in results:
+            if isinstance(result, str) and _OUT_OF_MEMORY.search(result):
                 return result
-        if errors:
-            which = "second" if isinstance(results[0], str) else "first"
-            self.checks.append(Check(label, "", None, False, f"only the {which} runs: {errors[0]}"))
-            return None
-        self.checks += self._compared(label, *results)
-        for side, ran in zip(self._sides, parts, strict=True):
-            if side.coverage:
+        lost = (0 if isinstance(r, str) else sum(map(count_lost, r.values())) for r in judged)
+        return Outcome(results, parts, min(lost))
+
+    def add(self, label: str, outcome: Outcome) -> None:
+        """Compare the two models' outputs, and record the checks."""
+        ours, theirs = outcome.results
+        if isinstance(ours, str) or isinstance(theirs, str):
+            which, error = ("second", ours) if isinstance(ours, str) else ("first", theirs)
+            self.checks.append(Check(label, "", None, False, f"only the {which} runs: {error}"))
+            return
+        before = len(self.checks)
+        for name, other in self._outputs.items():
+            self._add_output(label, name, ours[name], theirs[other])
+        for side, ran in zip(self._sides, outcome.parts, strict=True):
+            if side.coverage and len(self.checks) > before:
                 side.coverage.add(ran)
-        return None
 
     def count_never_ran(self) -> int:
         return sum(len(side.coverage.never_ran) for side in self._sides if side.coverage)
 
-    def _compared(self, label: str, ours: Arrays, theirs: Arrays) -> Iterator[Check]:
-        for name, other in self._outputs.items():
-            if math.isfinite(error := error_of(ours[name], theirs[other])):
-                yield Check(label, name, error, error <= self._tolerance)
-            else:
-                shapes = ours[name].shape, theirs[other].shape
-                problem = "not finite" if len(set(shapes)) == 1 else "{} against {}".format(*shapes)
-                yield Check(label, name, None, False, problem)
+    def unchecked_outputs(self) -> dict[str, str]:
+        """Return the outputs of which the checks prove nothing, each with the reason."""
+        reasons = {}
+        for name in self._outputs:
+            errors = [check.error or 0 for check in self.checks if check.output == name]
+            peak = self._peaks.get(name, math.inf)
+            difference = max(errors, default=0) * SMALLEST_SCALE
+            if not errors:
+                reasons[name] = "had no numbers to compare"
+            elif peak < SMALLEST_SCALE and difference > self.tolerance * peak:
+                reasons[name] = (
+                    f"is at most {peak:.1e}, too small to tell its difference of "
+                    f"{difference:.1e} from rounding"
+                )
+        return reasons
+
+    def _add_output(self, label: str, name: str, ours: NDArray[Any], theirs: NDArray[Any]) -> None:
+        error = error_of(ours, theirs)
+        ok = error <= self.tolerance
+        if not math.isfinite(error):
+            problem = (
+                "not finite"
+                if ours.shape == theirs.shape
+                else f"{ours.shape} against {theirs.shape}"
+            )
+            self.checks.append(Check(label, name, None, False, problem))
+        elif ok and is_void(theirs):
+            self.skipped.append(Skip(label, f"output {name!r} is NaN or infinite"))
+        elif is_discrete(theirs):
+            problem = f"{round(error * ours.size)} of {ours.size} differ" if error else ""
+            self.checks.append(Check(label, name, error, ok, problem))
+        else:
+            self.checks.append(Check(label, name, error, ok))
+            peak = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
+            self._peaks[name] = max(float(peak), self._peaks.get(name, 0))
 
 
 def name_pairs(kind: str, first: Sequence[str], second: Sequence[str]) -> dict[str, str]:

@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 
 from trtrnn.export.base.specs import Arrays, Profile, TensorSpec, is_batch
 from trtrnn.export.graph.input_hints import InputHints
-from trtrnn.export.runtime.made_up_inputs import case_values, value_range
+from trtrnn.export.runtime.comparison import TOLERANCE
+from trtrnn.export.runtime.larger_integers import LargerIntegers, count_steps
+from trtrnn.export.runtime.made_up_inputs import case_values, made_positive, value_range
 from trtrnn.export.runtime.sample_inputs import resized
-from trtrnn.export.tools.cli.comparing import Comparison
+from trtrnn.export.tools.cli.comparing import Comparison, Outcome, Skip
 from trtrnn.export.tools.cli.inputs import (
     Blank,
     Given,
@@ -44,11 +46,6 @@ _MOST_ELEMENTS = 2**24
 _MOST_SETTINGS, _MOST_CRITICAL_SIZES, _MOST_RUNS_FOR_IDS = 64, 24, 16
 
 
-class Skip(NamedTuple):
-    inputs: str
-    reason: str
-
-
 class _Trial(NamedTuple):
     sizes: Sizes
     inputs: Arrays
@@ -70,10 +67,9 @@ class Trials:
         self._refusals: dict[str, str | None] = {}
         self._accepted: list[_Trial] = []
         self._own_sizes = self._near(_TYPICAL[0], 1, self._fixed) if self._fixed else []
-        self.skipped: list[Skip] = []
 
     def run(self) -> None:
-        """Run all trials. Raise a ValueError if every one is refused, or the user's own is."""
+        """Run all trials. Raise a ValueError if none compares, or the user's own is refused."""
         self._at_all_sizes({})
         for setting in self._settings():
             before = self._comparison.count_never_ran()
@@ -87,9 +83,16 @@ class Trials:
                 self._with_shorter_lengths(spec)
             elif spec.name in self._hints.uses:
                 self._with_remaining_ids(spec)
+            if spec.dtype.kind in "iu" and self._comparison.checks_indices:
+                self._with_larger_integers(spec)
+        if not self._comparison.checks:
+            raise ValueError(
+                "nothing was compared, since every output is NaN or infinite for all inputs that "
+                "were tried. Give real ones with --input NAME=FILE.npy."
+            )
 
     def _refusal(self) -> str:
-        reason = self._refusals.get(_label(self._example, "")) or self.skipped[0].reason
+        reason = self._refusals.get(_label(self._example, "")) or self._comparison.skipped[0].reason
         what = "the given inputs" if self._fixed else "all inputs that were made up"
         return (
             f"the reference refuses {what}: {reason}\nGive ones that it takes, as files or by "
@@ -175,8 +178,8 @@ class Trials:
                     note += [f"{name} all {value}"] * (inputs[name].ndim > 0)
                 if (skip := self._check(_Trial(sizes, inputs), ", ".join(note))) is None:
                     return
-            if report and index == 0 and skip not in self.skipped:
-                self.skipped.append(skip)
+            if report and index == 0 and skip not in self._comparison.skipped:
+                self._comparison.skipped.append(skip)
 
     def _within_reach(self, choices: Sequence[Sizes]) -> list[Sizes]:
         """Leave out lengths far beyond any that was accepted or asked for.
@@ -191,11 +194,33 @@ class Trials:
 
     def _check(self, trial: _Trial, note: str) -> Skip | None:
         if (label := _label(trial.inputs, note)) not in self._refusals:
-            self._refusals[label] = self._comparison.check(label, trial.inputs)
-            if self._refusals[label] is None:
-                self._accepted.append(trial)
+            self._refusals[label] = self._compare(trial, note)
         reason = self._refusals[label]
         return None if reason is None else Skip(label, reason)
+
+    def _compare(self, trial: _Trial, note: str) -> str | None:
+        """Compare, with positive noise if that gives fewer NaNs, or return the reason to skip."""
+        if isinstance(outcome := self._comparison.run(trial.inputs), str):
+            return outcome
+        if outcome.lost and (noise := self._signed_noise(trial.inputs)):
+            positive = trial._replace(inputs=trial.inputs | made_positive(noise))
+            retry = self._comparison.run(positive.inputs)
+            if isinstance(retry, Outcome) and retry.lost < outcome.lost:
+                trial, outcome = positive, retry
+                note = f"{note}, positive" if note else "positive"
+        self._comparison.add(_label(trial.inputs, note), outcome)
+        self._accepted.append(trial)
+        return None
+
+    def _signed_noise(self, inputs: Arrays) -> Arrays:
+        """Return the made-up floats that have negative values, unless those decide a branch."""
+        floats = (spec for spec in self._free if spec.dtype.kind == "f")
+        return {
+            spec.name: x
+            for spec in floats
+            if (x := inputs[spec.name]).min(initial=0) < 0
+            and not np.isin(x, case_values(spec, self._hints)).all()
+        }
 
     def _is_too_large(self, sizes: Sizes) -> bool:
         def count(sizes: Sizes) -> int:
@@ -244,6 +269,20 @@ class Trials:
             self._check(
                 _Trial(sizes, inputs | {spec.name: more}), f"{spec.name} from {left[start]}"
             )
+
+    def _with_larger_integers(self, spec: TensorSpec) -> None:
+        """Go beyond the values that the graph shows to be valid, as far as the reference allows."""
+
+        def steps(trial: _Trial) -> int:
+            return count_steps(self._hints, trial.sizes)
+
+        short = min(self._accepted, key=lambda trial: abs(math.log(steps(trial) / _TYPICAL[0])))
+        long = max(self._accepted, key=steps)
+        rounded = self._comparison.tolerance > TOLERANCE
+        search = LargerIntegers(spec, self._hints, self._comparison.accepts, rounded=rounded)
+        for sizes, inputs in [short] if short is long else [short, long]:
+            for values, note in search.at(sizes, inputs):
+                self._check(_Trial(sizes, inputs | {spec.name: values}), note)
 
 
 def _label(inputs: Arrays, note: str) -> str:

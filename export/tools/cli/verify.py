@@ -89,21 +89,22 @@ def verify(
     given = {name: value for name, value in given.items() if name not in constants}
     given |= {spec.name: constants[spec.name] for spec in hints.specs if spec.name in constants}
     comparison = Comparison(sides, reference, tolerance)
-    trials = Trials(comparison, hints, interpreted(hints, given), _profiles(sides))
-    trials.run()
+    Trials(comparison, hints, interpreted(hints, given), _profiles(sides)).run()
 
     ok = all(check.ok for check in comparison.checks)
     coverages = {str(path): s.coverage for path, s in zip(files, sides, strict=False) if s.coverage}
     never_ran = {path: c.never_ran for path, c in coverages.items() if c.never_ran}
+    unchecked = comparison.unchecked_outputs() if ok else {}
     if as_json:
         print_json(
             {
                 "ok": ok,
-                "complete": not never_ran,
+                "complete": not (never_ran or unchecked),
                 "never_ran": never_ran,
+                "unchecked_outputs": unchecked,
                 "tolerance": tolerance,
                 "checks": [check._asdict() for check in comparison.checks],
-                "skipped": [skip._asdict() for skip in trials.skipped],
+                "skipped": [skip._asdict() for skip in comparison.skipped],
             }
         )
     else:
@@ -114,7 +115,7 @@ def verify(
                 for c in comparison.checks
             ],
         )
-        for skip in trials.skipped:
+        for skip in comparison.skipped:
             say(f"Skipped {skip.inputs}: {skip.reason}")
         for path, parts in never_ran.items():
             failure = coverages[path].failure
@@ -122,8 +123,12 @@ def verify(
                 f"perhaps never ran, and cannot be watched ({failure})" if failure else "never ran"
             )
             say("\n  ".join([f"These parts of {path} {verb}:", *parts]))
+        for name, reason in unchecked.items():
+            say(f"The output {name!r} {reason}.")
+        if ok and any(check.problem for check in comparison.checks):
+            say("A few integers differ, as they may where two scores nearly tie.")
         pair = f"{file} and {other}" if other else "The native kernels and the fallback"
-        if ok and never_ran:
+        if ok and (never_ran or unchecked):
             say(
                 f"Not fully checked. What ran is within {tolerance:g}{why}. "
                 "Give inputs that reach the rest with --input."
