@@ -177,6 +177,10 @@ class Checker:
     def _accepted(self, candidates: Iterable[Sequence[Tensor]]) -> Iterator[Check]:
         for tensors in candidates:
             results = self._reference(tensors)
+            if results and _is_undefined(results):  # The model may take a logarithm or a root.
+                positive = [t.abs() if t.is_floating_point() else t for t in tensors]
+                if (others := self._reference(positive)) and not _is_undefined(others):
+                    tensors, results = positive, others
             # A new overflow or NaN, as from the variance of one row, counts as a refusal.
             if results and _is_undefined(results) <= _is_undefined(self._results):
                 yield self._check(tensors, results)

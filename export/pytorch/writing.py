@@ -15,7 +15,7 @@ from trtrnn.export.pytorch.checks import Check, Checker
 from trtrnn.export.pytorch.graphs import Traced
 from trtrnn.export.pytorch.standard import lower
 from trtrnn.export.pytorch.verification import verify_file
-from trtrnn.export.runtime.comparison import TOLERANCE, TOLERANCE_IN_16_BITS
+from trtrnn.export.runtime.comparison import TOLERANCE, TOLERANCE_IN_16_BITS, is_void
 
 # The relative size of a few rounding errors.
 _ROUNDING, _ROUNDING_IN_16_BITS = 2.0**-22, 2.0**-10
@@ -80,6 +80,13 @@ class Writer:
                 "example's size only, since the model refused every other that was tried. Pass "
                 "examples of other sizes as verify=[...]."
             )
+        for name in checks[0].expected if checks else ():
+            arrays = [array for check in checks if (array := check.expected[name]).size]
+            if arrays and all(map(is_void, arrays)):
+                self.notes.append(
+                    f"output {name!r} was not verified, since the model gave no finite numbers "
+                    "for it. Use an example with real values."
+                )
         return checks
 
     def _save(self, graph: ir.Model, file: Path) -> ir.Model:

@@ -163,3 +163,17 @@ def test_statically_quantized_layers_may_differ_by_a_step(path):
     with pytest.warns(UserWarning, match="TorchScript"):
         to_onnx(model, torch.randn(5, 2, 8), path)
     assert_file_matches(path, model, [(torch.randn(7, 3, 8),)], 5e-2)
+
+
+def test_an_example_that_gives_nan_hides_no_fault(path):
+    def forward(m, x):
+        y = m.gru(x.log())[0]
+        return y if len(x) < 9 else -y
+
+    with pytest.raises(trtrnn.export.MismatchError, match="differs"):
+        to_onnx(module_of(forward, gru=nn.GRU(4, 3)), -torch.rand(5, 2, 4), path)
+
+
+def test_an_output_that_is_always_nan_is_reported_as_unverified(path):
+    with pytest.warns(UserWarning, match="output 'output_1' was not verified"):
+        to_onnx(module_of(lambda m, x: (x.exp(), (-1 - x * x).log())), torch.rand(5), path)
