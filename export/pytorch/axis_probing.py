@@ -26,8 +26,10 @@ from typing import TypeVar
 from torch import Tensor
 
 from trtrnn.export.pytorch.eager import EagerModel
+from trtrnn.export.pytorch.example import to_numpy, to_tensors
 from trtrnn.export.pytorch.free_axes import Axis, FreeAxis, all_axes, axes_of, resizings
 from trtrnn.export.pytorch.observation import Observation
+from trtrnn.export.runtime.sample_inputs import perturbed
 
 Item = TypeVar("Item")
 
@@ -58,7 +60,8 @@ def find_free_axes(
 
 class _Search:
     def __init__(self, eager: EagerModel, tensors: Sequence[Tensor]) -> None:
-        self._eager, self._tensors = eager, tensors
+        self._eager = eager
+        self._tensors = to_tensors((perturbed(to_numpy(tensor)) for tensor in tensors), tensors)
         self._accepted: dict[tuple[frozenset[tuple[Axis, int]], int], bool] = {}
 
     def among(self, axes: Sequence[Axis]) -> list[FreeAxis]:
@@ -141,16 +144,18 @@ class _Search:
             # One size could pass by luck, if it equals a width that a 1 is broadcast against.
             sizes = (_other(free), 2) if free.size == 1 else (_other(free),)
             self._accepted[key] = all(
-                any(self._eager.try_call(t) for t in resizings(self._tensors, {free: size}))
-                for size in sizes
+                any(map(self._eager.try_call, self._resized(free, size))) for size in sizes
             )
         return self._accepted[key]
 
     def _observe(self, free: FreeAxis) -> Observation:
-        for tensors in resizings(self._tensors, {free: _other(free)}):
+        for tensors in self._resized(free, _other(free)):
             if self._eager.try_call(tensors, seen := Observation()):
                 break
         return seen
+
+    def _resized(self, free: FreeAxis, size: int) -> Iterator[list[Tensor]]:
+        return resizings(self._tensors, {free: size}, perturb=False)
 
     def _size(self, axis: Axis) -> int:
         return axis.size_in(self._tensors)

@@ -64,7 +64,9 @@ def axis_sizes(tensors: Sequence[Tensor], sizes: Sizes) -> dict[Axis, int]:
     }
 
 
-def resizings(tensors: Sequence[Tensor], sizes: Sizes) -> Iterator[list[Tensor]]:
+def resizings(
+    tensors: Sequence[Tensor], sizes: Sizes, *, perturb: bool = True
+) -> Iterator[list[Tensor]]:
     """Yield the example at other sizes: with any lengths scaled to fit, and then only clipped.
 
     Nothing says which vectors hold lengths, so the caller takes the first that the model accepts.
@@ -79,7 +81,8 @@ def resizings(tensors: Sequence[Tensor], sizes: Sizes) -> Iterator[list[Tensor]]
         str(i): [names.get(Axis(i, dim), n) for dim, n in enumerate(tensor.shape)]
         for i, tensor in enumerate(tensors)
     }
+    by_name = {names[axis]: size for axis, size in new.items()}
     has_vectors = any(tensor.dim() < 2 for tensor in tensors)
     for scale in (True, False) if has_vectors else (True,):
-        by_name = {names[axis]: size for axis, size in new.items()}
-        yield to_tensors(resized(arrays, shapes, by_name, scale_lengths=scale).values(), tensors)
+        result = resized(arrays, shapes, by_name, scale_lengths=scale, perturb=perturb)
+        yield to_tensors(result.values(), tensors)

@@ -38,6 +38,16 @@ def _print(*args: Any, **kwargs: Any) -> None:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
+    if not _QUIET.get():
+        _add_filters()
+    token = _QUIET.set(True)
+    try:
+        yield
+    finally:
+        _QUIET.reset(token)
+
+
+def _add_filters() -> None:
     # That module prints the whole graph when a trace fails.
     vars(torch.export._trace)["print"] = _print
     warnings.simplefilter("ignore", _AnyWarningWhileQuiet)
@@ -46,8 +56,3 @@ def quiet() -> Iterator[None]:
             # The handlers also serve the loggers that an import makes during the block.
             for filterer in (logger, *logger.handlers):
                 filterer.addFilter(_passes)
-    token = _QUIET.set(True)
-    try:
-        yield
-    finally:
-        _QUIET.reset(token)

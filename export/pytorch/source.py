@@ -17,6 +17,7 @@ from trtrnn.export.pytorch.eager import EagerModel, Results
 from trtrnn.export.pytorch.example import Example, port_names, positional, to_numpy, to_tensors
 from trtrnn.export.pytorch.free_axes import Axis, FreeAxis, axes_of, resizings
 from trtrnn.export.pytorch.observation import Observation
+from trtrnn.export.pytorch.quiet import quiet
 from trtrnn.export.pytorch.user_code import at, line_of
 from trtrnn.export.runtime.comparison import error_of
 from trtrnn.export.runtime.sample_inputs import perturbed
@@ -83,7 +84,7 @@ class Source:
         self.overrides = read_overrides(dynamic_shapes, self.example, self.input_names)
 
         eager, tensors = self.eager, self.tensors
-        with self.converted():
+        with self.converted(), quiet():
             found = find_free_axes(eager, tensors, self.seen, self.overrides.fixed)
             found = self._without_squeezed_time(found, results)
         self.free_axes = found + self._requested_beyond(found)

@@ -42,7 +42,12 @@ def axis_sizes(arrays: Mapping[str, Any], shapes: Mapping[str, Shape]) -> dict[s
 
 
 def resized(
-    example: Arrays, shapes: Mapping[str, Shape], sizes: Sizes, *, scale_lengths: bool = True
+    example: Arrays,
+    shapes: Mapping[str, Shape],
+    sizes: Sizes,
+    *,
+    scale_lengths: bool = True,
+    perturb: bool = True,
 ) -> Arrays:
     """Return the example with its named axes resampled to `sizes`.
 
@@ -68,7 +73,7 @@ def resized(
                 array = _fit_lengths(array, -(-longest * sizes[time] // old[time]))
             elif others:
                 array = array.clip(None, min(longest, *(sizes[axis] for axis in others)))
-        result[name] = perturbed(array)
+        result[name] = perturbed(array) if perturb else array
     return result
 
 

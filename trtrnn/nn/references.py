@@ -5,6 +5,7 @@ import dis
 import functools
 import inspect
 import itertools
+import sys
 import types
 import weakref
 from collections.abc import Container, Iterable, Iterator
@@ -22,6 +23,8 @@ TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 # A hook may close over a whole data set, so a search ends after this many objects. The nearest come
 # first.
 _SEARCH_LIMIT = 20_000
+
+_LIBRARIES = {"torch", "trtrnn", "numpy", *sys.stdlib_module_names}
 
 
 def named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -83,8 +86,10 @@ def _mentioned(code: types.CodeType) -> Names:
 
 
 def globals_of(function: types.FunctionType) -> dict[str, Any]:
-    """Return the globals that a function reads."""
+    """Return the globals that a function reads. A library's hold no model, and are left out."""
     scope = function.__globals__
+    if str(scope.get("__name__")).partition(".")[0] in _LIBRARIES:
+        return {}
     return {n: scope[n] for n in operands(function.__code__, "LOAD_GLOBAL") if n in scope}
 
 
