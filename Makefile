@@ -19,8 +19,12 @@ C_FAMILY := $(shell find plugins tests samples -type f ! -path 'tests/stored/*' 
 demo: $(if $(wildcard .venv/.installed-*),install,.venv/.demo)
 	$(BIN)/python samples/char_lm.py $(ARGS)
 
+# A thread that spins would take the other worker's core. With `worksteal`, neighbouring tests stay
+# with one worker, and share its exported files.
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist worksteal
+
 test: install
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # This takes a cross-section of every layer, without the emulator, compilers or other processes.
 QUICK_TESTS := tests/native/test_core.py tests/ops tests/nn tests/stored \
@@ -30,7 +34,7 @@ NOT_QUICK := emulat or sixteen or baseline or inductor or test_on_a_gpu or test_
 	or test_pytorch_integration or test_training
 
 test-quick: install
-	$(BIN)/pytest -n 2 $(QUICK_TESTS) -m 'not gpu' -k 'not ($(NOT_QUICK))' $(ARGS)
+	$(PYTEST) $(QUICK_TESTS) -m 'not gpu' -k 'not ($(NOT_QUICK))' $(ARGS)
 
 # These run one at a time, since each takes most of the memory.
 test-slow: install

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import gc
 import importlib
 import os
 import zlib
@@ -22,6 +23,9 @@ from trtrnn.nn import dense_forward
 
 # ONNX Runtime queues a telemetry report for each session, which the tests would see as a leak.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+# Tracing makes many small objects, and by default spends a tenth of its time collecting them.
+gc.set_threshold(50_000)
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
