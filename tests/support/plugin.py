@@ -64,7 +64,7 @@ def recreated(op, attributes, trt=None):
     )
     stored = [(f.name, f.data.tobytes(), f.type) for f in built.clone().get_fields_to_serialize()]
     del built
-    gc.collect()
+    gc.collect(1)  # The plugin is young, and a full collection takes a second.
     fields = [
         trt.PluginField(name, np.frombuffer(data, np.int64), kind) for name, data, kind in stored
     ]

@@ -39,6 +39,11 @@ class AllOptions:
         drawn = (case.arguments(steps, batch, 5, self.dtype) for case in self.cases)
         return tuple(v for values in drawn for v in values.values() if isinstance(v, torch.Tensor))
 
+    def dynamic_shapes(self):
+        names = {101: "time", 103: "batch"}
+        shapes = (tensor.shape for tensor in self.example(*names))
+        return [{dim: names[n] for dim, n in enumerate(shape) if n in names} for shape in shapes]
+
     def __call__(self, *tensors):
         given = iter(tensors)
         return [
@@ -54,7 +59,9 @@ def export(tmp_path_factory):
     @functools.cache
     def export(op, dtype):
         model, path = AllOptions(op, dtype), tmp_path_factory.mktemp("nodes") / "model.onnx"
-        trtrnn.export.to_onnx(Function(model), model.example(2, 3), path)
+        # Probing the axes of so many inputs is slow, and one type is enough to test it.
+        axes = None if dtype == torch.float32 else model.dynamic_shapes()
+        trtrnn.export.to_onnx(Function(model), model.example(2, 3), path, dynamic_shapes=axes)
         return model, path
 
     return export
