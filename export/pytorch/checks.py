@@ -12,7 +12,7 @@ from torch import Tensor
 from trtrnn.export.base.specs import Arrays
 from trtrnn.export.pytorch.assumptions import Assumptions
 from trtrnn.export.pytorch.example import to_numpy, to_tensors
-from trtrnn.export.pytorch.free_axes import FreeAxis, Sizes, axes_of, axis_sizes, resizings
+from trtrnn.export.pytorch.free_axes import Axis, FreeAxis, Sizes, axes_of, axis_sizes, resizings
 from trtrnn.export.pytorch.observation import Observation
 from trtrnn.export.pytorch.source import Source
 from trtrnn.export.runtime.comparison import sizes_text
@@ -45,6 +45,7 @@ class Checker:
     """
 
     def __init__(self, source: Source, assumptions: Assumptions, examples: Sequence[Any]) -> None:
+        _require_one_size_per_name(source)
         self._source, self._assumptions = source, assumptions
         # trtrnn's layers accept more than PyTorch's, such as a float32 state with 16-bit weights.
         accepted = source.eager.try_call(source.tensors)
@@ -206,6 +207,22 @@ class Checker:
     @staticmethod
     def _named(names: Sequence[str], tensors: Sequence[Tensor]) -> Arrays:
         return dict(zip(names, map(to_numpy, tensors), strict=True))
+
+
+def _require_one_size_per_name(source: Source) -> None:
+    """Refuse names that the example contradicts, since the file would then refuse the example."""
+    firsts: dict[str, Axis] = {}
+    for axis, name in source.overrides.dynamic.items():
+        pair = (firsts.setdefault(name, axis) if name else axis, axis)
+        if len({a.size_in(source.tensors) for a in pair}) > 1:
+            sizes = " and ".join(
+                f"{a.size_in(source.tensors)} in axis {a.dim} of {source.input_names[a.input]!r}"
+                for a in pair
+            )
+            raise ValueError(
+                f"axes with one name must be equal, but in the example {name!r} is {sizes}. "
+                "Give them different names in dynamic_shapes."
+            )
 
 
 def _larger_sizes(free: FreeAxis) -> list[int]:

@@ -69,6 +69,7 @@ class GraphMaker:
         dynamic = _merged(model, dynamic)
         name_ports(model, self._source.input_names, self._source.output_names)
         name_axes(model, self._axis_names(dynamic))
+        dynamic = _merged(model, dynamic)  # The user may have given several axes one name.
         _record_sizes(model, dynamic, self._source.tensors)
         return Traced(model, dynamic)
 
@@ -159,12 +160,13 @@ def _size(model: ir.Model, axis: Axis) -> int | str:
 
 
 def _merged(model: ir.Model, dynamic: Sequence[FreeAxis]) -> list[FreeAxis]:
-    """Join the axes that the tracer took to be equal, since the graph needs them so."""
+    """Join the axes that the graph declares equal, since it only runs with them so."""
     by_symbol: dict[int | str, FreeAxis] = {}
     for free in dynamic:
         symbol = _size(model, free.first)
         if earlier := by_symbol.get(symbol):
-            free = dataclasses.replace(earlier, rates={**earlier.rates, **free.rates})
+            rates = {**earlier.rates, **free.rates}
+            free = dataclasses.replace(earlier if earlier.kind else free, rates=rates)
         by_symbol[symbol] = free
     return list(by_symbol.values())
 

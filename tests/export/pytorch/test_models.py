@@ -97,6 +97,18 @@ def test_dynamic_shapes_overrides_the_guess(path, dynamic_shapes, expected):
     assert declared_shapes(path)["input"] == expected
 
 
+@pytest.mark.parametrize("name", ["time", torch.export.Dim("time")], ids=["str", "Dim"])
+def test_unrelated_axes_with_one_name_vary_together(path, name):
+    model = module_of(lambda m, x, y: (x * 2, m.gru(y)[0]), gru=nn.GRU(4, 3))
+    example = torch.randn(5, 6), torch.randn(5, 2, 4)
+    to_onnx(model, example, path, dynamic_shapes=({0: name}, {0: name}))
+    shapes = declared_shapes(path)
+    assert (shapes["x"], shapes["y"]) == (["time", 6], ["time", 2, 4])
+    assert_file_matches(path, model, [(torch.randn(9, 6), torch.randn(9, 2, 4))])
+    with pytest.raises(ValueError, match="'time' is 7 in axis 0 of 'x' and 5 in axis 0 of 'y'"):
+        to_onnx(model, (torch.randn(7, 6), example[1]), path, dynamic_shapes=({0: name}, {0: name}))
+
+
 def test_time_keeps_its_name_behind_a_strided_convolution(path):
     model = module_of(
         lambda m, audio: m.gru(m.conv(audio).permute(2, 0, 1))[0],
