@@ -2,11 +2,12 @@
 
 from trtrnn.export.base.errors import MismatchError, NoGpuError
 from trtrnn.export.graph.fallbacks.attach import finalize
-from trtrnn.export.graph.rewriter import RewriteReport, rewrite
+from trtrnn.export.graph.rewriter import RewriteReport
 from trtrnn.export.pytorch.exporter import ExportReport, to_onnx
 from trtrnn.export.pytorch.registration import register_module
 from trtrnn.export.runtime.loading import load
 from trtrnn.export.runtime.onnxruntime import register_ops
+from trtrnn.export.runtime.rewriting import rewrite
 from trtrnn.export.runtime.runner import Runner
 from trtrnn.export.runtime.tensorrt.builder import EngineSummary, build_engine
 from trtrnn.export.runtime.tensorrt.registry import register_plugins

@@ -1,5 +1,6 @@
 """Adding, replacing, removing and renaming the nodes and values of a model, in place."""
 
+import hashlib
 import itertools
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from trtrnn.export.graph.queries import (
     constant,
     default_opset,
     is_onnx_op,
+    is_used,
     values_of,
 )
 
@@ -34,6 +36,7 @@ class Editor:
         self._taken = {value.name for value in all_values(model)}
         self._taken.update(node.name for node in model.graph.all_nodes())
         self._count = itertools.count()
+        self._shared: dict[object, ir.Value] = {}
 
     def before(self, node: ir.Node) -> None:
         """Insert the next nodes before this one, and the next weights into its graph."""
@@ -56,6 +59,14 @@ class Editor:
         self._graph.register_initializer(value)
         return value
 
+    def shared_weight(self, array: NDArray[Any], hint: str) -> ir.Value:
+        """Do what `weight` does, unless an earlier call put the same array into this graph."""
+        array = np.asarray(array, order="C")
+        key = (id(self._graph), array.dtype, array.shape, hashlib.sha256(array.view("B")).digest())
+        if key not in self._shared or not self._shared[key].is_initializer():
+            self._shared[key] = self.weight(array, hint)
+        return self._shared[key]
+
     def ints(self, *values: int) -> ir.Value:
         return self.weight(np.array(values, np.int64))
 
@@ -69,17 +80,17 @@ class Editor:
         """Replace each input that only rearranges or casts weights with a weight of its own."""
         self.before(node)
         for index, value in enumerate(node.inputs):
-            if value and value.producer() and (array := self._evaluate(value)) is not None:
-                node.replace_input_with(index, self.weight(array, "weight"))
-                prune(value)
+            if value and value.producer() and (array := self.evaluate(value)) is not None:
+                rewire(node, index, self.weight(array, "weight"))
 
-    def _evaluate(self, value: ir.Value | None) -> NDArray[Any] | None:
+    def evaluate(self, value: ir.Value | None) -> NDArray[Any] | None:
+        """Return the elements of a value that only rearranges or casts weights, or else None."""
         node = value and value.producer()
         if not node or not is_onnx_op(node, *_FOLDED_OPS):
             return constant(value)
         arrays = {}
         for operand in filter(None, node.inputs):
-            if (array := self._evaluate(operand)) is None:
+            if (array := self.evaluate(operand)) is None:
                 return None
             arrays[str(operand.name)] = array
         return evaluate_node(node, arrays, self._opset)[0]
@@ -97,16 +108,29 @@ def prune(value: ir.Value | None) -> None:
     if value is None or value.graph is None or value.is_graph_input():
         return
     node = value.producer()
-    if any(v.uses() or v.is_graph_output() for v in (node.outputs if node else [value])):
+    if any(map(is_used, node.outputs if node else [value])):
         return
     if node is None:
         assert isinstance(value.graph, ir.Graph)
         del value.graph.initializers[str(value.name)]
         return
+    remove(node)
+
+
+def remove(node: ir.Node) -> None:
+    """Remove a node whose outputs are unused, and then whatever was needed only for it."""
+    assert node.graph is not None
     inputs = list(node.inputs)
-    value.graph.remove(node, safe=True)
+    node.graph.remove(node, safe=True)
     for operand in inputs:
         prune(operand)
+
+
+def rewire(node: ir.Node, index: int, value: ir.Value) -> None:
+    """Give a node another input, and remove what was needed only for the old one."""
+    old = node.inputs[index]
+    node.replace_input_with(index, value)
+    prune(old)
 
 
 def name_ports(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:

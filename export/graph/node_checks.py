@@ -5,7 +5,7 @@ import onnx_ir as ir
 from trtrnn.export.base.specs import fits, shape_text
 from trtrnn.export.graph.declarations import declared_dtype, declared_shape
 from trtrnn.export.graph.queries import attributes_of, custom_nodes
-from trtrnn.native import DOMAIN, DOMAIN_VERSION, DType, Op, core
+from trtrnn.native import DOMAIN, DOMAIN_VERSION, WEIGHT_ROLE, DType, Op, core
 
 
 def check_nodes(model: ir.Model) -> None:
@@ -42,9 +42,14 @@ def _check_counts(node: ir.Node, op: Op) -> None:
             raise ValueError(f"{op.name} needs the {kind} {expected}, got {names}")
 
 
+def _takes_attributes_from_a_call(node: ir.Node) -> bool:
+    """Return whether the node is in a function, of which each call gives it other attributes."""
+    return any(attribute.is_ref() for attribute in node.attributes.values())
+
+
 def _check_attributes_and_shapes(node: ir.Node, op: Op) -> None:
-    if any(attribute.is_ref() for attribute in node.attributes.values()):
-        return  # The node is in a function, and each call gives it other attributes.
+    if _takes_attributes_from_a_call(node):
+        return
     rules, _ = op.rules(attributes_of(node, op))
     for value, port, rule in zip(filter(None, node.inputs), op.inputs, rules, strict=True):
         # Only the sizes that the attributes fix can be judged before a run.
@@ -60,9 +65,14 @@ def _check_types(node: ir.Node, op: Op) -> None:
     dtypes = [declared_dtype(value) for value in filter(None, node.inputs)]
     if (first := dtypes[0]) is None:
         return
-    floats: list[int] = [dtype for dtype in DType if dtype != DType.INT32]
+    floats: list[int] = [DType.FLOAT32]
+    if not op.is_layer:
+        floats += [DType.FLOAT16, DType.FLOAT64, DType.BFLOAT16]
     for dtype, port in zip(dtypes, op.inputs, strict=True):
-        allowed = floats if port is op.inputs[0] else [op.dtype_of(port, first)]
+        if port.role == WEIGHT_ROLE and _takes_attributes_from_a_call(node):
+            continue
+        attributes = attributes_of(node, op) if port.role == WEIGHT_ROLE else ()
+        allowed = floats if port is op.inputs[0] else [op.dtype_of(port, first, attributes)]
         if dtype is not None and dtype not in allowed:
             expected = " or ".join(ir.DataType(number).name for number in allowed)
             raise ValueError(f"{op.name}: {port.name} must be {expected}, got {dtype.name}")

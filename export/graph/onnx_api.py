@@ -45,6 +45,18 @@ def infer_shapes(
         raise (TypeError if strict else ValueError)(str(error)) from error
 
 
+def fill_in_types(model: ir.Model) -> None:
+    """Give each computed tensor that states no type the inferred one. Shapes stay as they are."""
+    copies = infer_shapes(model).graph.all_nodes()
+    for node, copy in zip(model.graph.all_nodes(), copies, strict=True):
+        for value, inferred in zip(node.outputs, copy.outputs, strict=False):
+            if value.type is None and isinstance(inferred.type, ir.TensorType):
+                value.dtype = inferred.type.dtype
+    for value in _initializers(model):
+        if value.type is None and value.const_value is not None:
+            value.dtype = value.const_value.dtype
+
+
 def _transformed(
     model: ir.Model, function: Callable[[onnx.ModelProto], onnx.ModelProto]
 ) -> ir.Model:

@@ -3,8 +3,11 @@
 Everything else stays float32: inputs, outputs, states, norms, softmax and masks.
 """
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from trtrnn.export.graph.editing import Editor, prune, replace
 from trtrnn.export.graph.queries import LAYOUT_OPS, constant, default_opset, is_onnx_op
@@ -18,20 +21,35 @@ _BFLOAT16_CONVOLUTIONS_OPSET = 22  # Convolutions take bfloat16 only from this o
 
 
 def autocast(model: ir.Model, dtype: ir.DataType) -> None:
-    """Make the main graph's matrix products, convolutions and recurrences compute in `dtype`."""
+    """Make the matrix products, convolutions and recurrences compute in `dtype`."""
+    op_types: tuple[str, ...] = (*_PRODUCTS, *_CONVOLUTIONS)
     if dtype == ir.DataType.BFLOAT16 and default_opset(model) < _BFLOAT16_CONVOLUTIONS_OPSET:
-        _Autocast(model, dtype).run(_PRODUCTS)
-    else:
-        _Autocast(model, dtype).run((*_PRODUCTS, *_CONVOLUTIONS))
+        op_types = _PRODUCTS
+    g = Editor(model)
+    # Each graph has its own casts, since a branch cannot use those of another.
+    for graph in list(model.graphs()):
+        _Autocast(g, graph, dtype).run(op_types)
+
+
+def rounded(array: NDArray[Any], dtype: ir.DataType, label: str) -> NDArray[Any]:
+    """Return a weight in a 16-bit type, or raise a ValueError if it is beyond that type's range."""
+    with np.errstate(over="ignore"):
+        narrow = array.astype(dtype.numpy())
+    if (np.isinf(narrow) & np.isfinite(array)).any():
+        raise ValueError(
+            f"the weight {label} reaches {np.abs(array).max():.3g}, beyond the range of "
+            f"{dtype.name.lower()}. Use another precision."
+        )
+    return narrow
 
 
 class _Autocast:
-    def __init__(self, model: ir.Model, dtype: ir.DataType) -> None:
-        self._model, self._dtype, self._g = model, dtype, Editor(model)
+    def __init__(self, g: Editor, graph: ir.Graph, dtype: ir.DataType) -> None:
+        self._g, self._graph, self._dtype = g, graph, dtype
         self._casts: dict[ir.Value, ir.Value] = {}
 
     def run(self, op_types: tuple[str, ...]) -> None:
-        for node in list(self._model.graph):
+        for node in list(self._graph):
             inputs, outputs = self._ports_to_cast(node, op_types)
             if not inputs or any(
                 v is None or v.dtype != ir.DataType.FLOAT for v in inputs.values()
@@ -42,7 +60,7 @@ class _Autocast:
                 v and self._cast(v) if i in inputs else v for i, v in enumerate(node.inputs)
             ]
             for i, (old, new) in enumerate(
-                zip(node.outputs, self._copy(node, cast_inputs), strict=True)
+                zip(node.outputs, self._copy(node, cast_inputs, replaces=True), strict=True)
             ):
                 if i in outputs:
                     self._casts[wide := self._g("Cast", new, to=int(ir.DataType.FLOAT))] = new
@@ -58,7 +76,7 @@ class _Autocast:
         """Return the inputs to cast, by index, and the indices of the outputs to cast back."""
         if is_onnx_op(node, *op_types):
             return dict(enumerate(node.inputs)), [0]
-        op = core().nodes[node.op_type] if node.domain == DOMAIN else None
+        op = core().plugins.get(node.op_type) if node.domain == DOMAIN else None
         # A node with one output is a Tile, whose input may be a state that must stay float32.
         if op is None or len(op.outputs) == 1:
             return {}, []
@@ -76,7 +94,9 @@ class _Autocast:
         if value not in self._casts:
             node = value.producer()
             if (array := constant(value)) is not None:
-                cast = self._g.weight(self._rounded(array, value), str(value.name))
+                cast = self._g.weight(
+                    rounded(array, self._dtype, repr(value.name)), str(value.name)
+                )
             elif node and self._needs_no_cast(value):
                 data = _data_inputs(node)
                 [cast] = self._copy(node, [self._cast(v) if v in data else v for v in node.inputs])
@@ -97,19 +117,19 @@ class _Autocast:
             and all(map(self._needs_no_cast, _data_inputs(node)))
         )
 
-    def _rounded(self, array: np.ndarray, value: ir.Value) -> np.ndarray:
-        with np.errstate(over="ignore"):
-            rounded = array.astype(self._dtype.numpy())
-        if (np.isinf(rounded) & np.isfinite(array)).any():
-            raise ValueError(
-                f"the weight {value.name!r} reaches {np.abs(array).max():.3g}, beyond the range of "
-                f"{self._dtype.name.lower()}. Use another precision."
-            )
-        return rounded
-
-    def _copy(self, node: ir.Node, inputs: list[ir.Value | None]) -> list[ir.Value]:
+    def _copy(
+        self, node: ir.Node, inputs: list[ir.Value | None], *, replaces: bool = False
+    ) -> list[ir.Value]:
+        """Add the node again with other inputs. A copy that replaces it takes its name."""
         attributes, count = node.attributes.values(), len(node.outputs)
-        copy = ir.Node(node.domain, node.op_type, inputs, attributes, num_outputs=count)
+        copy = ir.Node(
+            node.domain,
+            node.op_type,
+            inputs,
+            attributes,
+            num_outputs=count,
+            name=node.name if replaces else None,
+        )
         return list(self._g.add(copy).outputs)
 
 

@@ -30,14 +30,18 @@ def default_opset(model: ir.Model) -> int:
 
 
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
-    """Yield the nodes of the main graph and of every function, with those of their subgraphs."""
+    """Yield the nodes of the main graph and of the user's functions, with their subgraphs'.
+
+    The fallback functions are left out, since they only say what trtrnn's nodes compute.
+    """
     yield from model.graph.all_nodes()
     for function in model.functions.values():
-        yield from function.all_nodes()
+        if function.domain != DOMAIN:
+            yield from function.all_nodes()
 
 
 def custom_nodes(model: ir.Model) -> list[ir.Node]:
-    """Return trtrnn's nodes, including those in subgraphs and functions."""
+    """Return trtrnn's nodes, including those in subgraphs and in the user's functions."""
     return [node for node in all_nodes(model) if node.domain == DOMAIN]
 
 
@@ -78,6 +82,10 @@ def functions_containing(
 def is_onnx_op(node: ir.Node, *op_types: str) -> bool:
     """Return whether the node is one of these operators of ONNX's default domain."""
     return node.domain == "" and node.op_type in op_types
+
+
+def is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
 
 
 def constant(value: ir.Value | None) -> NDArray[Any] | None:

@@ -41,10 +41,11 @@ def layer_of(node: ir.Node) -> Layer | None:
         return Layer(operand(node, 0), batch_first, operand(node, 4), states, int(not batch_first))
     if node.domain == DOMAIN and (op := core().nodes.get(node.op_type)):
         # The op table names the initial states h0 and c0, and lists the final ones in their order.
-        ports = zip(node.inputs, op.inputs, strict=False)
-        initial = [value for value, port in ports if port.name.endswith("0")]
+        ports = {port.name: value for port, value in zip(op.inputs, node.inputs, strict=False)}
+        initial = [value for name, value in ports.items() if name.endswith("0")]
         if states := list(map(State, initial, node.outputs[1:])):
-            return Layer(operand(node, 0), _is_set(node, "batch_first"), None, states, -2)
+            lengths = ports.get("padding") if _is_set(node, "padding_form") else None
+            return Layer(operand(node, 0), _is_set(node, "batch_first"), lengths, states, -2)
     return None
 
 

@@ -7,8 +7,8 @@ class Stock(NamedTuple):
     """One of ONNX's recurrent operators."""
 
     name: str
-    node: str
-    """The name of trtrnn's node that computes the same recurrence."""
+    layer: str
+    """The name of trtrnn's node that computes the same layer."""
     gates: tuple[int, ...]
     """For each gate in trtrnn's order, its index in ONNX's order."""
     activations: tuple[str, ...]
@@ -20,8 +20,8 @@ class Stock(NamedTuple):
 STOCK = {
     stock.name: stock
     for stock in (
-        Stock("LSTM", "LstmRecurrence", (0, 2, 3, 1), ("sigmoid", "tanh", "tanh"), 2),
-        Stock("GRU", "GruRecurrence", (1, 0, 2), ("sigmoid", "tanh"), 1),
-        Stock("RNN", "ElmanRecurrence", (0,), ("tanh",), 1),
+        Stock("LSTM", "LstmLayer", (0, 2, 3, 1), ("sigmoid", "tanh", "tanh"), 2),
+        Stock("GRU", "GruLayer", (1, 0, 2), ("sigmoid", "tanh"), 1),
+        Stock("RNN", "ElmanLayer", (0,), ("tanh",), 1),
     )
 }

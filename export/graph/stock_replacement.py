@@ -1,14 +1,15 @@
-"""Replacing one of ONNX's LSTM, GRU or RNN nodes with a MatMul and one of trtrnn's nodes."""
+"""Replacing one of ONNX's LSTM, GRU or RNN nodes with one of trtrnn's layer nodes."""
 
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from trtrnn.export.graph.editing import Editor, prune, replace
-from trtrnn.export.graph.queries import constant, is_onnx_op
+from trtrnn.export.graph.editing import Editor, remove, replace
+from trtrnn.export.graph.layers import Layout, PaddingForm, make_node, unit_scales
+from trtrnn.export.graph.queries import constant, is_used
 from trtrnn.export.graph.stock import STOCK
-from trtrnn.native import DOMAIN, core
+from trtrnn.native import core
 
 _INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
 _DIRECTIONS = ("forward", "reverse", "bidirectional")
@@ -74,10 +75,13 @@ def _weight_mismatch(given: _StockNode) -> str | None:
     return None
 
 
-def replace_node(g: Editor, node: ir.Node) -> None:
-    """Replace a stock node for which `reason_to_keep` gives None."""
+def replace_node(g: Editor, node: ir.Node) -> ir.Node:
+    """Replace a stock node for which `reason_to_keep` gives None, and return the layer node.
+
+    That node keeps the stock node's type and takes its weights from wherever they come, so it may
+    have to be split before it can run.
+    """
     given = _StockNode(node)
-    op = core().nodes[given.stock.node]
     state_type = given.dtype if given.dtype == ir.DataType.DOUBLE else ir.DataType.FLOAT
     g.before(node)
 
@@ -87,62 +91,44 @@ def replace_node(g: Editor, node: ir.Node) -> None:
     def swapped(value: ir.Value) -> ir.Value:
         return g("Transpose", value, perm=[1, 0, 2]) if given.batch_first else value
 
-    x, lengths = swapped(given.inputs["X"]), given.inputs["sequence_lens"]
-    initial = [given.inputs[name] for name in ("initial_h", "initial_c")]
+    x, lengths = given.inputs["X"], given.inputs["sequence_lens"]
+    x.dtype = given.dtype
+    inputs = _parameters(g, given, state_type) | {"input": x}
+    inputs["padding"] = lengths or g.weight(np.zeros((1, 1), np.int32))
+    initial = [given.inputs[name] for name in ("initial_h", "initial_c")[: given.stock.states]]
     zeros = np.zeros((given.directions, 1, given.hidden), state_type.numpy())
-    weight_ih, inputs = _parameters(g, given, state_type)
-    inputs["gates"] = g("MatMul", x, weight_ih)
-    inputs["gates"].dtype, inputs["gates"].shape = given.dtype, _gates_shape(given)
-    inputs["pad"] = _padding(g, x, lengths) if lengths else g.weight(np.zeros((1, 1), np.int32))
-    for name, state in zip(("h0", "c0")[: given.stock.states], initial, strict=False):
+    for name, state in zip(("h0", "c0"), initial, strict=False):
         inputs[name] = cast(swapped(state), state_type) if state else g.weight(zeros)
-    values = {
+    # A row of length 0 keeps its initial state, which differs from ONNX's only if it is not zero.
+    form = PaddingForm.ONNX_LENGTHS if any(initial) else PaddingForm.LENGTHS
+    attributes = {
+        "input_size": 0,  # This is known once the weights are.
         "hidden_size": given.hidden,
         "direction": _DIRECTIONS.index(given.direction),
         "proj_size": 0,
         "linear_before_reset": int(given.attributes.get("linear_before_reset", 0) != 0),
-        "activation": _ELMAN_ACTIVATIONS.get(given.activations[0]),
+        "activation": _ELMAN_ACTIVATIONS.get(given.activations[0], 0),
+        "weight_type": 0,
+        "padding_form": form if lengths else PaddingForm.MASK,
+        "batch_first": int(given.batch_first),
+        "output_layout": Layout.BATCH_FIRST if given.batch_first else Layout.BY_DIRECTION,
     }
-    attributes = {spec.name: values[spec.name] for spec in op.attributes}
-    custom = ir.node(
-        op.name,
-        [inputs[port.name] for port in op.inputs],
-        attributes | {"plugin_namespace": DOMAIN},
-        domain=DOMAIN,
-        num_outputs=len(op.outputs),
-        name=node.name,
-    )
-    y, *finals = g.add(custom).outputs
+    layer = g.add(make_node(core().layers[given.stock.layer], inputs, attributes, node.name))
+    y, *finals = layer.outputs
 
-    for old, final, state in zip(node.outputs[1:], finals, initial, strict=False):
-        if old.uses() or old.is_graph_output():
-            if lengths and state:  # As in ONNX Runtime, a row of length 0 ends in a zero state.
-                empty = g("Equal", lengths, g.weight(np.zeros(1, np.int32)))
-                final = g("Where", g("Unsqueeze", empty, g.ints(1)), g.weight(zeros), final)
+    for old, final in zip(node.outputs[1:], finals, strict=False):
+        if is_used(old):
             replace(old, cast(swapped(final), given.dtype))
-    _replace_sequence(g, given, node.outputs[0], y)
-    prune(node.outputs[0])
-    for user in (inputs["gates"].producer(), custom):
-        if user and user.graph is not None:
-            g.fold_inputs(user)
+    if node.outputs and is_used(node.outputs[0]):
+        if given.batch_first:
+            y = g("Reshape", y, g.ints(0, 0, given.directions, given.hidden))
+        replace(node.outputs[0], y)
+    remove(node)
+    return layer
 
 
-def _gates_shape(given: _StockNode) -> ir.Shape | None:
-    """Return the shape of the input projection, or None unless X is an input of the graph.
-
-    Files often state wrong shapes for other values.
-    """
-    x = given.inputs["X"]
-    if not x.is_graph_input() or x.shape is None or len(x.shape) != 3:
-        return None
-    time, batch = (x.shape[1], x.shape[0]) if given.batch_first else x.shape[:2]
-    return ir.Shape([time, batch, given.directions * len(given.stock.gates) * given.hidden])
-
-
-def _parameters(
-    g: Editor, given: _StockNode, state_type: ir.DataType
-) -> tuple[ir.Value, dict[str, ir.Value]]:
-    """Return the input projection's matrix and the other parameters, in trtrnn's gate order."""
+def _parameters(g: Editor, given: _StockNode, state_type: ir.DataType) -> dict[str, ir.Value]:
+    """Return the weights and the biases, in trtrnn's order of the gates."""
     directions, hidden, gates = given.directions, given.hidden, given.stock.gates
     rows = directions * len(gates) * hidden
 
@@ -158,45 +144,11 @@ def _parameters(
         return value if state_type == given.dtype else g("Cast", value, to=int(state_type))
 
     inputs = {
+        "weight_ih": reordered(given.inputs["W"], -1),
         "weight_hh": reordered(given.inputs["R"], hidden),
         "bias_ih": bias(0),
         "bias_hh": bias(1),
     }
     if given.stock.name == "LSTM":
         inputs["weight_hr"] = g.weight(np.zeros((1, hidden), given.dtype.numpy()))
-    return g("Transpose", reordered(given.inputs["W"], -1), perm=[1, 0]), inputs
-
-
-def _padding(g: Editor, x: ir.Value, lengths: ir.Value) -> ir.Value:
-    """Return a (time, batch) mask that is 1 at each step beyond its row's length."""
-    zero, one = (g.weight(np.array(n, np.int64)) for n in (0, 1))
-    steps = g("Range", zero, g("Gather", g("Shape", x), zero), one)
-    wide = g("Cast", lengths, to=int(ir.DataType.INT64))
-    beyond = g("GreaterOrEqual", g("Unsqueeze", steps, g.ints(1)), wide)
-    return g("Cast", beyond, to=int(ir.DataType.INT32))
-
-
-def _replace_sequence(g: Editor, given: _StockNode, old: ir.Value, y: ir.Value) -> None:
-    """Replace the stock node's output Y with `y`, which is (time, batch, directions * hidden).
-
-    Most files squeeze Y to that very shape, and such a Squeeze is dropped.
-    """
-    if given.directions == 1 and not given.batch_first:
-        for user in old.consumers():
-            axes = constant(user.inputs[-1]) if is_onnx_op(user, "Squeeze") else None
-            # A subgraph's output must be made inside it, so a Squeeze there stays.
-            if axes is not None and axes.tolist() in ([1], [-3]) and user.graph is old.graph:
-                replace(user.outputs[0], g("Identity", y))
-                inputs = list(user.inputs)
-                assert user.graph is not None
-                user.graph.remove(user, safe=True)
-                prune(inputs[-1])
-    if not old.uses() and not old.is_graph_output():
-        return
-    if given.directions == 1 and not given.batch_first:
-        replace(old, g("Unsqueeze", y, g.ints(1)))
-    else:
-        split = g("Reshape", y, g.ints(0, 0, given.directions, given.hidden))
-        replace(
-            old, g("Transpose", split, perm=[1, 0, 2, 3] if given.batch_first else [0, 2, 1, 3])
-        )
+    return inputs | unit_scales(g, inputs)

@@ -178,6 +178,19 @@ def refuse_overwriting_weights(path: Path, *targets: Path | None) -> None:
         raise ValueError(f"the output would overwrite {file}, which holds the weights of {path}")
 
 
+def data_name_for(model: ir.Model, source: Path, target: Path) -> str | None:
+    """Name the weight file for a copy of a model, or return None if it has no external weights.
+
+    The name avoids the source's weight files, unless the target replaces the source.
+    """
+    if not (in_use := weight_files(model)):
+        return None
+    name = f"{target.name}.data"
+    while source.resolve() != target.resolve() and target.with_name(name).resolve() in in_use:
+        name += "_"
+    return name
+
+
 def save(model: ir.Model, path: Path, *, data_name: str | None = None) -> None:
     """Write a model, with its weights in a second file if they are too large for one.
 

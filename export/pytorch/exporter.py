@@ -1,6 +1,5 @@
 """Exporting a PyTorch model to an ONNX file."""
 
-import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from trtrnn.export.base.files import PathLike, staging
-from trtrnn.export.graph.precision import PRECISIONS
+from trtrnn.export.graph.narrowing import check_options
+from trtrnn.export.graph.quantization import Quantization
+from trtrnn.export.runtime.comparison import check_tolerance
 from trtrnn.extras import require
 
 if TYPE_CHECKING:
@@ -25,6 +26,12 @@ class ExportReport:
     ", narrower axes" if some free axes had to be fixed."""
     verified: bool
     """Whether the file was compared with the model."""
+    quantization: Quantization | None = None
+    """Which layers `quantize` narrowed, and their size before and after."""
+    error: float | None = None
+    """The largest difference from the model's results, if the file was narrowed and verified."""
+    tolerance: float | None = None
+    """The limit for that error."""
 
 
 def to_onnx(
@@ -37,6 +44,7 @@ def to_onnx(
     output_names: Sequence[Any] | None = None,
     dynamic_shapes: Mapping[str, Any] | Sequence[Any] | None = None,
     precision: Literal["fp32", "fp16", "bf16"] = "fp32",
+    quantize: Literal["int8", "fp16"] | None = None,
     standard: bool = False,
     verify: Any = True,
     tolerance: float | None = None,
@@ -55,15 +63,17 @@ def to_onnx(
             torch.export's form. Their other axes are fixed.
         precision: the type in which a float32 model stores its weights and computes its products.
             Inputs, outputs and states stay float32.
+        quantize: the type in which the recurrent layers store their weights, for speed on a CPU.
         standard: write ONNX's own operators only.
         verify: compare the file with PyTorch at several sizes, and raise `MismatchError` if their
             results differ. An example like `args`, or a list of them, is compared as well. A float
             stands for `tolerance`.
         tolerance: the largest difference allowed, as a fraction of an output's largest value. The
-            default is 1e-3, or 3e-2 with 16-bit or quantized values.
+            default is 1e-3, or 3e-2 with 16-bit or quantized values, or 1e-1 with quantize="int8".
     """
-    if precision not in PRECISIONS:
-        raise ValueError(f"precision must be one of {list(PRECISIONS)}, got {precision!r}")
+    check_options(precision, quantize)
+    if quantize and standard:
+        raise ValueError("quantize needs trtrnn's nodes, so it cannot go with standard=True")
     examples, tolerance = _read_verify(verify, tolerance)
     for module in ("torch", "onnxscript"):
         require(module, extra="torch", purpose="trtrnn.export.to_onnx")
@@ -80,22 +90,24 @@ def to_onnx(
         maker = GraphMaker(source, standard=standard)
         checker = None if examples is None else Checker(source, maker.assumptions, examples)
         writer = Writer(
-            staged, checker, precision=precision, standard=standard, tolerance=tolerance
+            staged,
+            checker,
+            precision=precision,
+            quantize=quantize,
+            standard=standard,
+            tolerance=tolerance,
         )
         route = RouteSearch(source, maker, writer.write, verifies=checker is not None).run()
         for note in (*source.notes, *writer.notes):
             warnings.warn(note, stacklevel=2)
-    return ExportReport(route, writer.verified)
+    return ExportReport(route, writer.verified, writer.quantization, *writer.narrowing_error)
 
 
 def _read_verify(verify: Any, tolerance: Any) -> tuple[list[Any] | None, float | None]:
     """Return the user's examples, or None for no verification, and the tolerance."""
     if isinstance(verify, float) and tolerance is None:
         verify, tolerance = True, verify
-    if tolerance is not None and not (
-        isinstance(tolerance, int | float) and 0 <= tolerance < math.inf
-    ):
-        raise ValueError(f"tolerance must be a finite number of at least 0, got {tolerance!r}")
+    check_tolerance(tolerance)
     if isinstance(verify, int | np.bool_ | None):
         return [] if verify else None, tolerance
     return verify if isinstance(verify, list) else [verify], tolerance

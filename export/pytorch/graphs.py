@@ -127,7 +127,7 @@ class GraphMaker:
     def _with_torchscript(self, tensors: Sequence[Tensor], dynamic: Sequence[FreeAxis]) -> ir.Model:
         owner = self._source.model
         model = trace_with_torchscript(self._function, owner, tensors, dynamic, self._surroundings)
-        return model if self._standard else rewrite_model(model)[0]
+        return model if self._standard else rewrite_model(model).model
 
     @contextlib.contextmanager
     def _surroundings(self, inputs: Sequence[Tensor], *, watch: bool = False) -> Iterator[None]:

@@ -25,13 +25,13 @@ class RunError(MismatchError):
 
 def verify_file(
     path: Path, checks: Sequence[Check], tolerance: float, with_rounding: Callable[[Check], Arrays]
-) -> list[str]:
+) -> tuple[float, list[str]]:
     """Run the file on its fallback functions and on the kernels, and raise on a mismatch.
 
-    `with_rounding` gives the model's results under other rounding errors. Return a warning if a
-    long sequence passes only because those differ as much.
+    `with_rounding` gives the model's results under other rounding errors. Return the largest error,
+    and a warning if a long sequence passes only because those differ as much.
     """
-    notes = {}
+    notes, largest = {}, 0.0
     for native in (False, True) if custom_nodes(read_outline(path)) else (False,):
         route = "on the native kernels" if native else "in stock ONNX Runtime"
         try:
@@ -47,7 +47,8 @@ def verify_file(
                 raise RunError(f"{problem}\n{_advice(check.line)}") from error
             for name, wanted in check.expected.items():
                 actual = _squeezed_like(outputs[name], wanted, check)
-                if (found := error_of(actual, wanted)) <= tolerance:
+                largest = max(largest, found := error_of(actual, wanted))
+                if found <= tolerance:
                     continue
                 how = f"differs from PyTorch's by {found:.2g} (the limit is {tolerance:g})"
                 if actual.shape != wanted.shape:
@@ -64,7 +65,7 @@ def verify_file(
                     f"at {sizes} {route}, output {name!r} {how}. {_advice(check.line)}"
                 )
         del runner  # This frees its weights before the next session loads them again.
-    return list(notes.values())
+    return largest, list(notes.values())
 
 
 def _squeezed_like(actual: NDArray[Any], wanted: NDArray[Any], check: Check) -> NDArray[Any]:

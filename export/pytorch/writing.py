@@ -2,23 +2,32 @@
 
 import functools
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from trtrnn.export.base.temporary import temporary_folder
+from trtrnn.export.graph.declarations import declare_outputs
 from trtrnn.export.graph.fallbacks.attach import attach_functions
+from trtrnn.export.graph.layer_fusion import fuse_layers
+from trtrnn.export.graph.narrowing import check_precision, narrow
 from trtrnn.export.graph.onnx_api import infer_shapes
-from trtrnn.export.graph.precision import PRECISIONS, autocast
+from trtrnn.export.graph.quantization import Quantization
 from trtrnn.export.graph.queries import all_values
 from trtrnn.export.graph.storage import save
 from trtrnn.export.pytorch.checks import Check, Checker
 from trtrnn.export.pytorch.graphs import Traced
 from trtrnn.export.pytorch.standard import lower
 from trtrnn.export.pytorch.verification import verify_file
-from trtrnn.export.runtime.comparison import TOLERANCE, TOLERANCE_IN_16_BITS, is_void
+from trtrnn.export.runtime.comparison import default_tolerance, is_void
 
 # The relative size of a few rounding errors.
 _ROUNDING, _ROUNDING_IN_16_BITS = 2.0**-22, 2.0**-10
+
+
+class _Limit(NamedTuple):
+    tolerance: float
+    rounding: float
 
 
 class Writer:
@@ -30,38 +39,49 @@ class Writer:
         checker: Checker | None,
         *,
         precision: str,
+        quantize: str | None,
         standard: bool,
         tolerance: float | None,
     ) -> None:
         self._file, self._checker = file, checker
         self._precision, self._standard, self._tolerance = precision, standard, tolerance
+        self._quantize = quantize
         self.notes: list[str] = []
         """The warnings about the last graph."""
         self.verified = False
+        self.quantization: Quantization | None = None
+        self.narrowing_error: tuple[float, float] | tuple[None, None] = None, None
+        """The error of the last graph and its limit, if that graph was narrowed and verified."""
 
     def write(self, traced: Traced) -> None:
         """Write the graph, and raise a MismatchError if it does not give the model's results."""
         graph, precision = traced.model, self._precision
+        unfused = {} if self._standard else fuse_layers(graph)
+        declare_outputs(graph)
         attach_functions(graph)
         types = {value.dtype for value in all_values(graph)}
         has_16_bits = bool(types & {ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
-        _check_precision(graph, precision)
+        check_precision(graph, precision)
         checks = self._checks(traced, runs=ir.DataType.BFLOAT16 not in types)
         self.verified = bool(checks)
 
-        if precision != "fp32":
+        narrows = precision != "fp32" or self._quantize is not None
+        if narrows:
             if checks:
                 with temporary_folder(self._file.parent) as folder:
                     self._save(graph, wide := Path(folder, self._file.name))
-                    self._verify(wide, checks, coarse=False)
-            autocast(graph, PRECISIONS[precision])
+                    self._verify(wide, checks, self._limit(graph, coarse=has_16_bits))
+            self.quantization = narrow(graph, precision, self._quantize, unfused)
         written = self._save(graph, self._file)
         if has_16_bits:
             _check_state_types(written)
         if checks and precision != "bf16":
             # Two runtimes may round a quantized value to neighbouring steps.
             quantizes = any(node.op_type == "QuantizeLinear" for node in graph.graph.all_nodes())
-            self._verify(self._file, checks, coarse=has_16_bits or precision == "fp16" or quantizes)
+            limit = self._limit(graph, coarse=has_16_bits or narrows or quantizes)
+            error = self._verify(self._file, checks, limit)
+            if narrows:
+                self.narrowing_error = error, limit.tolerance
 
     def _checks(self, traced: Traced, *, runs: bool) -> list[Check]:
         self.notes = []
@@ -95,23 +115,17 @@ class Writer:
         save(graph, file)
         return graph
 
-    def _verify(self, file: Path, checks: list[Check], *, coarse: bool) -> None:
-        assert self._checker is not None
-        default = TOLERANCE_IN_16_BITS if coarse else TOLERANCE
+    def _limit(self, graph: ir.Model, *, coarse: bool) -> _Limit:
+        default = default_tolerance(graph, has_16_bits=coarse)
         tolerance = default if self._tolerance is None else self._tolerance
-        error = _ROUNDING_IN_16_BITS if coarse else _ROUNDING
-        with_rounding = functools.partial(self._checker.with_rounding, error=error)
-        self.notes += verify_file(file, checks, tolerance, with_rounding)
+        return _Limit(tolerance, _ROUNDING_IN_16_BITS if coarse else _ROUNDING)
 
-
-def _check_precision(model: ir.Model, precision: str) -> None:
-    weights = {value.dtype for value in model.graph.initializers.values()}
-    others = weights & {ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE}
-    if precision != "fp32" and others:
-        raise ValueError(
-            f"precision={precision!r} needs a float32 model, got weights of {others.pop()}. "
-            "Export model.float()."
-        )
+    def _verify(self, file: Path, checks: list[Check], limit: _Limit) -> float:
+        assert self._checker is not None
+        with_rounding = functools.partial(self._checker.with_rounding, error=limit.rounding)
+        error, notes = verify_file(file, checks, limit.tolerance, with_rounding)
+        self.notes += notes
+        return error
 
 
 def _check_state_types(model: ir.Model) -> None:

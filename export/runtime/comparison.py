@@ -4,13 +4,19 @@ import math
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import NDArray
 
 from trtrnn.export.base.specs import Arrays
+from trtrnn.export.graph.layers import layer_nodes, named_attributes
+from trtrnn.native import WEIGHT_TYPES, DType
 
 # In the tests' models, rounding errors stay ten times below these limits, and the errors of a wrong
 # graph are far above them.
 TOLERANCE, TOLERANCE_IN_16_BITS = 1e-3, 3e-2
+
+# Weights and activations in int8 give a layer an error of 1e-2 to 3e-2, which later layers add to.
+TOLERANCE_IN_INT8 = 1e-1
 
 # An engine may round the factors of its matrix products to TF32's 10 bits. That is decided when the
 # engine is built, so a comparison cannot turn it off.
@@ -23,6 +29,21 @@ SMALLEST_SCALE = 1e-2
 # A mask's fill value, such as -1e4 or -1e9, is at least this large, and this many times as large as
 # every ordinary element. Lower limits would take the peaks of a signal for fill values.
 _SMALLEST_FILL, _GAP_TO_FILL = 500, 100
+
+
+def check_tolerance(tolerance: object) -> None:
+    if tolerance is not None and not (
+        isinstance(tolerance, int | float) and 0 <= tolerance < math.inf
+    ):
+        raise ValueError(f"tolerance must be a finite number of at least 0, got {tolerance!r}")
+
+
+def default_tolerance(model: ir.Model, *, has_16_bits: bool) -> float:
+    """Return the error to allow a model or an outline, given the weights of its layer nodes."""
+    types = {WEIGHT_TYPES[named_attributes(node)["weight_type"]] for node in layer_nodes(model)}
+    if DType.INT8 in types:
+        return TOLERANCE_IN_INT8
+    return TOLERANCE_IN_16_BITS if has_16_bits or DType.FLOAT16 in types else TOLERANCE
 
 
 def error_of(actual: NDArray[Any], expected: NDArray[Any]) -> float:

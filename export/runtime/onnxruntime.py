@@ -6,7 +6,7 @@ import io
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import onnx_ir as ir
@@ -41,17 +41,30 @@ MOST_THREADS = 1024
 # This setting says where the external weights are of a model that is loaded from memory.
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
+# The custom-op library reads this setting, and leaves layer nodes to their functions on a GPU.
+_DEVICE = "trtrnn.device"
+
 _CPU_PROVIDER, _CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
 _EMPTY_STAND_IN = np.empty(1)
 
 
-def register_ops(session_options: Any) -> None:
-    """Make sessions created with these `onnxruntime.SessionOptions` run trtrnn's kernels."""
+def register_ops(session_options: Any, *, device: Literal["cpu", "cuda"] | None = None) -> None:
+    """Make sessions created with these `onnxruntime.SessionOptions` run trtrnn's kernels.
+
+    Args:
+        device: where the sessions will run. The default is "cuda" if this ONNX Runtime has the CUDA
+            provider. Either runs on both, but only "cpu" gives the CPU's fastest kernels, and only
+            "cuda" keeps a layer on the GPU.
+    """
+    if device not in (None, "cpu", "cuda"):
+        raise ValueError(f"device must be 'cpu', 'cuda' or None, got {device!r}")
     if not isinstance(session_options, onnxruntime_module().SessionOptions):
         raise TypeError(
             "session_options must be an onnxruntime.SessionOptions, "
             f"got {type(session_options).__name__}"
         )
+    if device:
+        session_options.add_session_config_entry(_DEVICE, device)
     session_options.register_custom_ops_library(str(library_path("trtrnn_onnxruntime")))
 
 
@@ -77,7 +90,7 @@ class OnnxRunner(Runner):
         options.intra_op_num_threads = threads or 0
         options.log_severity_level = _FATAL
         if native:
-            register_ops(options)
+            register_ops(options, device="cpu" if self.device == "cpu" else "cuda")
         if edited is not None:
             options.add_session_config_entry(_WEIGHTS_FOLDER, str(path.absolute().parent))
         try:

@@ -47,7 +47,8 @@ struct DenseWorkspace {
 
         int64_t scratch = 0, inputs = phases.back().exchanged * padded_units(phases.back());
         for (const PhaseSize& phase : phases) {
-            packed_bytes += directions * phase.gates * padded_units(phase) * inputs * scalar;
+            packed_bytes +=
+                directions * phase.gates * padded_units(phase) * inputs * (gpu ? scalar : element);
             scratch = std::max(scratch, phase.scratch * padded_units(phase));
             inputs = phase.exchanged * padded_units(phase);
             exchange_pitch = std::max(exchange_pitch, inputs);

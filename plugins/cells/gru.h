@@ -66,13 +66,13 @@ struct GruForward : GruForwardPhase<T, 3, true> {
     };
 
     template <class R, class Fetched>
-    TRTRNN_INLINE Result<R> step(const Values<R, 4>& bias, const Fetched& in,
-                                 const Values<R, 3>& products, Values<R, 1>& states,
-                                 Values<R, 1>&) const {
+    static TRTRNN_INLINE Result<R> step(const Values<R, 4>& bias, const Fetched& in,
+                                        const Values<R, 3>& products, Values<R, 1>& states,
+                                        Values<R, 1>&) {
         const R r = sigmoid(R(in[0]) + bias[0] + products[0]),
                 z = sigmoid(R(in[1]) + bias[1] + products[1]);
         const R recurrent = products[2] + bias[3], n = tanh(R(in[2]) + bias[2] + r * recurrent);
-        return {{r, z, n}, recurrent, this->update(states[0], z, n)};
+        return {{r, z, n}, recurrent, GruForward::update(states[0], z, n)};
     }
 
     template <class L, class R>
@@ -104,9 +104,9 @@ struct GruResetForward : GruForwardPhase<T, 2, false> {
     };
 
     template <class R, class Fetched>
-    TRTRNN_INLINE Result<R> step(const Values<R, 2>& bias, const Fetched& in,
-                                 const Values<R, 2>& products, Values<R, 1>& states,
-                                 Values<R, 1>& exchanged) const {
+    static TRTRNN_INLINE Result<R> step(const Values<R, 2>& bias, const Fetched& in,
+                                        const Values<R, 2>& products, Values<R, 1>& states,
+                                        Values<R, 1>& exchanged) {
         const R r = sigmoid(R(in[0]) + bias[0] + products[0]),
                 z = sigmoid(R(in[1]) + bias[1] + products[1]);
         exchanged[0] = r * states[0];
@@ -150,10 +150,10 @@ struct GruCandidateForward : GruForwardPhase<T, 1, true> {
     };
 
     template <class L, class R>
-    TRTRNN_INLINE Result<R> step(R bias, const Fetched<L>& in, const Values<R, 1>& products,
-                                 Values<R, 1>& states, Values<R, 1>&) const {
+    static TRTRNN_INLINE Result<R> step(R bias, const Fetched<L>& in, const Values<R, 1>& products,
+                                        Values<R, 1>& states, Values<R, 1>&) {
         const R n = tanh(R(in.n) + bias + products[0]);
-        return {n, this->update(states[0], R(in.z), n)};
+        return {n, GruCandidateForward::update(states[0], R(in.z), n)};
     }
 
     template <class L, class R>

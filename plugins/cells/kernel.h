@@ -3,7 +3,8 @@
 // cell from the call and runs it. The op table sizes the workspace from the same type.
 //
 // The build compiles, for the CPU and for CUDA, every kernel that a header in this folder declares
-// at the start of a line as `struct <Name>ForwardKernel` or `struct <Name>BackwardKernel`.
+// at the start of a line as `struct <Name>ForwardKernel` or `struct <Name>BackwardKernel`. It
+// compiles a `struct <Name>LayerKernel` for the CPU alone.
 #pragma once
 
 #include "core/plan.h"

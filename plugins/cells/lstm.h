@@ -59,9 +59,9 @@ struct LstmForward : Phase<T, false, kLstmGates, 1, kProjected ? 1 : 2, !kProjec
     };
 
     template <class R, class Fetched>
-    TRTRNN_INLINE Result<R> step(const Values<R, 4>& bias, const Fetched& in,
-                                 const Values<R, 4>& products, Values<R, Base::kStates>& states,
-                                 Values<R, 1>& exchanged) const {
+    static TRTRNN_INLINE Result<R> step(const Values<R, 4>& bias, const Fetched& in,
+                                        const Values<R, 4>& products,
+                                        Values<R, Base::kStates>& states, Values<R, 1>& exchanged) {
         const auto gate = [&](int k) { return R(in[k]) + bias[k] + products[k]; };
         const R i = sigmoid(gate(0)), f = sigmoid(gate(1)), g = tanh(gate(2)), o = sigmoid(gate(3));
         R& c = states[Base::kStates - 1];

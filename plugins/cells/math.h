@@ -11,12 +11,14 @@
 #define TRTRNN_INLINE inline
 #define TRTRNN_FLATTEN
 #define TRTRNN_UNROLL
+#define TRTRNN_UNROLL_TWICE
 #define TRTRNN_UNROLL_16
 #define TRTRNN_KEEP_LOOP
 #else
 #define TRTRNN_INLINE inline __attribute__((always_inline))
 #define TRTRNN_FLATTEN __attribute__((flatten))
 #define TRTRNN_UNROLL _Pragma("GCC unroll 16")
+#define TRTRNN_UNROLL_TWICE _Pragma("GCC unroll 2")
 #endif
 
 namespace trtrnn {

@@ -104,6 +104,14 @@ struct SruInputs : Columns {
                 v_forget,
                 v_reset};
     }
+
+    // Returns h, given the states before and after the step.
+    template <class R>
+    TRTRNN_INLINE R output(const SruConstants<R>& k, const SruStep<R>& step, R before,
+                           R after) const {
+        const R activated_c = activate(activation, after);
+        return step.skip + k.mask * step.reset(before) * (activated_c - step.skip);
+    }
 };
 
 template <class T, bool kPerStepV>
@@ -131,9 +139,7 @@ struct SruForward : SruInputs<T, kPerStepV> {
     template <class L, class R>
     TRTRNN_INLINE void store(L lanes, auto coord, int64_t t, const SruConstants<R>& k,
                              const SruStep<R>& step, R before, R after, GradientSums<R, 0>&) const {
-        const R activated_c = activate(this->activation, after);
-        lanes.store(h.at(t, coord),
-                    step.skip + k.mask * step.reset(before) * (activated_c - step.skip));
+        lanes.store(h.at(t, coord), this->output(k, step, before, after));
         entering.store_if_present(lanes, t, coord, before);
     }
 

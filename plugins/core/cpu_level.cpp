@@ -1,5 +1,9 @@
 #include "core/cpu_level.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
@@ -26,7 +30,27 @@ CpuLevel highest_built_up_to(CpuLevel limit) {
     return above[-1];
 }
 
+bool has_vnni([[maybe_unused]] CpuLevel level) {
+#ifdef __x86_64__
+    if (level == CpuLevel::avx512) return __builtin_cpu_supports("avx512vnni");
+    // Older compilers cannot ask about AVX-VNNI by name.
+    unsigned features = 0, unused = 0;
+    return __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && features >> 4 & 1;
+#else
+    return false;
+#endif
+}
+
 }  // namespace
+
+bool has_exact_dot() {
+    static const bool exact = [] {
+        const char* refused = std::getenv("TRTRNN_NO_VNNI");
+        if (refused && std::strcmp(refused, "1") == 0) return false;
+        return cpu_level() == CpuLevel::baseline || has_vnni(cpu_level());
+    }();
+    return exact;
+}
 
 CpuLevel cpu_level() {
     static const CpuLevel level =

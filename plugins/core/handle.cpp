@@ -14,11 +14,11 @@ const Plan& trtrnn_handle::plan() const {
 }
 
 void trtrnn_handle::set_plan(const trtrnn_tensor* inputs) {
-    bool unchanged = plan_.has_value();
+    bool unchanged = plan_ && plan_->is_packed() == bool(packed_);
     for (int i = 0; unchanged && i < rules_->op().input_count; ++i)
         unchanged = same_type_and_shape(plan_->tensor_at(i), inputs[i]);
     if (unchanged) return;
-    const Plan plan(*rules_, device_, inputs);
+    const Plan plan(*rules_, device_, inputs, bool(packed_));
     if (packed_) check_packed_weights_suit(plan);
     plan_ = plan;
 }

@@ -23,7 +23,14 @@ void run_at_level(CpuLevel level, const Call& call) {
     ((level == kBuilt ? run_on_cpu<Kernel, kBuilt>(call) : void()), ...);
 }
 
-// Runs a Kernel on the call's device, and on the CPU with the best instruction set that it has.
+// Runs a Kernel with the best instruction set that the CPU has.
+template <class Kernel>
+void launch_on_cpu(const Call& call) {
+    if (call.only_asks("cpu")) return;
+    run_at_level<Kernel, TRTRNN_BUILT_LEVELS>(cpu_level(), call);
+}
+
+// Runs a Kernel on the call's device.
 template <class Kernel>
 void launch(const Call& call) {
     if (call.device() == TRTRNN_CUDA) {
@@ -33,8 +40,7 @@ void launch(const Call& call) {
         fail(TRTRNN_FAILED, "this build has no CUDA kernels. Reinstall without TRTRNN_NO_CUDA.");
 #endif
     }
-    if (call.only_asks("cpu")) return;
-    run_at_level<Kernel, TRTRNN_BUILT_LEVELS>(cpu_level(), call);
+    launch_on_cpu<Kernel>(call);
 }
 
 inline size_t no_workspace(const Plan&) { return 0; }
@@ -55,7 +61,7 @@ inline const Op& op_of(const Rules& rules) { return static_cast<const Op&>(rules
 
 struct OpSpec {
     const char* name;
-    bool is_node = false;
+    int32_t is_node = 0;
     std::span<const trtrnn_port> inputs, outputs;
     std::span<const trtrnn_attribute_spec> attributes;
     // To add an attribute to a released node, append it to `attributes` and its default here. The
@@ -65,7 +71,7 @@ struct OpSpec {
     void (*shapes)(Rules&);
     // Returns the size of the workspace in bytes.
     size_t (*workspace)(const Plan&) = no_workspace;
-    void (*run)(const Call&);
+    void (*run)(const Call&) = nullptr;
     // Returns the size of the packed weights. If it is above 0, `run` may get a call with
     // `preparing` set. The size and the contents may depend only on the attributes, the device, the
     // type and the inputs in the bit mask `prepared_inputs`.
@@ -140,7 +146,7 @@ consteval Recurrence make_recurrence(const RecurrenceSpec& cell) {
                     .run = cell.forward};
     OpSpec node = training, backward = training;
     node.name = cell.names[0];
-    node.is_node = true;
+    node.is_node = TRTRNN_PLUGIN_NODE;
     node.outputs = cell.outputs.first(cell.node_outputs);
     node.prepared_bytes = cell.prepared_bytes;
     for (size_t i = 0; i < cell.inputs.size(); ++i)
@@ -153,7 +159,8 @@ consteval Recurrence make_recurrence(const RecurrenceSpec& cell) {
     return {make_op(node), make_op(training), make_op(backward)};
 }
 
-constexpr int32_t kData = TRTRNN_ROLE_DATA, kState = TRTRNN_ROLE_STATE, kMask = TRTRNN_ROLE_MASK;
+constexpr int32_t kData = TRTRNN_ROLE_DATA, kState = TRTRNN_ROLE_STATE, kMask = TRTRNN_ROLE_MASK,
+                  kWeight = TRTRNN_ROLE_WEIGHT;
 
 std::span<const Op* const> op_table();
 

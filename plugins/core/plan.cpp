@@ -21,6 +21,7 @@ std::string type_name(int32_t dtype) {
         case TRTRNN_FLOAT16: return "float16";
         case TRTRNN_BFLOAT16: return "bfloat16";
         case TRTRNN_FLOAT64: return "float64";
+        case TRTRNN_INT8: return "int8";
         case TRTRNN_INT32: return "int32";
         default: return "ONNX type " + to_text(dtype);
     }
@@ -61,6 +62,7 @@ bool is_aligned(const void* address, int64_t bytes) {
 
 int32_t role_dtype(int32_t role, int32_t dtype) {
     if (role == TRTRNN_ROLE_MASK) return TRTRNN_INT32;
+    if (role == TRTRNN_ROLE_WEIGHT) return TRTRNN_FLOAT32;
     return role == TRTRNN_ROLE_DATA || dtype == TRTRNN_FLOAT64 ? dtype : TRTRNN_FLOAT32;
 }
 
@@ -85,8 +87,8 @@ bool same_type_and_shape(const trtrnn_tensor& checked, const trtrnn_tensor& othe
            std::equal(checked.shape, checked.shape + checked.rank, other.shape);
 }
 
-Plan::Plan(const Rules& rules, int32_t device, const trtrnn_tensor* given_inputs)
-    : rules_(&rules), device_(device) {
+Plan::Plan(const Rules& rules, int32_t device, const trtrnn_tensor* given_inputs, bool is_packed)
+    : rules_(&rules), device_(device), is_packed_(is_packed) {
     const int inputs = op().input_count, ports = port_count(op());
     // All ranks are checked first, because one input's rule reads another's sizes.
     for (int i = 0; i < inputs; ++i) {
@@ -132,25 +134,47 @@ const trtrnn_tensor& Plan::shape_of(Name name) const {
     return port < 0 ? kAbsent : tensors_[port];
 }
 
+int Plan::required_axis(int port, Name label) const {
+    const int axis = rules_->find_axis(port, label);
+    if (axis < 0)
+        fail(TRTRNN_FAILED, "the op table gives ", port_at(op(), port).name, " no axis ", label);
+    return axis;
+}
+
 int64_t Plan::size(Name name, Name axis) const {
     const int port = find_port(name);
     if (port < 0 || tensors_[port].dtype == TRTRNN_ABSENT) return 0;
-    return tensors_[port].shape[rules_->find_axis(port, axis)];
+    return tensors_[port].shape[required_axis(port, axis)];
 }
 
 int64_t Plan::stride(Name name, Name axis) const {
     const int port = find_port(name);
     if (port < 0 || tensors_[port].dtype == TRTRNN_ABSENT) return 0;
+    return stride(port, required_axis(port, axis));
+}
+
+int64_t Plan::stride_or(Name name, Name axis, int64_t otherwise) const {
+    const int port = find_port(name), found = port < 0 ? -1 : rules_->find_axis(port, axis);
+    return found < 0 ? otherwise : stride(port, found);
+}
+
+int64_t Plan::stride(int port, int axis) const {
     const trtrnn_tensor& tensor = tensors_[port];
-    const int found = rules_->find_axis(port, axis);
-    int64_t elements = tensor.shape[found] != 1;
-    for (int a = found + 1; a < tensor.rank; ++a) elements *= tensor.shape[a];
+    int64_t elements = tensor.shape[axis] != 1;
+    for (int a = axis + 1; a < tensor.rank; ++a) elements *= tensor.shape[a];
     return elements;
 }
 
 void Plan::check_type(int port) const {
     const auto& [name, role] = op().inputs[port];
     const int32_t given = tensors_[port].dtype, expected = role_dtype(role, dtype());
+    if (port == 0 && op().is_node == TRTRNN_LAYER_NODE && given != TRTRNN_FLOAT32)
+        fail(TRTRNN_INVALID_TYPE, name, " must be float32, got ", type_name(given));
+    if (role == TRTRNN_ROLE_WEIGHT) {
+        if (given == rules_->weight_type()) return;
+        fail(TRTRNN_INVALID_TYPE, name, " must be ", type_name(rules_->weight_type()),
+             ", as the attribute weight_type says, got ", type_name(given));
+    }
     if (port == 0 && given != TRTRNN_FLOAT32 && given != TRTRNN_FLOAT16 &&
         given != TRTRNN_BFLOAT16 && given != TRTRNN_FLOAT64)
         fail(TRTRNN_INVALID_TYPE, name, " must be float32, float16, bfloat16 or float64, got ",

@@ -24,7 +24,7 @@ class Plan {
 public:
     // Checks the inputs, of which there is one for each of the op's, and works out the outputs and
     // the workspace. `rules` must outlive this plan and its copies.
-    Plan(const Rules& rules, int32_t device, const trtrnn_tensor* inputs);
+    Plan(const Rules& rules, int32_t device, const trtrnn_tensor* inputs, bool is_packed = false);
 
     operator const Rules&() const { return *rules_; }
     const Signature& op() const { return rules_->op(); }
@@ -36,6 +36,8 @@ public:
     int32_t device() const { return device_; }
     // Returns the type of the first input, from which all the other types follow.
     int32_t dtype() const { return tensors_[0].dtype; }
+    // Returns whether every run of this plan will be given packed weights.
+    bool is_packed() const { return is_packed_; }
     size_t workspace_bytes() const { return workspace_bytes_; }
     const trtrnn_tensor& tensor_at(int port) const { return tensors_[port]; }
     // Returns an absent tensor, of rank 0, if the op has no such port.
@@ -44,6 +46,8 @@ public:
     // size 1, so that the axis broadcasts.
     int64_t size(Name name, Name axis) const;
     int64_t stride(Name name, Name axis) const;
+    // Returns `otherwise` if the tensor has no such axis.
+    int64_t stride_or(Name name, Name axis, int64_t otherwise) const;
     // Returns the number of elements in the largest tensor.
     int64_t most_elements() const { return most_elements_; }
 
@@ -54,9 +58,12 @@ private:
     void check_type(int port) const;
     void check_shape(int port) const;
     int64_t size(const trtrnn_axis& axis) const;
+    int required_axis(int port, Name label) const;
+    int64_t stride(int port, int axis) const;
 
     const Rules* rules_;
     int32_t device_;
+    bool is_packed_;
     size_t workspace_bytes_ = 0;
     int64_t most_elements_ = 1;
     std::array<trtrnn_tensor, kMaxPorts> tensors_{};

@@ -70,7 +70,7 @@ Rules::Rules(const trtrnn_op* op, const trtrnn_attribute_view* attributes, int32
 int Rules::find_axis(int port, Name label) const {
     for (int a = 0; a < rules_[port].rank; ++a)
         if (axis_keys_[port][a] == label.key()) return a;
-    fail(TRTRNN_FAILED, "the op table gives ", port_at(op(), port).name, " no axis ", label);
+    return -1;
 }
 
 std::span<const int64_t> Rules::list(Name name) const {

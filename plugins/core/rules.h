@@ -76,12 +76,16 @@ public:
     Name first_input() const { return op_->first_input; }
     // Returns the port's number, or -1 if the op has no such port.
     int find_port(Name name) const { return op_->port_table.find(name.key()); }
-    // Returns the position of the axis with this label among the port's axes.
+    // Returns the position of the axis with this label among the port's axes, or -1.
     int find_axis(int port, Name label) const;
     std::span<const int64_t> list(Name name) const;
     int64_t attribute(Name name) const { return list(name)[0]; }
     const trtrnn_rule& operator[](int port) const { return rules_[port]; }
 
+    int32_t weight_type() const { return weight_type_; }
+
+    // Declares the element type of the ports that have TRTRNN_ROLE_WEIGHT.
+    void weight_type(int32_t dtype) { weight_type_ = dtype; }
     // Returns an axis that is as long as axis number `axis` of `input`.
     Axis axis(const char* label, Name input, int axis) const {
         if (find_port(input) < 0) fail(TRTRNN_FAILED, "the axis ", label, " names no input");
@@ -103,6 +107,7 @@ private:
     void set_axes(int port, std::span<const Axis> axes);
 
     const Signature* op_;
+    int32_t weight_type_ = TRTRNN_FLOAT32;
     std::array<std::span<const int64_t>, kMaxAttributes> attributes_;
     std::unique_ptr<int64_t[]> copied_values_;
     std::array<trtrnn_rule, kMaxPorts> rules_{};

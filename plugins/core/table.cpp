@@ -29,6 +29,11 @@ static std::vector<const Op*> all_ops() {
     TRTRNN_ADD(Recurrence, kElman);
     TRTRNN_ADD(Op, kTileCopies);
     TRTRNN_ADD(Op, kTileBackward);
+    TRTRNN_ADD(Op, kLstmLayer);
+    TRTRNN_ADD(Op, kGruLayer);
+    TRTRNN_ADD(Op, kElmanLayer);
+    TRTRNN_ADD(Op, kSruLayer);
+    TRTRNN_ADD(Op, kQrnnLayer);
     return ops;
 }
 

@@ -52,6 +52,7 @@ typedef struct {
 enum {
     TRTRNN_ABSENT = 0, /* marks an optional input that is left out */
     TRTRNN_FLOAT32 = 1,
+    TRTRNN_INT8 = 3, /* only for the weights of a layer */
     TRTRNN_INT32 = 6,
     TRTRNN_FLOAT16 = 10,
     TRTRNN_FLOAT64 = 11,
@@ -90,7 +91,9 @@ typedef struct {
 enum {
     TRTRNN_ROLE_DATA = 0,  /* it has the same type */
     TRTRNN_ROLE_STATE = 1, /* it is float64 if the first input is, and float32 otherwise */
-    TRTRNN_ROLE_MASK = 2   /* it is always int32 */
+    TRTRNN_ROLE_MASK = 2,  /* it is always int32 */
+    /* It is float32, float16 or int8, as the attribute weight_type is 0, 1 or 2. */
+    TRTRNN_ROLE_WEIGHT = 3
 };
 
 /* Describes one input or output of an op. */
@@ -112,19 +115,26 @@ typedef struct {
     int64_t min, max; /* each integer must lie in this range, ends included */
 } trtrnn_attribute_spec;
 
+/* These are the non-zero values of `is_node`. */
+enum {
+    TRTRNN_PLUGIN_NODE = 1, /* it runs on both devices, and is also a TensorRT plugin */
+    TRTRNN_LAYER_NODE = 2   /* it includes its input product, and runs in float32 on the CPU only */
+};
+
 /* Describes an op. Every array of inputs, outputs or attributes that you pass to a function must
  * follow the order that is given here. */
 typedef struct {
     const char* name;
-    /* This is non-zero if the op is also an ONNX node and a TensorRT plugin. A later version may
-     * append attributes with defaults to such an op, and changes nothing else in its signature. The
-     * other ops serve the PyTorch binding, and may change in any way. */
+    /* This is non-zero if the op is also an ONNX node. A later version may append attributes with
+     * defaults to such an op, and changes nothing else in its signature. The other ops serve the
+     * PyTorch binding, and may change in any way. */
     int32_t is_node;
     int32_t input_count, output_count, attribute_count;
     const trtrnn_port* inputs;
     const trtrnn_port* outputs;
     const trtrnn_attribute_spec* attributes;
-    /* Bit i is set if input i is a weight that trtrnn_handle_pack and trtrnn_prepare read. */
+    /* Bit i is set if input i is a weight, or a layer's scale or bias, that trtrnn_handle_pack and
+     * trtrnn_prepare read. */
     uint32_t prepared_inputs;
 } trtrnn_op;
 
@@ -132,7 +142,8 @@ typedef struct {
  * may differ between versions. */
 TRTRNN_API const trtrnn_op* trtrnn_op_at(int32_t index);
 
-/* Returns the element type of a port with this role when the op's first input has type `dtype`. */
+/* Returns the element type of a port with this role when the op's first input has type `dtype`.
+ * For TRTRNN_ROLE_WEIGHT it is float32, the type at a weight_type of 0. */
 TRTRNN_API int32_t trtrnn_role_dtype(int32_t role, int32_t dtype);
 
 /* Points to the value of one attribute. A single integer has a count of 1. A count of 0 leaves the
@@ -221,7 +232,8 @@ TRTRNN_API trtrnn_status trtrnn_handle_plan(trtrnn_handle* handle, const trtrnn_
  * op's prepared_inputs are read. Where packing gains nothing, as on CUDA, no copy is made.
  *
  * Runs must still pass the weights, with the same values, so pack again after you change them.
- * Later plans may change the length and the batch size, but not the weights' type or shape. */
+ * Later plans may change the length and the batch size, but not the weights' type or shape. For a
+ * layer they ask for a smaller workspace, which no longer has to hold the packed weights. */
 TRTRNN_API trtrnn_status trtrnn_handle_pack(trtrnn_handle* handle, void* const* data,
                                             int32_t data_count, trtrnn_error* error);
 

@@ -20,6 +20,7 @@ template <class T>
 using State = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 constexpr int64_t size_of(int32_t dtype) {
+    if (dtype == TRTRNN_INT8) return 1;
     if (dtype == TRTRNN_FLOAT64) return 8;
     return dtype == TRTRNN_FLOAT16 || dtype == TRTRNN_BFLOAT16 ? 2 : 4;
 }

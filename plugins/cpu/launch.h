@@ -5,6 +5,7 @@
 #include "core/op.h"
 #include "cpu/columns.h"
 #include "cpu/dense.h"
+#include "cpu/layer.h"
 #include "cpu/tile.h"
 
 namespace trtrnn {

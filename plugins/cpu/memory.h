@@ -112,9 +112,7 @@ TRTRNN_INLINE void store_first(float* to, Floats x, int count) {
     _mm512_mask_storeu_ps(to, (1 << count) - 1, x.values);
 }
 #elif defined(__AVX2__) && TRTRNN_VECTOR_BYTES == 32 && !defined(__SANITIZE_ADDRESS__)
-TRTRNN_INLINE __m256i mask_of_first(int count) {
-    return __m256i(Native<int, 8>{0, 1, 2, 3, 4, 5, 6, 7} < count);
-}
+TRTRNN_INLINE __m256i mask_of_first(int count) { return __m256i(lane_numbers() < count); }
 
 TRTRNN_INLINE Floats load_first(const float* from, int count) {
     return Floats::Values(_mm256_maskload_ps(from, mask_of_first(count)));

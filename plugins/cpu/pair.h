@@ -48,5 +48,24 @@ struct PairLanes {
     }
 };
 
+// These move all lanes of a Vec or a Pair, in a buffer that is padded for that.
+template <class R, class S>
+TRTRNN_INLINE R load_whole(const S* from) {
+    if constexpr (std::is_same_v<R, Pair<S>>) {
+        return PairLanes<S>{}.load(from);
+    } else {
+        return load(from);
+    }
+}
+
+template <class R, class S>
+TRTRNN_INLINE void store_whole(S* to, R value) {
+    if constexpr (std::is_same_v<R, Pair<S>>) {
+        PairLanes<S>{}.store(to, value);
+    } else {
+        store(to, value);
+    }
+}
+
 }  // namespace TRTRNN_LEVEL
 }  // namespace trtrnn::cpu

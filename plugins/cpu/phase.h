@@ -2,11 +2,9 @@
 // it computes the product and then, while the sums are still in L1, the update.
 #pragma once
 
-#include <concepts>
-
 #include "cells/unit_state.h"
 #include "cpu/prefetcher.h"
-#include "cpu/product.h"
+#include "cpu/tiles.h"
 
 namespace trtrnn::cpu {
 inline namespace TRTRNN_LEVEL {
@@ -20,28 +18,32 @@ TilesOf<P> tiles_of(const P& phase) {
 }
 
 // A task covers a range of batch rows, and one of `parts` equal shares of the tiles.
-template <class S>
+template <class T>
 struct PhaseTask {
+    using S = State<T>;
+
     int64_t iteration;
     int direction;
     int64_t first_row, end_row;
     int part, parts;
     // `packed` is null if the weights were not packed. The exchange buffers h_in and h_out are
     // (batch, pitch).
-    const S *packed, *h_in;
+    const T* packed;
+    const S* h_in;
     S* h_out;
     int64_t pitch;
 };
 
 // A chunk is as many batch rows of one tile as the registers can hold the sums of.
-template <class P, class S>
+template <class P, class T>
 struct Chunk {
+    using S = State<T>;
     using Tiling = TilesOf<P>;
-    static constexpr int N = Tiling::N, kUnits = Tiling::kUnits, kBlock = Tiling::kBlock;
-    static constexpr int kRows = kMostRows<kBlock>, kRowOfSums = Tiling::kSumPitch * N;
+    static constexpr int N = Tiling::N, kUnits = Tiling::kUnits;
+    static constexpr int kRowOfSums = Tiling::kPanels * 2 * N;
 
     const P& phase;
-    const PhaseTask<S>& task;
+    const PhaseTask<T>& task;
     int64_t tile, first_row;
     int rows;
     S* sums;
@@ -71,17 +73,21 @@ struct Chunk {
                 tiles.multiply_unpacked(task.direction, tile, h_in + r * task.pitch,
                                         sums + r * kRowOfSums);
         } else {
-            const auto column = [&](int64_t of, int64_t c) {
-                return task.packed + tiles.offset(task.direction, of) + c * inputs * N;
-            };
-            for (int i = 0, blocks = tiles.blocks(tile); i < blocks; ++i) {
-                const int c = (task.iteration % 2 ? blocks - 1 - i : i) * kBlock;
-                const S* const upcoming =
-                    column(next_tile, (index * blocks + i) % Tiling::kColumns);
-                cpu::multiply<kBlock, Tiling::kSumPitch>(
-                    rows,
-                    Product<S>{column(tile, c), h_in, inputs, task.pitch, sums + c * N, upcoming});
-            }
+            // A chunk prefetches a cache line for each input, in each of its passes over them.
+            const int64_t size = tiles.offset(0, 1);
+            const int64_t fetched = index * size / (kVectorBytes == 64 ? 4 : 1);
+            cpu::multiply(Product<T>{
+                .weights = task.packed + tiles.offset(task.direction, tile),
+                .panels = tiles.panels(tile),
+                .inputs = inputs,
+                .rows = h_in,
+                .row_count = rows,
+                .pitch = task.pitch,
+                .sums = sums,
+                .sum_pitch = kRowOfSums,
+                .backwards = task.iteration % 2 == 1,
+                .upcoming =
+                    task.packed + tiles.offset(task.direction, next_tile) + fetched % size});
         }
     }
 
@@ -90,14 +96,9 @@ struct Chunk {
             tiles_of(phase).for_units(tile, [&]<class L>(L lanes, int64_t unit) {
                 const Coord at = coord(r, unit);
                 Values<typename L::Real, P::kGates> products;
-                for (int k = 0; k < P::kGates; ++k) {
-                    const S* const sum = sums + r * kRowOfSums + unit % kUnits * P::kGates + k * N;
-                    if constexpr (std::same_as<L, PairLanes<S>>) {
-                        products[k] = {load(sum), load(sum + P::kGates * N)};
-                    } else {
-                        products[k] = load(sum);
-                    }
-                }
+                for (int k = 0; k < P::kGates; ++k)
+                    products[k] = load_whole<typename L::Real>(sums + r * kRowOfSums +
+                                                               Tiling::column(unit, k));
                 UnitState<P, L> state;
                 const auto position = state.load(phase, lanes, at, task.iteration);
                 const auto exchanged = state.step(phase, products);
@@ -113,12 +114,12 @@ struct Chunk {
     }
 };
 
-template <class P, class S>
-TRTRNN_FLATTEN void run_phase(const P& phase, const PhaseTask<S> task) {
+template <class P, class T>
+__attribute__((noinline)) TRTRNN_FLATTEN void run_phase(const P& phase, const PhaseTask<T> task) {
     const int64_t tiles = tiles_of(phase).count(), all_rows = task.end_row - task.first_row;
     const int64_t first = share(tiles, task.parts, task.part),
                   end = share(tiles, task.parts, task.part + 1);
-    const int64_t chunks = divide_up(all_rows, Chunk<P, S>::kRows);
+    const int64_t chunks = divide_up(all_rows, kBlockRows);
     // The order of the tiles alternates, so an iteration starts with the weights that the one
     // before left in the cache.
     const auto tile = [&](int64_t i) { return task.iteration % 2 ? first + end - 1 - i : i; };
@@ -128,11 +129,11 @@ TRTRNN_FLATTEN void run_phase(const P& phase, const PhaseTask<S> task) {
         for (int64_t r = 0; r < divide_up(all_rows, chunks); ++r)
             prefetch(task.h_in + (task.first_row + r) * task.pitch, phase.matrix.inputs());
 
-    alignas(kLineBytes) S sums[Chunk<P, S>::kRows * Chunk<P, S>::kRowOfSums];
+    alignas(kLineBytes) State<T> sums[kBlockRows * Chunk<P, T>::kRowOfSums];
     for (int64_t i = first; i < end; ++i)
         for (int64_t index = 0, row = task.first_row; index < chunks; ++index) {
             const int rows = int(divide_up(task.end_row - row, chunks - index));
-            const Chunk<P, S> chunk{phase, task, tile(i), row, rows, sums};
+            const Chunk<P, T> chunk{phase, task, tile(i), row, rows, sums};
             chunk.prefetch_sequences();
             chunk.multiply(index, tile(std::min(i + 1, end - 1)));
             chunk.step();

@@ -11,48 +11,55 @@
 namespace trtrnn::cpu {
 inline namespace TRTRNN_LEVEL {
 
-// Each stage has `parts` parts, which must all end before the next stage starts. A thread does its
-// `home` part first, so that the same weights stay in its cache, and then any part that nobody has
-// claimed. So it waits only for work that a running thread holds, and one thread alone can do
-// everything.
-class ThreadGroups {
+// This counts the stages of one part that have been claimed, and those that have ended.
+class Part {
 public:
-    static constexpr int kMostParts = 16;
-    // The parts of all groups live on the stack, at 256 bytes each, so that a run allocates
-    // nothing. Groups of one part need none, so there may be any number of those.
-    static constexpr int kMostPartsInAll = 128;
-
-    ThreadGroups(int64_t count, int parts) {
-        if (parts > 1) std::uninitialized_default_construct_n(parts_, count * parts);
+    bool claim(int64_t stage) {
+        return claimed_.load(std::memory_order_relaxed) == stage &&
+               claimed_.compare_exchange_strong(stage, stage + 1);
     }
 
-    // Calls work(stage, part) for the parts that this thread claims, until all stages have ended.
+    void end(int64_t stage) { ended_.store(stage + 1, std::memory_order_release); }
+
+    int64_t stages_ended() const { return ended_.load(std::memory_order_acquire); }
+
+    bool ends_within(int64_t stage, int spins) const {
+        for (; stages_ended() <= stage; pause())
+            if (spins-- == 0) return false;
+        return true;
+    }
+
+private:
+    static void pause() {
+#ifdef __SSE__
+        _mm_pause();
+#endif
+    }
+
+    alignas(128) std::atomic<int64_t> claimed_ = 0;
+    alignas(128) std::atomic<int64_t> ended_ = 0;
+};
+
+// This is one thread's membership of a group. Each stage has `count` parts, which must all end
+// before the next stage starts. A thread does its `home` part first, so that the same weights stay
+// in its cache, and then any part that nobody has claimed. So it waits only for work that a running
+// thread holds, and one thread alone can do everything.
+class Member {
+public:
+    static constexpr int kMostParts = 16;
+
+    Member(Part* parts, int count, int home) : parts_(parts), count_(count), home_(home) {}
+
+    // Calls work(part) for each part of the next stage that this thread claims, and returns when
+    // the stage has ended. Every member must go through the same stages.
+    //
+    // `backwards` says that the stage takes its weights in descending order. A thread that is doing
+    // all the parts then takes those in descending order too.
     template <class Work>
-    void run(int64_t group, int home, int parts, int64_t stages, Work work) {
-        if (parts == 1) {
-            for (int64_t stage = 0; stage < stages; ++stage) work(stage, 0);
-            return;
-        }
-        Part* const ours = parts_ + group * parts;
-        // If this thread took a part in the stage before, that part's own thread is probably not
-        // running, so it is not waited for.
-        bool took[kMostParts] = {};
-        for (int64_t stage = 0;; ++stage) {
-            // A thread that starts late skips the stages that have already ended.
-            stage = std::max(stage, ours[home].stages_ended() - 1);
-            if (stage >= stages) return;
-            for (int i = 0; i < parts; ++i) {
-                const int index = (home + i) % parts;
-                Part& part = ours[index];
-                const int spins = i == 0 || took[i] ? 0 : kSpinsBeforeTaking;
-                took[i] = !part.ends_within(stage, spins) && part.claim(stage);
-                if (!took[i]) continue;
-                work(stage, index);
-                part.end(stage);
-            }
-            for (int i = 0; i < parts; ++i)
-                while (!ours[i].ends_within(stage, kSpinsBeforeYield)) std::this_thread::yield();
-        }
+    TRTRNN_INLINE void stage(bool backwards, Work work) {
+        if (count_ == 1) return work(0);
+        share(backwards, &work,
+              [](void* closure, int part) { (*static_cast<Work*>(closure))(part); });
     }
 
 private:
@@ -63,39 +70,54 @@ private:
     // has lost its core.
     static constexpr int kSpinsBeforeYield = 1000;
 
-    class Part {
-    public:
-        bool claim(int64_t stage) {
-            return claimed_.load(std::memory_order_relaxed) == stage &&
-                   claimed_.compare_exchange_strong(stage, stage + 1);
+    __attribute__((noinline)) void share(bool backwards, void* closure, void (*work)(void*, int)) {
+        const int64_t stage = next_stage_++;
+        // A thread that starts late skips the stages that have already ended.
+        if (stage < parts_[home_].stages_ended() - 1) return;
+        const bool alone = taken_ == (1u << count_) - 1;
+        // If this thread took a part in the stage before, that part's own thread is probably not
+        // running, so it is not waited for.
+        const unsigned not_awaited = std::exchange(taken_, 0) | 1u << home_;
+        for (int i = 0; i < count_; ++i) {
+            const int index = !alone ? (home_ + i) % count_ : backwards ? count_ - 1 - i : i;
+            Part& part = parts_[index];
+            const int spins = not_awaited >> index & 1 ? 0 : kSpinsBeforeTaking;
+            if (part.ends_within(stage, spins) || !part.claim(stage)) continue;
+            taken_ |= 1u << index;
+            work(closure, index);
+            part.end(stage);
         }
+        for (int i = 0; i < count_; ++i)
+            while (!parts_[i].ends_within(stage, kSpinsBeforeYield)) std::this_thread::yield();
+    }
 
-        void end(int64_t stage) { ended_.store(stage + 1, std::memory_order_release); }
-
-        int64_t stages_ended() const { return ended_.load(std::memory_order_acquire); }
-
-        bool ends_within(int64_t stage, int spins) const {
-            for (; stages_ended() <= stage; pause())
-                if (spins-- == 0) return false;
-            return true;
-        }
-
-    private:
-        static void pause() {
-#ifdef __SSE__
-            _mm_pause();
-#endif
-        }
-
-        alignas(128) std::atomic<int64_t> claimed_ = 0;
-        alignas(128) std::atomic<int64_t> ended_ = 0;
-    };
-
-    // The union leaves the parts uninitialized, so that unused ones cost nothing.
-    union {
-        Part parts_[kMostPartsInAll];
-    };
+    Part* const parts_;
+    const int count_, home_;
+    int64_t next_stage_ = 0;
+    unsigned taken_ = 0;  // Bit i is set if this thread did part i of its last stage.
 };
+
+// The parts of all groups live on the stack, at 256 bytes each, so that a run allocates nothing.
+// Groups of one part need none, so there may be any number of those.
+constexpr int kMostPartsInAll = 128;
+
+// Calls work(group, member) for each member of each group.
+template <class Work>
+void run_groups(const trtrnn_executor& executor, int64_t threads, int64_t groups, int parts,
+                Work work) {
+    // The union leaves the parts uninitialized, so that unused ones cost nothing.
+    union Storage {
+        Storage() {}
+        Part parts[kMostPartsInAll];
+    } storage;
+    if (parts > 1) std::uninitialized_default_construct_n(storage.parts, groups * parts);
+    parallel_for(executor, threads, groups * parts, [&](int64_t task) {
+        const int64_t group = task / parts;
+        Member member(parts > 1 ? storage.parts + group * parts : nullptr, parts,
+                      int(task % parts));
+        work(group, member);
+    });
+}
 
 }  // namespace TRTRNN_LEVEL
 }  // namespace trtrnn::cpu

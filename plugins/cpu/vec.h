@@ -86,16 +86,28 @@ TRTRNN_INLINE V exp2(V x) {
     return power * shift_bits(shifted, kFraction);
 }
 
-// Returns the vector whose lane i is lane From::lane(i) of a followed by b.
-template <class From, class S>
-TRTRNN_INLINE Vec<S> shuffle(Vec<S> a, Vec<S> b) {
+// Returns the native vector whose lane i is lane From::lane(i) of a followed by b.
+template <class From, class V>
+TRTRNN_INLINE V shuffle_lanes(V a, V b) {
     return [&]<int... I>(std::integer_sequence<int, I...>) __attribute__((always_inline)) {
 #ifdef __clang__
-        return __builtin_shufflevector(a.values, b.values, From::lane(I)...);
+        return __builtin_shufflevector(a, b, From::lane(I)...);
 #else
-        return __builtin_shuffle(a.values, b.values, typename Vec<S>::Bits{From::lane(I)...});
+        return __builtin_shuffle(a, b, decltype(a < b){From::lane(I)...});
 #endif
-    }(std::make_integer_sequence<int, Vec<S>::kLanes>{});
+    }(std::make_integer_sequence<int, sizeof(V) / sizeof(a[0])>{});
+}
+
+template <class From, class S>
+TRTRNN_INLINE Vec<S> shuffle(Vec<S> a, Vec<S> b) {
+    return shuffle_lanes<From>(a.values, b.values);
+}
+
+// Returns 0, 1, 2 and so on, for the lanes of a vector of floats.
+TRTRNN_INLINE auto lane_numbers() {
+    return []<int... I>(std::integer_sequence<int, I...>) __attribute__((always_inline)) {
+        return Native<int32_t, sizeof...(I)>{I...};
+    }(std::make_integer_sequence<int, Vec<float>::kLanes>{});
 }
 
 }  // namespace TRTRNN_LEVEL

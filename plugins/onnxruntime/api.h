@@ -8,7 +8,7 @@
 
 namespace trtrnn::ort {
 
-constexpr uint32_t kApiVersion = 17, kCudaApiVersion = 18;
+constexpr uint32_t kApiVersion = 17, kCudaApiVersion = 18, kShapeReferenceApiVersion = 24;
 constexpr int kFail = 1, kInvalidArgument = 2;
 
 struct Status;
@@ -58,11 +58,16 @@ constexpr Function<91, Status*(Context*, size_t, const int64_t*, size_t, Value**
     KernelContext_GetOutput;
 constexpr Function<93, void(Status*)> ReleaseStatus;
 constexpr Function<99, void(TypeAndShape*)> ReleaseTensorTypeAndShapeInfo;
+constexpr Function<125, Status*(char***, int*)> GetAvailableProviders;
+constexpr Function<126, Status*(char**, int)> ReleaseAvailableProviders;
 constexpr Function<132, void(Allocator*)> ReleaseAllocator;
 constexpr Function<163, Status*(const KernelInfo*, const char*, int64_t*, size_t*)>
     KernelInfoGetAttributeArray_int64;
 constexpr Function<193, Status*(const Context*, void**)> KernelContext_GetGPUComputeStream;
 constexpr Function<194, Status*(const Value*, const MemoryInfo**)> GetTensorMemoryInfo;
+constexpr Function<237, Status*(const SessionOptions*, const char*, int*)> HasSessionConfigEntry;
+constexpr Function<238, Status*(const SessionOptions*, const char*, char*, size_t*)>
+    GetSessionConfigEntry;
 constexpr Function<249, Status*(const KernelInfo*, size_t, int*, const Value**)>
     KernelInfoGetConstantInput_tensor;
 constexpr Function<253, Status*(const Context*, const MemoryInfo*, Allocator**)>
@@ -72,6 +77,9 @@ constexpr Function<274, Status*(const Context*, void (*)(void*, size_t), size_t,
 // This function exists only from kCudaApiVersion on.
 constexpr Function<277, Status*(const Context*, const MemoryInfo*, size_t, void**)>
     KernelContext_GetScratchBuffer;
+// This one exists only from kShapeReferenceApiVersion on.
+constexpr Function<414, Status*(const Value*, int32_t*, const int64_t**, size_t*)>
+    GetTensorElementTypeAndShapeDataReference;
 
 // Mirrors OrtCustomOp. The members that stay null are for features that the adapter does not use.
 struct CustomOp {

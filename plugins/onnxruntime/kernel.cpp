@@ -52,21 +52,6 @@ std::vector<AttributeValues> read_attributes(const Api& api, const KernelInfo* i
     return attributes;
 }
 
-trtrnn_tensor describe(const Api& api, const Value* value) {
-    trtrnn_tensor tensor{};
-    TypeAndShape* info = nullptr;
-    check(api, api(GetTensorTypeAndShape, value, &info));
-    size_t rank = 0;
-    Status* status = api(GetTensorElementType, info, &tensor.dtype);
-    if (!status) status = api(GetDimensionsCount, info, &rank);
-    if (!status)
-        status = api(GetDimensions, info, tensor.shape, std::min<size_t>(rank, TRTRNN_MAX_RANK));
-    api(ReleaseTensorTypeAndShapeInfo, info);
-    check(api, status);
-    tensor.rank = int32_t(rank);
-    return tensor;
-}
-
 // Owns the workspace of one run. A small one on the CPU, such as a stream's frame needs, is on the
 // stack. Any other comes from the allocator that holds the tensor `beside`.
 class Workspace {
@@ -98,7 +83,7 @@ private:
     const Api& api_;
     Allocator* allocator_ = nullptr;
     void* data_ = nullptr;
-    alignas(16) char local_[16 << 10];
+    alignas(16) char local_[64 << 10];
 };
 
 struct Pool {
@@ -128,60 +113,90 @@ void check(const Api& api, Status* status) {
     throw error;
 }
 
-Kernel::Kernel(const Api& api, const trtrnn_op& op, int32_t device, const KernelInfo* info)
+Kernel::Kernel(const Api& api, uint32_t api_version, const trtrnn_op& op, int32_t device,
+               const KernelInfo* info)
     : api_(api),
       op_(op),
-      constants_(op.input_count),
       device_(device),
       threads_(usable_cores()),
-      prototype_(op, read_attributes(api, info, op), device),
-      needs_packing_(op.prepared_inputs != 0) {
+      has_shape_references_(api_version >= kShapeReferenceApiVersion),
+      prototype_{Handle(op, read_attributes(api, info, op), device),
+                 std::vector<trtrnn_tensor>(op.input_count + op.output_count),
+                 std::vector<void*>(op.input_count + op.output_count)} {
     for (int i = 0; i < op.input_count; ++i) {
         int is_constant = 0;
         const Value* value = nullptr;
-        const bool known =
-            succeeded(api, api(KernelInfoGetConstantInput_tensor, info, i, &is_constant, &value)) &&
-            is_constant;
-        if (known) constants_[i] = describe(api, value);
-        if (op.prepared_inputs >> i & 1 && !known) needs_packing_ = false;
+        if (!succeeded(api,
+                       api(KernelInfoGetConstantInput_tensor, info, i, &is_constant, &value)) ||
+            !is_constant)
+            continue;
+        describe(value, prototype_.tensors[i]);
+        constants_ |= 1u << i;
     }
+    needs_packing_ = op.prepared_inputs != 0 && (op.prepared_inputs & ~constants_) == 0;
 }
 
 Status* Kernel::compute(Context* context) noexcept {
     return guarded(api_, [&] { run(context); });
 }
 
-Handle Kernel::borrow_handle(std::span<trtrnn_tensor> tensors, std::span<void* const> data) {
-    const std::lock_guard lock(mutex_);
-    // Packing needs a plan, so it waits for the shapes of the first run.
-    if (needs_packing_) {
-        prototype_.plan(tensors.first(op_.input_count), tensors.subspan(op_.input_count));
-        prototype_.pack(data.first(op_.input_count));
-        needs_packing_ = false;
+// The older way allocates, which costs a small frame a tenth of its time.
+void Kernel::describe(const Value* value, trtrnn_tensor& tensor) const {
+    size_t rank = 0;
+    if (has_shape_references_) {
+        const int64_t* shape = nullptr;
+        check(api_,
+              api_(GetTensorElementTypeAndShapeDataReference, value, &tensor.dtype, &shape, &rank));
+        std::copy_n(shape, std::min<size_t>(rank, TRTRNN_MAX_RANK), tensor.shape);
+    } else {
+        TypeAndShape* info = nullptr;
+        check(api_, api_(GetTensorTypeAndShape, value, &info));
+        Status* status = api_(GetTensorElementType, info, &tensor.dtype);
+        if (!status) status = api_(GetDimensionsCount, info, &rank);
+        if (!status)
+            status =
+                api_(GetDimensions, info, tensor.shape, std::min<size_t>(rank, TRTRNN_MAX_RANK));
+        api_(ReleaseTensorTypeAndShapeInfo, info);
+        check(api_, status);
     }
-    if (idle_handles_.empty()) return prototype_;
-    Handle handle = std::move(idle_handles_.back());
-    idle_handles_.pop_back();
-    return handle;
+    tensor.rank = int32_t(rank);
 }
 
-void Kernel::return_handle(Handle handle) {
-    const std::lock_guard lock(mutex_);
-    idle_handles_.push_back(std::move(handle));
-}
-
-void Kernel::run(Context* context) {
-    std::vector<trtrnn_tensor> tensors(op_.input_count + op_.output_count);
-    std::vector<void*> data(tensors.size());
+void Kernel::read_inputs(const Context* context, Run& run) const {
     for (int i = 0; i < op_.input_count; ++i) {
         const Value* input = nullptr;
         check(api_, api_(KernelContext_GetInput, context, i, &input));
         if (!input) continue;
-        tensors[i] = constants_[i].dtype == TRTRNN_ABSENT ? describe(api_, input) : constants_[i];
-        check(api_, api_(GetTensorMutableData, input, &data[i]));
+        if (!(constants_ >> i & 1)) describe(input, run.tensors[i]);
+        check(api_, api_(GetTensorMutableData, input, &run.data[i]));
     }
+}
 
-    Handle handle = borrow_handle(tensors, data);
+std::unique_ptr<Kernel::Run> Kernel::borrow(const Context* context) {
+    const std::lock_guard lock(mutex_);
+    // Packing needs a plan, so it waits for the shapes of the first run.
+    if (needs_packing_) {
+        read_inputs(context, prototype_);
+        const std::span tensors(prototype_.tensors);
+        prototype_.handle.plan(tensors.first(op_.input_count), tensors.subspan(op_.input_count));
+        prototype_.handle.pack(std::span(prototype_.data).first(op_.input_count));
+        needs_packing_ = false;
+    }
+    if (idle_runs_.empty()) return std::make_unique<Run>(prototype_);
+    auto run = std::move(idle_runs_.back());
+    idle_runs_.pop_back();
+    return run;
+}
+
+void Kernel::give_back(std::unique_ptr<Run> run) {
+    const std::lock_guard lock(mutex_);
+    idle_runs_.push_back(std::move(run));
+}
+
+void Kernel::run(Context* context) {
+    auto borrowed = borrow(context);
+    read_inputs(context, *borrowed);
+    auto& [handle, tensors, data] = *borrowed;
     const std::span ports(tensors);
     const size_t bytes = handle.plan(ports.first(op_.input_count), ports.subspan(op_.input_count));
 
@@ -199,7 +214,7 @@ void Kernel::run(Context* context) {
     if (device_ == TRTRNN_CUDA)
         check(api_, api_(KernelContext_GetGPUComputeStream, context, &executor.stream));
     handle.run(data, workspace.allocate(context, output, device_, bytes), bytes, executor);
-    return_handle(std::move(handle));
+    give_back(std::move(borrowed));
 }
 
 }  // namespace trtrnn::ort

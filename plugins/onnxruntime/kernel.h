@@ -1,6 +1,7 @@
 // Runs any node of the op table in a session, with ONNX Runtime's memory, threads and stream.
 #pragma once
 
+#include <memory>
 #include <mutex>
 #include <vector>
 
@@ -30,26 +31,37 @@ Status* guarded(const Api& api, Work&& work) noexcept {
 class Kernel {
 public:
     // Throws if the attributes are wrong, so that the session fails to open.
-    Kernel(const Api& api, const trtrnn_op& op, int32_t device, const KernelInfo* info);
+    Kernel(const Api& api, uint32_t api_version, const trtrnn_op& op, int32_t device,
+           const KernelInfo* info);
 
     Status* compute(Context* context) noexcept;
 
 private:
+    // This holds what one run needs, and is kept for the next, so that a run allocates nothing.
+    struct Run {
+        Handle handle;
+        std::vector<trtrnn_tensor> tensors;
+        std::vector<void*> data;
+    };
+
     void run(Context* context);
-    Handle borrow_handle(std::span<trtrnn_tensor> tensors, std::span<void* const> data);
-    void return_handle(Handle handle);
+    void describe(const Value* value, trtrnn_tensor& tensor) const;
+    void read_inputs(const Context* context, Run& run) const;
+    std::unique_ptr<Run> borrow(const Context* context);
+    void give_back(std::unique_ptr<Run> run);
 
     const Api& api_;
     const trtrnn_op& op_;
-    std::vector<trtrnn_tensor> constants_;  // an input that is not a constant is TRTRNN_ABSENT here
     int32_t device_, threads_;
+    bool has_shape_references_;
+    uint32_t constants_ = 0;  // Bit i is set if input i is a constant.
 
     // Concurrent runs may have different shapes, so each borrows its own clone of the prototype.
     // The clones share the packed weights. The mutex guards the three members after it.
     std::mutex mutex_;
-    Handle prototype_;
+    Run prototype_;
     bool needs_packing_;
-    std::vector<Handle> idle_handles_;
+    std::vector<std::unique_ptr<Run>> idle_runs_;
 };
 
 }  // namespace trtrnn::ort

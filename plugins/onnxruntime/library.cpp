@@ -1,33 +1,55 @@
-// The entry point of the custom-op library. It registers every node of the op table, once for each
+// The entry point of the custom-op library. It registers the nodes of the op table, once for each
 // element type and execution provider.
+#include <algorithm>
+#include <cstdio>
 #include <deque>
+#include <string>
 
 #include "onnxruntime/kernel.h"
 
 namespace trtrnn::ort {
 namespace {
 
+// This entry of a session's options says where the session runs: "cpu" or "cuda".
+constexpr char kDeviceKey[] = "trtrnn.device";
+constexpr char kCudaProvider[] = "CUDAExecutionProvider";
+
+// Release 1.N has version N of the API. Asking for a later version would print an error.
+uint32_t api_version(const ApiBase& base) {
+    unsigned major = 1, minor = kApiVersion;
+    std::sscanf(base.GetVersionString(), "%u.%u", &major, &minor);
+    return major == 1 ? minor : kShapeReferenceApiVersion;
+}
+
 struct TypedOp : CustomOp {
     const trtrnn_op& op;
-    const ApiBase& base;
-    int32_t dtype, device;
+    uint32_t runtime_version;
+    int32_t dtype, weight_type, device;
 
     static const TypedOp& of(const CustomOp* self) { return *static_cast<const TypedOp*>(self); }
 
-    TypedOp(const trtrnn_op& entry, const ApiBase& runtime, int32_t type, int32_t where)
-        : CustomOp{}, op(entry), base(runtime), dtype(type), device(where) {
+    int32_t type_of(const trtrnn_port& port) const {
+        return port.role == TRTRNN_ROLE_WEIGHT ? weight_type : trtrnn_role_dtype(port.role, dtype);
+    }
+
+    TypedOp(const trtrnn_op& entry, uint32_t runtime, int32_t type, int32_t weights, int32_t where)
+        : CustomOp{},
+          op(entry),
+          runtime_version(runtime),
+          dtype(type),
+          weight_type(weights),
+          device(where) {
         GetName = [](const CustomOp* self) { return of(self).op.name; };
         GetExecutionProviderType = [](const CustomOp* self) {
-            return of(self).device == TRTRNN_CUDA ? "CUDAExecutionProvider"
-                                                  : "CPUExecutionProvider";
+            return of(self).device == TRTRNN_CUDA ? kCudaProvider : "CPUExecutionProvider";
         };
         GetInputTypeCount = [](const CustomOp* self) { return size_t(of(self).op.input_count); };
         GetOutputTypeCount = [](const CustomOp* self) { return size_t(of(self).op.output_count); };
         GetInputType = [](const CustomOp* self, size_t i) {
-            return trtrnn_role_dtype(of(self).op.inputs[i].role, of(self).dtype);
+            return of(self).type_of(of(self).op.inputs[i]);
         };
         GetOutputType = [](const CustomOp* self, size_t i) {
-            return trtrnn_role_dtype(of(self).op.outputs[i].role, of(self).dtype);
+            return of(self).type_of(of(self).op.outputs[i]);
         };
         // 0 means "required" for the first two, and "the provider's memory" for the third.
         GetInputCharacteristic = GetOutputCharacteristic =
@@ -36,9 +58,11 @@ struct TypedOp : CustomOp {
         CreateKernelV2 = [](const CustomOp* self, const Api* api, const KernelInfo* info,
                             void** made) {
             return guarded(*api, [&] {
-                require(of(self).device == TRTRNN_CPU || of(self).base.GetApi(kCudaApiVersion),
-                        "trtrnn's CUDA kernels need ONNX Runtime 1.18 or later");
-                *made = new Kernel(*api, of(self).op, of(self).device, info);
+                require(
+                    of(self).device == TRTRNN_CPU || of(self).runtime_version >= kCudaApiVersion,
+                    "trtrnn's CUDA kernels need ONNX Runtime 1.18 or later");
+                *made =
+                    new Kernel(*api, of(self).runtime_version, of(self).op, of(self).device, info);
             });
         };
         KernelComputeV2 = [](void* kernel, Context* context) {
@@ -50,21 +74,49 @@ struct TypedOp : CustomOp {
 
 // Sessions point into the domain and its ops, and may outlive static destructors, so neither is
 // ever freed. The library is linked never to unload.
-Domain* make_domain(const Api& api, const ApiBase& base) {
-    static auto& ops = *new std::deque<TypedOp>;
+Domain* make_domain(const Api& api, const ApiBase& base, bool with_layers) {
+    auto& ops = *new std::deque<TypedOp>;
     Domain* domain = nullptr;
     check(api, api(CreateCustomOpDomain, kDomain, &domain));
     for (int i = 0; const trtrnn_op* op = trtrnn_op_at(i); ++i) {
-        if (!op->is_node) continue;
+        const auto add = [&](int32_t dtype, int32_t weight_type, int32_t device) {
+            check(api, api(CustomOpDomain_Add, domain,
+                           &ops.emplace_back(*op, api_version(base), dtype, weight_type, device)));
+        };
+        if (op->is_node == TRTRNN_LAYER_NODE && with_layers)
+            for (const int32_t weight_type : {TRTRNN_FLOAT32, TRTRNN_FLOAT16, TRTRNN_INT8})
+                add(TRTRNN_FLOAT32, weight_type, TRTRNN_CPU);
+        if (op->is_node != TRTRNN_PLUGIN_NODE) continue;
         // CUDA is registered even if the core lacks it, so that a GPU session fails with the reason
         // and does not quietly run these nodes on the CPU.
         for (const int32_t device : {TRTRNN_CPU, TRTRNN_CUDA})
             for (const int32_t dtype :
                  {TRTRNN_FLOAT32, TRTRNN_FLOAT16, TRTRNN_BFLOAT16, TRTRNN_FLOAT64})
-                check(api,
-                      api(CustomOpDomain_Add, domain, &ops.emplace_back(*op, base, dtype, device)));
+                add(dtype, dtype, device);
     }
     return domain;
+}
+
+// Returns whether the session may run on a GPU. Its options do not show its providers, so unless
+// they name the device, any session may if this build of ONNX Runtime has the CUDA provider.
+bool may_use_a_gpu(const Api& api, const SessionOptions* options) {
+    int is_named = 0;
+    check(api, api(HasSessionConfigEntry, options, kDeviceKey, &is_named));
+    if (is_named) {
+        size_t size = 0;
+        check(api, api(GetSessionConfigEntry, options, kDeviceKey, nullptr, &size));
+        std::string device(size - 1, 0);
+        check(api, api(GetSessionConfigEntry, options, kDeviceKey, device.data(), &size));
+        require(device == "cpu" || device == "cuda", "the session's entry ", kDeviceKey,
+                " must be cpu or cuda, got '", device, "'");
+        return device == "cuda";
+    }
+    char** providers = nullptr;
+    int count = 0;
+    check(api, api(GetAvailableProviders, &providers, &count));
+    const bool has_cuda = std::count(providers, providers + count, std::string_view(kCudaProvider));
+    check(api, api(ReleaseAvailableProviders, providers, count));
+    return has_cuda;
 }
 
 }  // namespace
@@ -74,8 +126,11 @@ extern "C" TRTRNN_API Status* RegisterCustomOps(SessionOptions* options, const A
     if (!api)
         return (*base->GetApi(1))(CreateStatus, kFail, "trtrnn needs ONNX Runtime 1.17 or later");
     return guarded(*api, [&] {
-        static Domain* const domain = make_domain(*api, *base);
-        check(*api, (*api)(AddCustomOpDomain, options, domain));
+        // A layer has a kernel only on the CPU, to which a GPU session would hand it. So there it
+        // is left to its function, which is a matrix product and a node that has a CUDA kernel.
+        static Domain* const domains[] = {make_domain(*api, *base, true),
+                                          make_domain(*api, *base, false)};
+        check(*api, (*api)(AddCustomOpDomain, options, domains[may_use_a_gpu(*api, options)]));
     });
 }
 

@@ -9,7 +9,7 @@ nvinfer1::IPluginCreatorInterface* const* getCreators(int32_t& count) {
     static const auto& creators = *[] {
         auto* made = new std::vector<nvinfer1::IPluginCreatorInterface*>;
         for (int i = 0; const trtrnn_op* op = trtrnn_op_at(i); ++i)
-            if (op->is_node) made->push_back(new trt::Creator(*op));
+            if (op->is_node == TRTRNN_PLUGIN_NODE) made->push_back(new trt::Creator(*op));
         return made;
     }();
     count = int32_t(creators.size());

@@ -1,6 +1,6 @@
 """The core library and its op table. This package is internal to trtrnn, and imports no torch."""
 
-from trtrnn.native.abi import Device, DType, Executor
+from trtrnn.native.abi import WEIGHT_ROLE, WEIGHT_TYPES, Device, DType, Executor
 from trtrnn.native.files import library_path
 from trtrnn.native.table import (
     DOMAIN,
@@ -19,6 +19,8 @@ from trtrnn.native.table import (
 __all__ = [
     "DOMAIN",
     "DOMAIN_VERSION",
+    "WEIGHT_ROLE",
+    "WEIGHT_TYPES",
     "AttributeSpec",
     "Attributes",
     "Axis",

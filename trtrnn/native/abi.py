@@ -11,10 +11,22 @@ MAX_RANK = 8
 
 class DType(IntEnum):
     FLOAT32 = 1
+    INT8 = 3
     INT32 = 6
     FLOAT16 = 10
     FLOAT64 = 11
     BFLOAT16 = 16
+
+
+class NodeKind(IntEnum):
+    NONE = 0
+    PLUGIN = 1
+    LAYER = 2
+
+
+# A port with this role has the type that the attribute weight_type picks from WEIGHT_TYPES.
+WEIGHT_ROLE = 3
+WEIGHT_TYPES = (DType.FLOAT32, DType.FLOAT16, DType.INT8)
 
 
 class Device(IntEnum):

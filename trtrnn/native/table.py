@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import struct
+import typing
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -76,13 +77,17 @@ class Rule(NamedTuple):
 
 
 class Op:
-    """An entry of the op table. If `is_node`, it is also an ONNX node and a TensorRT plugin."""
+    """An entry of the op table. If `is_node`, it is also an ONNX node.
+
+    A node is either a layer, which runs only on the CPU, or also a TensorRT plugin.
+    """
 
     def __init__(self, library: ctypes.CDLL, pointer: Any) -> None:
         entry = pointer.contents
         self.library = library
         self.name: str = entry.name.decode()
         self.is_node = bool(entry.is_node)
+        self.is_layer = entry.is_node == abi.NodeKind.LAYER
         self.inputs = _ports(entry.inputs[: entry.input_count])
         self.outputs = _ports(entry.outputs[: entry.output_count])
         self.attributes = tuple(
@@ -90,8 +95,11 @@ class Op:
         )
         self.pointer = pointer
 
-    def dtype_of(self, port: Port, first_input: int) -> int:
-        """Return the port's element type, given that of the op's first input."""
+    def dtype_of(self, port: Port, first_input: int, attributes: Attributes = ()) -> int:
+        """Return the port's element type. Only a layer's weights need the attributes for that."""
+        if port.role == abi.WEIGHT_ROLE:
+            named = dict(zip((spec.name for spec in self.attributes), attributes, strict=False))
+            return abi.WEIGHT_TYPES[typing.cast(int, named["weight_type"])]
         return int(self.library.trtrnn_role_dtype(port.role, first_input))
 
     def rules(self, attributes: Attributes) -> tuple[list[Rule], list[Rule]]:
@@ -157,13 +165,18 @@ class Plan:
 
 
 class Core:
-    """A loaded core library. `ops` holds its whole table by name, and `nodes` the ONNX nodes."""
+    """A loaded core library. `ops` holds its whole table by name, and `nodes` the ONNX nodes.
+
+    `layers` and `plugins` hold the two kinds of nodes.
+    """
 
     def __init__(self, path: Path) -> None:
         self.library = abi.bind(path)
         pointers = itertools.takewhile(bool, map(self.library.trtrnn_op_at, itertools.count()))
         self.ops = {op.name: op for op in (Op(self.library, pointer) for pointer in pointers)}
         self.nodes = {name: op for name, op in self.ops.items() if op.is_node}
+        self.layers = {name: op for name, op in self.nodes.items() if op.is_layer}
+        self.plugins = {name: op for name, op in self.nodes.items() if not op.is_layer}
 
     def cpu_level(self) -> str:
         """Return the instruction set of the CPU kernels: "avx512", "avx2" or "baseline"."""

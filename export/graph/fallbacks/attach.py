@@ -1,7 +1,7 @@
 """Giving each of trtrnn's nodes the function that runs where the kernels are absent.
 
-A node's function is found by its name. The body for `ForgetMultRecurrence` is `forget_mult`, in
-any of the modules that `_MODULES` lists.
+A node's function is found by its name. The body for `ForgetMultRecurrence` is `forget_mult`, and
+that for `GruLayer` is `gru_layer`, in any of the modules that `_MODULES` lists.
 """
 
 import re
@@ -11,15 +11,16 @@ import onnx_ir as ir
 
 from trtrnn.export.base.files import PathLike, existing_file, replacing
 from trtrnn.export.graph.declarations import declare_outputs
-from trtrnn.export.graph.fallbacks import columns, dense, tile
+from trtrnn.export.graph.fallbacks import columns, dense, layers, tile
 from trtrnn.export.graph.fallbacks.builder import Values, make_function
+from trtrnn.export.graph.layers import recurrence_of
 from trtrnn.export.graph.node_checks import check_nodes
 from trtrnn.export.graph.opset import upgraded
 from trtrnn.export.graph.queries import custom_nodes, default_opset
 from trtrnn.export.graph.storage import read_model, read_outline, serialized
 from trtrnn.native import DOMAIN, DOMAIN_VERSION, core
 
-_MODULES = (columns, dense, tile)
+_MODULES = (columns, dense, layers, tile)
 
 
 def finalize(path: PathLike) -> None:
@@ -36,15 +37,26 @@ def finalize(path: PathLike) -> None:
 
 
 def attach_functions(model: ir.Model) -> None:
-    """Add the fallback functions that the model lacks.
+    """Add the fallback functions that the model lacks, and drop those that no node needs.
 
     Do this last: an optimizer would inline them, and trtrnn's nodes would be lost.
     """
-    for name in sorted({node.op_type for node in custom_nodes(model)}):
+    needed = _needed_functions(model)
+    for domain, name, overload in list(model.functions):
+        if domain == DOMAIN and name not in needed:
+            del model.functions[domain, name, overload]
+    for name in needed:
         model.opset_imports[DOMAIN] = DOMAIN_VERSION
         if (DOMAIN, name, "") not in model.functions:
             function = make_function(core().nodes[name], _body_of(name), default_opset(model))
             model.functions[function.identifier()] = function
+
+
+def _needed_functions(model: ir.Model) -> list[str]:
+    """Return the functions' names. A layer's calls that of its recurrence, which comes first."""
+    names = {node.op_type for node in custom_nodes(model)}
+    names |= {recurrence_of(core().layers[name]).name for name in names & core().layers.keys()}
+    return sorted(names, key=lambda name: (name in core().layers, name))
 
 
 def _body_of(op_type: str) -> Callable[..., Values]:

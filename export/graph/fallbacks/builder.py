@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 from onnx_ir import Value
 
-from trtrnn.native import DOMAIN, Op
+from trtrnn.native import DOMAIN, DOMAIN_VERSION, Op
 
 Values = Sequence[Value]
 Branch = Callable[[], Values]
@@ -37,6 +37,19 @@ class Builder:
         self.nodes.append(node)
         return outputs
 
+    def call(self, op: Op, inputs: Mapping[str, Value], fixed: Mapping[str, int]) -> Values:
+        """Append one of trtrnn's nodes. An attribute that is not `fixed` is the calling node's."""
+        attributes = {
+            spec.name: fixed.get(spec.name, ir.RefAttr(spec.name, spec.name, ir.AttributeType.INT))
+            for spec in op.attributes
+        }
+        values = (inputs[port.name] for port in op.inputs)
+        outputs = self.multi_output(
+            len(op.outputs), op.name, *values, plugin_namespace=DOMAIN, **attributes
+        )
+        self.nodes[-1].domain = DOMAIN
+        return outputs
+
     def ints(self, *values: int) -> Value:
         """Return a constant int64 vector."""
         return self("Constant", value_ints=ir.AttrInt64s("value_ints", values))
@@ -61,6 +74,25 @@ class Builder:
 
     def split(self, x: Value, count: int, *, axis: int) -> Values:
         return self.multi_output(count, "Split", x, axis=axis, num_outputs=count)
+
+    def swap_leading_axes(self, flag: Value, *sequences: Value) -> Values:
+        """Swap the first two of three axes if `flag`, which depends only on attributes, is 1."""
+        first = self("Unsqueeze", flag, self.ints(0))
+        order = self("Concat", first, self("Sub", self.ints(1), first), self.ints(2), axis=0)
+        # The branches flatten their results so that both have one shape. The first branch's nodes
+        # stay outside it, since ONNX Runtime loses a value that only a Shape node and a branch read.
+        as_given = [self("Flatten", x, axis=2) for x in sequences]
+        flat = self.branch(
+            self("Equal", flag, self("Constant", value_int=0)),
+            lambda: as_given,
+            lambda: [
+                self("Flatten", self("Transpose", x, perm=[1, 0, 2]), axis=2) for x in sequences
+            ],
+        )
+        return [
+            self("Reshape", rows, self("Gather", self("Shape", x), order), allowzero=1)
+            for rows, x in zip(flat, sequences, strict=True)
+        ]
 
     def lerp(self, start: Value, end: Value, weight: Value) -> Value:
         """Return `(1 - weight) * start + weight * end`."""
@@ -171,5 +203,9 @@ def make_function(op: Op, body: Callable[..., Values], opset: int) -> ir.Functio
     g, inputs = Builder(), {port.name: Value(name=port.name) for port in op.inputs}
     outputs = dict(zip((port.name for port in op.outputs), body(g, **inputs), strict=True))
     attributes = [function_attribute(spec.name, spec.default) for spec in op.attributes]
-    attributes.append(function_attribute("plugin_namespace"))
-    return g.function(DOMAIN, op.name, list(inputs.values()), outputs, attributes, {"": opset})
+    opsets = {"": opset}
+    if op.is_layer:
+        opsets[DOMAIN] = DOMAIN_VERSION
+    else:
+        attributes.append(function_attribute("plugin_namespace"))
+    return g.function(DOMAIN, op.name, list(inputs.values()), outputs, attributes, opsets)

@@ -97,20 +97,7 @@ def sru(
 
 def _time_major(g: Builder, *sequences: Value) -> Values:
     """Swap the first two axes if `batch_first` is set. A second call swaps them back."""
-    first = g("Unsqueeze", g.attribute("batch_first"), g.ints(0))
-    order = g("Concat", first, g("Sub", g.ints(1), first), g.ints(2), axis=0)
-    # The branches flatten their results so that both have one shape. The first branch's nodes stay
-    # outside it, since ONNX Runtime loses a value that only a Shape node and a branch read.
-    as_given = [g("Flatten", x, axis=2) for x in sequences]
-    flat = g.choose(
-        "batch_first",
-        lambda: as_given,
-        lambda: [g("Flatten", g("Transpose", x, perm=[1, 0, 2]), axis=2) for x in sequences],
-    )
-    return [
-        g("Reshape", rows, g("Gather", g("Shape", x), order), allowzero=1)
-        for rows, x in zip(flat, sequences, strict=True)
-    ]
+    return g.swap_leading_axes(g.attribute("batch_first"), *sequences)
 
 
 def _pool(g: Builder, x: Value, f: Value, c0: Value, padded: Value) -> Values:

@@ -15,15 +15,17 @@ import onnx_ir as ir
 
 from trtrnn.export.base.files import writing
 from trtrnn.export.base.specs import Arrays, Shape
-from trtrnn.export.graph import rewriter
 from trtrnn.export.graph.branch_folding import fold_branches
 from trtrnn.export.graph.branch_hoisting import hoist_nodes
 from trtrnn.export.graph.control_flow import enclosing_nodes
 from trtrnn.export.graph.declarations import declare_outputs
 from trtrnn.export.graph.editing import inline_functions, make_names_unique
 from trtrnn.export.graph.fallbacks.attach import attach_functions
+from trtrnn.export.graph.layer_splitting import split_layers
+from trtrnn.export.graph.layers import layer_nodes
 from trtrnn.export.graph.opset import upgraded
 from trtrnn.export.graph.queries import all_nodes, custom_nodes, functions_containing, is_onnx_op
+from trtrnn.export.graph.rewriter import RewriteReport, rewrite_model
 from trtrnn.export.graph.stock import STOCK
 from trtrnn.export.graph.storage import read_model, read_outline, save, weight_files
 from trtrnn.export.runtime.tensorrt.constants import store_constants
@@ -91,7 +93,7 @@ class Attempts(Generic[_Built]):
     def _with_rewriting(self) -> _Built:
         report, failure = None, None
         try:
-            report = rewriter.rewrite(self._folded, target := self.folder / "rewritten.onnx")
+            report, target = self._rewritten()
             if report.replaced:
                 return self._first_of(self._nested_candidates(Candidate(target, report.kept)))
         except Exception as error:  # Whatever went wrong, the original file may still build.
@@ -111,6 +113,12 @@ class Attempts(Generic[_Built]):
                 raise failure from None  # The rewritten file got further, so its error says more.
             raise
 
+    def _rewritten(self) -> tuple[RewriteReport, Path]:
+        external = bool(weight_files(model := read_model(self._folded)))
+        model, report, _ = rewrite_model(model)
+        _split(model)
+        return report, self._save(model, "rewritten", external=external)
+
     def _first_of(self, candidates: Iterator[Candidate]) -> _Built:
         for candidate in candidates:
             try:
@@ -123,7 +131,8 @@ class Attempts(Generic[_Built]):
 
     def _plain_candidates(self, kept: Mapping[str, str]) -> Iterator[Candidate]:
         """Yield the candidates that are not rewritten, starting with the source if possible."""
-        if not self.constants and not _has_inner_nodes(self.source):
+        has_layers = bool(layer_nodes(read_outline(self.source)))
+        if not (self.constants or has_layers or _has_inner_nodes(self.source)):
             yield Candidate(self.source, kept)
             if self._folded == self.source:
                 return
@@ -154,11 +163,12 @@ class Attempts(Generic[_Built]):
 
     @functools.cached_property
     def _folded(self) -> Path:
-        """Return a file with the constants stored, and without branches that are never taken."""
+        """Return a file with the constants stored, and without layer nodes or idle branches."""
         model = read_model(self.source)
         store_constants(model, self.constants)
         inlined = _inline_functions(model)
-        if fold_branches(model, self.shapes) or inlined or self.constants:
+        split = _split(model)
+        if fold_branches(model, self.shapes) or inlined or split or self.constants:
             return self._save(model, "folded", external=bool(weight_files(model)))
         return self.source
 
@@ -167,6 +177,15 @@ class Attempts(Generic[_Built]):
         with writing(f"a working copy of {self.source} in {self.folder.parent}"):
             save(model, path, data_name=f"{path.name}.data" if external else None)
         return path
+
+
+def _split(model: ir.Model) -> bool:
+    """Make a product and a plugin's node of each layer node, and return whether there was one."""
+    if not split_layers(model):
+        return False
+    declare_outputs(model)
+    attach_functions(model)
+    return True
 
 
 def _has_inner_nodes(path: Path) -> bool:

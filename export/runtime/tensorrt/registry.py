@@ -85,12 +85,12 @@ class Registry:
     def add_own(self) -> None:
         """Register trtrnn's plugins, unless they are there already, as from a user's library."""
         with self._lock:
-            if self.creators() >= {(name, str(DOMAIN_VERSION), DOMAIN) for name in core().nodes}:
+            if self.creators() >= {(name, str(DOMAIN_VERSION), DOMAIN) for name in core().plugins}:
                 return
             if library := cpp_library_for(self._trt.__name__, self._trt.__version__):
                 self.add([library])
             else:
-                creators = [make_creator(self._trt, op) for op in core().nodes.values()]
+                creators = [make_creator(self._trt, op) for op in core().plugins.values()]
                 self._loaded[DOMAIN] = self._register(creators)
 
     def add(self, plugins: Sequence[PathLike]) -> None:

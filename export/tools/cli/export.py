@@ -10,11 +10,11 @@ from typing import Annotated
 import typer
 
 from trtrnn.export.base.files import output_file
-from trtrnn.export.graph import rewriter
 from trtrnn.export.graph.queries import custom_nodes
 from trtrnn.export.graph.stock import STOCK
 from trtrnn.export.graph.storage import read_outline
 from trtrnn.export.pytorch.exporter import to_onnx
+from trtrnn.export.runtime import rewriting
 from trtrnn.export.tools.cli.inputs import read_inputs
 from trtrnn.export.tools.cli.inspect import describe_onnx, print_onnx
 from trtrnn.export.tools.cli.options import InputOption, JsonFlag
@@ -111,7 +111,7 @@ def export(
         return
     print_onnx(report)
     say(f"Exported with {done.route}, and {'verified' if done.verified else 'not verified'}.")
-    if {node["op"] for node in report["custom_nodes"]} & {stock.node for stock in STOCK.values()}:
+    if {node["op"] for node in report["custom_nodes"]} & {stock.layer for stock in STOCK.values()}:
         say(f"{_FALLBACK_NOTE} For that, export with --standard.")
 
 
@@ -121,7 +121,7 @@ def rewrite(
     as_json: JsonFlag = False,
 ) -> None:
     """Replace the stock LSTM, GRU and RNN nodes of an ONNX file with trtrnn's."""
-    report = rewriter.rewrite(file, output)
+    report = rewriting.rewrite(file, output)
     if as_json:
         print_json({"file": output} | dataclasses.asdict(report))
         return

@@ -48,7 +48,7 @@ size_t backward_workspace(const Plan& plan) {
 
 extern constexpr Op kTileCopies = make_op({
     .name = "TileCopies",
-    .is_node = true,
+    .is_node = TRTRNN_PLUGIN_NODE,
     .inputs = kInputs,
     .outputs = kOutputs,
     .attributes = kAttributes,

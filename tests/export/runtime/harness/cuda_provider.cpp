@@ -18,7 +18,7 @@ int scratch_buffers_taken, scratch_buffers_held;
 namespace {
 
 const Api* real;
-void* table[300];
+void* table[415];
 const Api* const patched = reinterpret_cast<const Api*>(table);
 
 template <int kSlot, class Signature>

@@ -1,0 +1,107 @@
+"""Joining a MatMul and the recurrence that it feeds into one layer node."""
+
+import numpy as np
+import onnx_ir as ir
+
+from trtrnn.export.graph.editing import Editor, remove, replace, rewire
+from trtrnn.export.graph.layer_neighbours import absorb_neighbours
+from trtrnn.export.graph.layers import (
+    PaddingForm,
+    layer_for,
+    make_node,
+    named_attributes,
+    named_inputs,
+    port_index,
+    set_attribute,
+    unit_scales,
+)
+from trtrnn.export.graph.queries import is_onnx_op, is_used
+from trtrnn.native import DOMAIN, core
+
+# The kernels pack these inputs of a layer once, if they are constants.
+_PACKED = ("weight_", "scale_", "bias_")
+
+
+def fuse_layers(model: ir.Model) -> dict[str, str]:
+    """Make a layer node of each recurrence that can be one. Return why each other cannot."""
+    g, reasons = Editor(model), {}
+    for node in list(model.graph.all_nodes()):
+        if node.domain == DOMAIN and node.op_type in core().plugins:
+            if layer_for(core().nodes[node.op_type]) and (reason := _fuse(g, node)):
+                reasons[node.name or node.op_type] = reason
+    return reasons
+
+
+def store_weights(g: Editor, layer: ir.Node) -> str | None:
+    """Store what the kernels pack as weights of the layer's own graph, or return why not.
+
+    ONNX Runtime does not tell a node in a subgraph that an outer weight is constant.
+    """
+    inputs = named_inputs(layer)
+    arrays = {name: g.evaluate(inputs[name]) for name in inputs if name.startswith(_PACKED)}
+    if reason := _obstacle(arrays):
+        return reason
+    g.before(layer)
+    for name, array in arrays.items():
+        assert array is not None
+        if not (inputs[name].is_initializer() and inputs[name].graph is layer.graph):
+            rewire(layer, port_index(layer, name), g.shared_weight(array, name))
+        if name == "weight_ih":
+            set_attribute(layer, "input_size", array.shape[1])
+    return None
+
+
+def _obstacle(arrays: dict[str, np.ndarray | None]) -> str | None:
+    """Return why a layer node cannot have these weights, or None if it can."""
+    if any(array is None for array in arrays.values()):
+        return "its weights are inputs of the graph, or are computed in it"
+    weight = arrays["weight_ih"]
+    assert weight is not None
+    if weight.dtype != np.float32:
+        return f"it computes in {weight.dtype}, and not in float32"
+    return None if weight.ndim == 2 and weight.size else "its input weights are no matrix"
+
+
+def _fuse(g: Editor, node: ir.Node) -> str | None:
+    op = layer_for(core().nodes[node.op_type])
+    inputs, attributes, gates = named_inputs(node), named_attributes(node), node.inputs[0]
+    assert op is not None
+    assert gates is not None
+    product = gates.producer()
+    if not product or not is_onnx_op(product, "MatMul"):
+        return "its input does not come straight from one matrix product"
+    if len(gates.uses()) > 1 or gates.is_graph_output():
+        return "the result of its input product has other uses"
+    if attributes.get("per_step_v") or not _is_ones(g, inputs.get("dropout_mask")):
+        return "it has a V for each step, or dropout"
+    x, weight = product.inputs
+    assert x is not None
+    arrays = {name: g.evaluate(inputs[name]) for name in inputs if name.startswith(_PACKED)}
+    if reason := _obstacle(arrays | {"weight_ih": (matrix := g.evaluate(weight))}):
+        return reason
+    assert matrix is not None
+
+    g.before(node)
+    inputs |= {"input": x, "weight_ih": g.shared_weight(matrix.T, "weight_ih")}
+    inputs |= unit_scales(g, inputs) | {"padding": inputs["pad"]}
+    batch_first = attributes.get("batch_first", 0)
+    attributes |= {
+        "input_size": len(matrix),
+        "weight_type": 0,
+        "padding_form": PaddingForm.MASK,
+        "batch_first": batch_first,
+        "output_layout": batch_first,
+    }
+    name = node.name and node.name.replace(node.op_type, op.name)
+    layer = g.add(make_node(op, inputs, attributes, name))
+    for old, new in zip(node.outputs, layer.outputs, strict=True):
+        if is_used(old):
+            replace(old, new)
+    remove(node)
+    store_weights(g, layer)
+    absorb_neighbours(g, layer)
+    return None
+
+
+def _is_ones(g: Editor, mask: ir.Value | None) -> bool:
+    return mask is None or ((array := g.evaluate(mask)) is not None and bool((array == 1).all()))

@@ -1,0 +1,112 @@
+"""Storing the weights of layer nodes in int8 or float16."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from trtrnn.export.graph.editing import Editor, rewire
+from trtrnn.export.graph.layers import (
+    layer_nodes,
+    named_attributes,
+    named_inputs,
+    port_index,
+    scale_of,
+    set_attribute,
+    weights_among,
+)
+from trtrnn.export.graph.precision import rounded
+from trtrnn.native import WEIGHT_TYPES, DType, core
+
+QUANTIZATIONS = {"int8": DType.INT8, "fp16": DType.FLOAT16}
+
+_LARGEST_BYTE = 127
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """What `quantize` did to a model's recurrent layers."""
+
+    weights: str
+    """The type in which their weights are stored: "int8" or "fp16"."""
+    layers: tuple[str, ...]
+    """The names of the nodes that have such weights."""
+    skipped: dict[str, str]
+    """The recurrent nodes that do not, with the reason for each."""
+    bytes_before: int
+    """The size of those layers' weights and biases before."""
+    bytes_after: int
+    """Their size afterwards, with the scales."""
+
+
+def quantize_layers(model: ir.Model, kind: str, others: Mapping[str, str]) -> Quantization:
+    """Narrow the weights of every layer node, or raise a ValueError if none can be.
+
+    `others` are the recurrent nodes that are no layer nodes, with the reason for each.
+    """
+    g, skipped, done = Editor(model), dict(others), []
+    before = {node: _sizes(node) for node in layer_nodes(model)}
+    for node in before:
+        node.name = node.name or g.name(node.op_type)
+        if reason := _quantize(g, node, QUANTIZATIONS[kind]):
+            skipped[node.name] = reason
+        else:
+            done.append(node)
+    if not done:
+        causes = [f"{name!r} cannot be quantized, since {why}." for name, why in skipped.items()]
+        found = " ".join(causes[:3]) or "The model has no LSTM, GRU, RNN, SRU or QRNN layer."
+        raise ValueError(f"quantize={kind!r} found no layer to store in that type. {found}")
+    # Layers may share their weights, which then count once.
+    totals = (
+        sum({value: size for each in sizes for value, size in each.items()}.values())
+        for sizes in (map(before.__getitem__, done), map(_sizes, done))
+    )
+    return Quantization(kind, tuple(str(node.name) for node in done), skipped, *totals)
+
+
+def _sizes(node: ir.Node) -> dict[ir.Value, int]:
+    inputs = named_inputs(node).items()
+    parameters = [value for name, value in inputs if name.startswith(("weight", "scale_", "bias"))]
+    return {
+        value: value.const_value.nbytes for value in parameters if value.const_value is not None
+    }
+
+
+def _quantize(g: Editor, node: ir.Node, dtype: DType) -> str | None:
+    """Narrow one layer's weights, or return why they stay."""
+    inputs, attributes = named_inputs(node), named_attributes(node)
+    present = WEIGHT_TYPES[attributes["weight_type"]]
+    if present in (dtype, DType.INT8):
+        return None if present == dtype else "its weights are in int8 already"
+    attributes["weight_type"] = WEIGHT_TYPES.index(dtype)
+    try:
+        core().layers[node.op_type].rules(tuple(attributes.values()))
+    except ValueError as error:
+        return str(error).partition(": ")[2]
+    arrays = {}
+    for name in weights_among(inputs):
+        if (weight := g.evaluate(inputs[name])) is None:
+            return "its weights are inputs of the graph, or are computed in it"
+        label = f"{name} of {node.name!r}"
+        if dtype == DType.INT8:
+            arrays[name], arrays[scale_of(name)] = _in_bytes(weight, label)
+        else:
+            arrays[name] = rounded(weight, ir.DataType.FLOAT16, label)
+    g.before(node)
+    for name, array in arrays.items():
+        rewire(node, port_index(node, name), g.shared_weight(array, name))
+    set_attribute(node, "weight_type", attributes["weight_type"])
+    return None
+
+
+def _in_bytes(weight: NDArray[Any], label: str) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
+    """Return the bytes, and for each row the scale that takes its largest magnitude to 127."""
+    if not np.isfinite(weight).all():
+        raise ValueError(f"the weight {label} has NaN or infinite values, which int8 cannot hold")
+    weight = weight.astype(np.float32, copy=False)
+    # The lower bound serves a row of zeros, and keeps the scales from being denormal.
+    scales = np.maximum(np.abs(weight).max(1) / _LARGEST_BYTE, np.finfo(np.float32).tiny)
+    return np.rint(weight / scales[:, None]).astype(np.int8), scales.astype(np.float32)
