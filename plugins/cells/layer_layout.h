@@ -1,4 +1,4 @@
-// This file lays out a layer's packed weights and its workspace. Neither depends on the instruction
+// This file lays out a layer's tensors, packed weights and workspace. Nothing here depends on the instruction
 // set or on the number of threads, and the workspace stops growing after one chunk of steps.
 #pragma once
 
@@ -26,6 +26,20 @@ struct MatrixLayout {
     }
 };
 
+// This describes a tensor that has `size` elements for each direction, step and batch row. It may
+// lack any of these axes, and its directions may be side by side in its last axis.
+struct TensorLayout {
+    int port;  // This is -1 if the layer has no such port.
+    int64_t direction_stride, time_stride, row_stride;
+
+    TensorLayout() = default;
+    TensorLayout(const Plan& plan, Name name, int64_t size)
+        : port(plan.find_port(name)),
+          direction_stride(plan.stride_or(name, "directions", size)),
+          time_stride(plan.stride_or(name, "time", 0)),
+          row_stride(plan.stride_or(name, "batch", 0)) {}
+};
+
 struct LayerLayout {
     // Up to these sizes a layer is small. Its weights then fit in L1 as float32, where they are
     // faster than any narrow type, and its rows may share vectors.
@@ -46,6 +60,10 @@ struct LayerLayout {
     bool is_small;
     int32_t packed_type;
     Phase phases[kMostLayerPhases];
+    int64_t hidden_size, output_size;
+    bool first_descends;
+    PaddingForm padding_form;
+    TensorLayout input, padding, output, h0, h, c0, c;
     int64_t weights = 0;           // This counts the weights of one direction,
     int64_t packed_direction = 0;  // and this the bytes in which they are packed.
 
@@ -73,6 +91,8 @@ struct LayerLayout {
         int index = 0;
         ((add_phase<P>(phases[index], units[index], units[sizeof...(P) - 1 - index]), ++index),
          ...);
+        hidden_size = units[0], output_size = units[sizeof...(P) - 1];
+        lay_out_tensors(plan, Layer<P...>::kRecurrent);
         lay_out_workspace(plan);
     }
 
@@ -108,6 +128,17 @@ private:
         state_pitch = std::max(state_pitch, units);
     }
 
+    void lay_out_tensors(const Plan& plan, bool is_recurrent) {
+        first_descends = Direction(plan.attribute("direction")) == Direction::reverse;
+        padding_form = PaddingForm(plan.attribute("padding_form"));
+        input = {plan, "input", 0}, padding = {plan, "padding", 0};
+        h0 = {plan, "h0", output_size}, h = {plan, "h", output_size};
+        c0 = {plan, "c0", hidden_size}, c = {plan, "c", hidden_size};
+        output = {plan, "y", output_size};
+        // A column layer calls its output h, and has no state of that name.
+        if (!is_recurrent) std::swap(output, h);
+    }
+
     void lay_out_workspace(const Plan& plan) {
         require(batch <= int64_t(1) << 31, "the batch must be at most 2^31, got ", batch);
         const int64_t rows = directions * batch;
@@ -135,15 +166,5 @@ private:
                           DenseWorkspace::kAlignment;
     }
 };
-
-template <class... P>
-size_t workspace_bytes(CellType<Layer<P...>> layer, const Plan& plan) {
-    return LayerLayout(layer, plan).workspace_bytes;
-}
-
-template <class... P>
-size_t prepared_bytes(CellType<Layer<P...>> layer, const Plan& plan) {
-    return LayerLayout(layer, plan).packed_bytes();
-}
 
 }  // namespace trtrnn

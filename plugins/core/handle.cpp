@@ -48,5 +48,7 @@ void trtrnn_handle::run(void* const* data, void* workspace, size_t workspace_byt
     require(executor.prepared == nullptr,
             "executor->prepared must be null for a handle. Use trtrnn_handle_pack.");
     if (packed_ && !packed_->bytes.empty()) executor.prepared = packed_->bytes.data();
-    op_of(*rules_).run(Call(plan(), data, workspace, workspace_bytes, executor));
+    const bool is_odd = is_odd_.load(std::memory_order_relaxed);
+    is_odd_.store(!is_odd, std::memory_order_relaxed);
+    op_of(*rules_).run(Call(plan(), data, workspace, workspace_bytes, executor, is_odd));
 }

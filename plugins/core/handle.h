@@ -1,6 +1,7 @@
 // The object behind the C interface's trtrnn_handle.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -37,4 +38,11 @@ private:
     std::shared_ptr<const PackedWeights> packed_;
     std::optional<trtrnn::Plan> plan_;
     int32_t device_;
+
+    // Runs that share the handle may race for this flag, whose value is only a hint.
+    struct Parity : std::atomic<bool> {
+        Parity() = default;
+        Parity(const Parity&) : std::atomic<bool>(false) {}
+    };
+    mutable Parity is_odd_;
 };

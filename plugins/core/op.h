@@ -55,6 +55,7 @@ struct Op : Signature {
     size_t (*workspace)(const Plan&);
     size_t (*prepared_bytes)(const Plan&);
     void (*run)(const Call&);
+    void (*remember)(Plan&);
 };
 
 inline const Op& op_of(const Rules& rules) { return static_cast<const Op&>(rules.op()); }
@@ -77,6 +78,8 @@ struct OpSpec {
     // type and the inputs in the bit mask `prepared_inputs`.
     size_t (*prepared_bytes)(const Plan&) = no_workspace;
     uint32_t prepared_inputs = 0;
+    // Sets the memo of a plan whose shapes have been checked, before the functions above are called.
+    void (*remember)(Plan&) = nullptr;
 };
 
 consteval void check_defaults(const OpSpec& spec) {
@@ -108,7 +111,7 @@ consteval Op make_op(const OpSpec& spec) {
     const Name first_input(spec.inputs[0].name);
     const Signature signature{
         entry, {spec.inputs, spec.outputs}, {spec.attributes}, first_input, spec.defaults};
-    return {signature, spec.shapes, spec.workspace, spec.prepared_bytes, spec.run};
+    return {signature, spec.shapes, spec.workspace, spec.prepared_bytes, spec.run, spec.remember};
 }
 
 // A cell has three entries: the node that runtimes see, a forward pass that also saves what the

@@ -125,6 +125,7 @@ Plan::Plan(const Rules& rules, int32_t device, const trtrnn_tensor* given_inputs
         most_elements_ = std::max(most_elements_, count);
         ports_with_data_ |= uint32_t(dtype != TRTRNN_ABSENT && count > 0) << i;
     }
+    if (op_of(rules).remember) op_of(rules).remember(*this);
     workspace_bytes_ = op_of(rules).workspace(*this);
 }
 
@@ -205,8 +206,8 @@ int64_t Plan::size(const trtrnn_axis& axis) const {
 }
 
 Call::Call(const Plan& plan, void* const* data, void* scratch, size_t scratch_bytes,
-           const trtrnn_executor& where)
-    : Plan(plan), workspace(scratch), executor(where) {
+           const trtrnn_executor& where, bool odd)
+    : Plan(plan), workspace(scratch), executor(where), is_odd(odd) {
     bind(data, ~0u);
     const size_t needed = workspace_bytes(), given = scratch ? scratch_bytes : 0;
     require(given >= needed, "the workspace must have ", needed, " bytes, got ", given);
@@ -218,11 +219,6 @@ Call::Call(const Plan& plan, void* const* data, void* prepared) : Plan(plan), pr
 }
 
 Call::Call(const Plan& plan, const char** schedule) : Plan(plan), schedule_(schedule) {}
-
-void* Call::address_of(Name name) const {
-    const int port = find_port(name);
-    return port < 0 ? nullptr : data_[port];
-}
 
 void Call::bind(void* const* data, uint32_t ports) {
     require(data != nullptr, "data is null");

@@ -2,6 +2,9 @@
 // for one run. Kernels get all that they know from these two.
 #pragma once
 
+#include <cstddef>
+#include <new>
+
 #include "core/rules.h"
 #include "core/types.h"
 
@@ -51,6 +54,17 @@ public:
     // Returns the number of elements in the largest tensor.
     int64_t most_elements() const { return most_elements_; }
 
+    // An op may keep one object here with what it derives from the shapes, to spare each run that.
+    template <class T>
+    void remember(const T& memo) {
+        static_assert(std::is_trivially_copyable_v<T> && sizeof(T) <= sizeof memo_);
+        new (memo_) T(memo);
+    }
+    template <class T>
+    const T& memo() const {
+        return *std::launder(reinterpret_cast<const T*>(memo_));
+    }
+
 protected:
     uint32_t ports_with_data_ = 0;  // bit i is set unless port i is absent or empty
 
@@ -67,13 +81,14 @@ private:
     size_t workspace_bytes_ = 0;
     int64_t most_elements_ = 1;
     std::array<trtrnn_tensor, kMaxPorts> tensors_{};
+    alignas(8) std::byte memo_[640];
 };
 
 class Call : public Plan {
 public:
     // Makes a call that runs the op. `data` holds an address for each port.
     Call(const Plan& plan, void* const* data, void* workspace, size_t workspace_bytes,
-         const trtrnn_executor& executor);
+         const trtrnn_executor& executor, bool is_odd = false);
     // Makes a call that only packs the op's prepared_inputs into `prepared`.
     Call(const Plan& plan, void* const* data, void* prepared);
     // Makes a call with no data, which only writes the name of its schedule to `schedule`.
@@ -89,7 +104,12 @@ public:
     // Returns null if the tensor is absent or empty, or if the op has no such port.
     template <class T>
     T* data(Name name) const {
-        return static_cast<T*>(address_of(name));
+        return data_at<T>(find_port(name));
+    }
+
+    template <class T>
+    T* data_at(int port) const {
+        return port < 0 ? nullptr : static_cast<T*>(data_[port]);
     }
 
     // Returns whether every tensor but the masks starts at a multiple of `bytes`.
@@ -98,9 +118,11 @@ public:
     void* const workspace = nullptr;
     void* const preparing = nullptr;  // where to pack the weights, in a call that only does that
     const trtrnn_executor executor{};
+    // This alternates between the runs of a handle, so that a frame can start with the weights that
+    // the one before left in the cache. It changes no result.
+    const bool is_odd = false;
 
 private:
-    void* address_of(Name name) const;
     void bind(void* const* data, uint32_t ports);
 
     std::array<void*, kMaxPorts> data_{};

@@ -15,14 +15,11 @@ inline bool is_faster_by_rows(const LayerLayout& layout) {
     return false;
 }
 
-// Updating a unit takes about as long as this many multiplications for each of its gates.
-constexpr int64_t kGateCost = 128;
-
 template <class... P>
 void run(const Layer<P...>& cell, const Call& call) {
     using Cell = Layer<P...>;
     static_assert(LayerLayout::kMostParts == Member::kMostParts);
-    const LayerLayout layout(CellType<Cell>{}, call);
+    const LayerLayout& layout = call.memo<LayerLayout>();
     if (call.preparing)
         return pack_layer<P...>(call, layout, DenseWorkspace::at<char>(call.preparing, 0));
     if (layout.batch == 0) return;
@@ -31,7 +28,7 @@ void run(const Layer<P...>& cell, const Call& call) {
         call.executor.prepared ? call.executor.prepared : workspace + layout.packed, 0);
     if (!call.executor.prepared) pack_layer<P...>(call, layout, packed);
 
-    const LayerTensors tensors(call, layout, Cell::kCount, Cell::kRecurrent);
+    const LayerTensors tensors(call, layout);
     const int64_t element = size_of(layout.packed_type);
     const int64_t chunk_steps = layout.chunk_rows / layout.batch;
     Workload work{.steps = layout.steps,
@@ -56,7 +53,7 @@ void run(const Layer<P...>& cell, const Call& call) {
     work.most_rows = LayerLayout::kChunkRows;
     const WorkSplit split(call.executor, work);
     split.run(call.executor, [&](const RowRange& range, Member& member) {
-        ByUnits<Cell>(cell, layout, tensors, packed, workspace, range, split.parts).run(member);
+        ByUnits<Cell>(cell, layout, tensors, packed, workspace, range, split.parts).run(member, call.is_odd);
     });
 }
 

@@ -53,7 +53,8 @@ public:
             workspace + layout.quantized + row * layout.kMostParts * layout.quantized_pitch;
     }
 
-    void run(Member& member) const {
+    // Products take their weights in alternating orders, and `backwards` gives that of the first.
+    void run(Member& member, bool backwards) const {
         int64_t first = 0;
         do {
             const int64_t end = std::min(first + chunk_steps_, layout_.steps);
@@ -61,7 +62,7 @@ public:
                 if (first == 0) load_states(part);
                 stage_inputs(first, end, part);
             });
-            run_chunk(member, first, end);
+            run_chunk(member, first, end, backwards);
             first = end;
         } while (first < layout_.steps);
         member.stage(false, [&](int part) { store_states(part); });
@@ -93,7 +94,7 @@ private:
     void load_states(int part) const {
         for (auto [r, end] = share_of(rows_, part); r < end; ++r) {
             if constexpr (Cell::kRecurrent) tensors_.h.load(direction_, first_row_ + r, h(0, r));
-            tensors_.c.load(direction_, first_row_ + r, state(kCarried, r));
+            if constexpr (Cell::kCarries) tensors_.c.load(direction_, first_row_ + r, state(kCarried, r));
             if constexpr (!Cell::kRecurrent)
                 std::fill_n(state(kCarried + 1, r), tensors_.c.size, 0.f);
         }
@@ -126,34 +127,38 @@ private:
         if (part == 0) slots_[0] = count;
     }
 
-    void run_chunk(Member& member, int64_t first, int64_t end) const {
+    void run_chunk(Member& member, int64_t first, int64_t end, bool& backwards) const {
         // Without a recurrent product no part needs another's results, so a chunk is one stage.
         const int64_t stage_steps = Cell::kRecurrent ? 1 : end - first;
-        for (int64_t step = first; step < end; step += stage_steps)
+        for (int64_t step = first; step < end; step += stage_steps, backwards = !backwards)
             cell_.each([&]<class P, class Index>(const P& phase, Index) {
-                const bool backwards = (Cell::kRecurrent ? step : first / chunk_steps_) % 2;
                 member.stage(backwards, [&](int part) {
-                    const LayerLayout::Phase& sizes = layout_.phases[Index::value];
-                    const Share units = share_of(sizes.units, part, kTileUnits);
+                    constexpr int kIndex = Index::value;
+                    const Share units = share_of(layout_.phases[kIndex].units, part, kTileUnits);
                     if (units.first == units.end) return;
-                    if (P::kTakesInput && step == first)
-                        multiply(layout_, sizes.input, packed_,
-                                 {units.first * P::kGates, units.end * P::kGates, staged_,
-                                  slots_[0], layout_.staged_pitch,
-                                  input_products_ + sizes.first_column, backwards});
-                    for (int64_t s = step; s < step + stage_steps; ++s) {
-                        const uint32_t* const slots = slots_ + 1 + (s - first) * rows_;
-                        if constexpr (P::kRecurrent)
-                            multiply_states<P, Index::value>(s, slots, units, part);
-                        update<P, Index::value>(phase, s, slots, units);
-                    }
+                    const bool starts_chunk = P::kTakesInput && step == first;
+                    const uint32_t* const slots = slots_ + 1 + (step - first) * rows_;
+                    if (starts_chunk && !backwards) multiply_inputs<P, kIndex>(units, backwards);
+                    if constexpr (P::kRecurrent)
+                        multiply_states<P, kIndex>(step, slots, units, part, backwards);
+                    if (starts_chunk && backwards) multiply_inputs<P, kIndex>(units, backwards);
+                    for (int64_t i = 0; i < stage_steps; ++i)
+                        update<P, kIndex>(phase, step + i, slots + i * rows_, units);
                 });
             });
     }
 
     template <class P, int kIndex>
-    TRTRNN_INLINE void multiply_states(int64_t step, const uint32_t* slots, Share units,
-                                       int part) const {
+    void multiply_inputs(Share units, bool backwards) const {
+        const LayerLayout::Phase& sizes = layout_.phases[kIndex];
+        multiply(layout_, sizes.input, packed_,
+                 {units.first * P::kGates, units.end * P::kGates, staged_, slots_[0],
+                  layout_.staged_pitch, input_products_ + sizes.first_column, backwards});
+    }
+
+    template <class P, int kIndex>
+    TRTRNN_INLINE void multiply_states(int64_t step, const uint32_t* slots, Share units, int part,
+                                       bool backwards) const {
         // Padded rows at either end are left out. In a batch that is sorted by length, that is all.
         int64_t first = 0, end = rows_;
         while (first < end && slots[first] == kPadded) ++first;
@@ -169,7 +174,7 @@ private:
             end - first,
             layout_.state_pitch,
             recurrent_products_ + first * layout_.product_pitch + sizes.first_column,
-            step % 2 == 1};
+            backwards};
         const auto row = [&](int64_t r) { return product.rows + r * product.pitch; };
         product.rows_are_zero = step == 0 && kIndex == 0;
         for (int64_t r = 0; r < product.row_count && product.rows_are_zero; ++r)

@@ -7,19 +7,12 @@
 namespace trtrnn::cpu {
 inline namespace TRTRNN_LEVEL {
 
-// This views a tensor that has `size` floats for each direction, step and batch row. It may lack
-// any of these axes, and its directions may be side by side in its last axis.
 template <class T>
-struct LayerTensor {
+struct LayerTensor : TensorLayout {
     T* data;
-    int64_t direction_stride = 0, time_stride = 0, row_stride = 0;
 
-    LayerTensor(const Call& call, Name name, int64_t size) : data(call.data<T>(name)) {
-        if (!data) return;
-        direction_stride = call.stride_or(name, "directions", size);
-        time_stride = call.stride_or(name, "time", 0);
-        row_stride = call.stride_or(name, "batch", 0);
-    }
+    LayerTensor(const Call& call, const TensorLayout& layout)
+        : TensorLayout(layout), data(call.data_at<T>(layout.port)) {}
 
     TRTRNN_INLINE T* at(int direction, int64_t t, int64_t row) const {
         return data + direction * direction_stride + t * time_stride + row * row_stride;
@@ -31,9 +24,6 @@ struct LayerState {
     int64_t size;
     LayerTensor<const float> initial;
     LayerTensor<float> final;
-
-    LayerState(const Call& call, Name from, Name to, int64_t units)
-        : size(units), initial(call, from, units), final(call, to, units) {}
 
     // Copies a row's initial state to `to`, with `stride` floats from one unit to the next.
     TRTRNN_INLINE void load(int direction, int64_t row, float* to, int64_t stride = 1) const {
@@ -55,19 +45,18 @@ struct LayerTensors {
     PaddingForm padding_form;
     LayerTensor<const int32_t> padding;
     LayerTensor<const float> input;
-    // A column layer calls its output h, and has no state of that name.
     LayerTensor<float> output;
     LayerState h, c;
 
-    LayerTensors(const Call& call, const LayerLayout& layout, int phases, bool is_recurrent)
+    LayerTensors(const Call& call, const LayerLayout& layout)
         : steps(layout.steps),
-          first_descends(Direction(call.attribute("direction")) == Direction::reverse),
-          padding_form(PaddingForm(call.attribute("padding_form"))),
-          padding(call, "padding", 0),
-          input(call, "input", 0),
-          output(call, is_recurrent ? Name("y") : Name("h"), layout.phases[phases - 1].units),
-          h(call, "h0", is_recurrent ? Name("h") : Name("none"), layout.phases[phases - 1].units),
-          c(call, "c0", "c", layout.phases[0].units) {}
+          first_descends(layout.first_descends),
+          padding_form(layout.padding_form),
+          padding(call, layout.padding),
+          input(call, layout.input),
+          output(call, layout.output),
+          h{layout.output_size, {call, layout.h0}, {call, layout.h}},
+          c{layout.hidden_size, {call, layout.c0}, {call, layout.c}} {}
 
     // Returns the index along the time axis of the step that runs after `step` others.
     TRTRNN_INLINE int64_t time(int64_t step, int direction) const {

@@ -10,17 +10,8 @@ namespace micro_kernel {
 
 constexpr int kRegisters = kVectorBytes == 64 ? 32 : 16;
 
-// Computes a value into a register. GCC would load a weight again for each use, at half the speed.
-template <class Register>
-TRTRNN_INLINE Register pinned(Register value) {
-#if defined(__AVX512F__) || (defined(__AVX__) && TRTRNN_VECTOR_BYTES <= 32)
-    asm("" : "+v"(value));
-#endif
-    return value;
-}
-
-// An arithmetic says how the micro-kernel loads, multiplies and finishes one vector of columns.
-// This one widens floating-point weights as it loads them.
+// An arithmetic says how the micro-kernel starts, adds to and finishes the sums of one vector of
+// columns. This one widens floating-point weights as it loads them.
 template <class W>
 struct Widening {
     using Weight = W;
@@ -28,6 +19,9 @@ struct Widening {
     using Register = typename Vec<S>::Values;
     static constexpr int kSpareRegisters = 0;
 
+    static TRTRNN_INLINE Register start(const Product<W>& product, const S*, int64_t column) {
+        return product.bias ? load(product.bias + column).values : Register{};
+    }
     static TRTRNN_INLINE Register weights(const W* from) { return load(from).values; }
     static TRTRNN_INLINE Register input(const S* row, int64_t j) { return Vec<S>(row[j]).values; }
     static TRTRNN_INLINE Register add(Register sum, Register weights, Register input) {
@@ -42,16 +36,16 @@ struct Widening {
 template <class Dot>
 struct Quantized {
     using Weight = int8_t;
-    using S = float;
     using Register = Words;
     static constexpr int kSpareRegisters = std::is_same_v<Dot, PairedDot> ? 2 : 0;
 
     static TRTRNN_INLINE const QuantizedRow& header(const float* row) {
         return *reinterpret_cast<const QuantizedRow*>(row);
     }
-    static TRTRNN_INLINE Words weights(const int8_t* from) {
-        return Words(read<kVectorBytes>(from));
+    static TRTRNN_INLINE Words start(const Product<int8_t>&, const float* row, int64_t) {
+        return Words{} + header(row).correction;
     }
+    static TRTRNN_INLINE Words weights(const int8_t* from) { return Words(read<kVectorBytes>(from)); }
     static TRTRNN_INLINE Words input(const float* row, int64_t j) {
         uint32_t four;
         std::memcpy(&four, header(row).bytes() + 4 * j, sizeof four);
@@ -62,13 +56,20 @@ struct Quantized {
     }
     static TRTRNN_INLINE Floats finish(Words sum, const Product<int8_t>& product, const float* row,
                                        int64_t column) {
-        const auto& [scale, centre, excess, _] = header(row);
-        const Floats dot = __builtin_convertvector(Integers(sum - excess), Floats::Values);
-        // The compiler may fuse either product with the addition, and every block must round alike.
-        const Floats scaled = pinned((dot * load(product.scales + column) * scale).values);
-        return scaled + load(product.totals + column) * centre;
+        const Floats dot = __builtin_convertvector(Integers(sum), Floats::Values);
+        const Floats offset = load(product.totals + column) * header(row).centre + load(product.bias + column);
+        return dot * load(product.scales + column) * header(row).scale + offset;
     }
 };
+
+// Keeps a value in a register. GCC would load it again for each use, at half the speed.
+template <class Register>
+TRTRNN_INLINE Register pinned(Register value) {
+#if defined(__AVX512F__) || (defined(__AVX__) && TRTRNN_VECTOR_BYTES <= 32)
+    asm("" : "+v"(value));
+#endif
+    return value;
+}
 
 // Returns how many panels a block of so many rows takes, with its sums and operands in registers.
 template <class A>
@@ -83,29 +84,40 @@ constexpr int most_panels(int rows) {
 template <class A>
 constexpr int kMostRows = most_panels<A>(kBlockRows) ? kBlockRows : 4;
 
-// A block is the part of a product that starts at this row and this panel.
-struct Block {
-    int64_t row, panel;
-    const char* upcoming;
-};
+// Returns the number of steps in the micro-kernel's loop.
+template <class W>
+TRTRNN_INLINE int64_t depth_of(const Product<W>& product) {
+    return divide_up(product.inputs, kInputGroup<W>);
+}
 
-// With few rows, the weights are prefetched into L1 this many bytes before they are used.
-constexpr int kBytesAhead = 512;
+template <class W>
+TRTRNN_INLINE int64_t panel_bytes(const Product<W>& product) {
+    return depth_of(product) * kPanel<W> * kInputGroup<W> * sizeof(W);
+}
+
+// With few rows, 32-bit weights are prefetched into L1 this many bytes before they are used.
+// Narrower ones take long enough to widen or to multiply for the hardware to keep up.
+constexpr int kBytesAhead = 1024;
 // This is the locality argument of __builtin_prefetch that selects L2.
 constexpr int kIntoL2 = 2;
 
+// Multiplies kRows rows by kPanels panels, with all the sums in registers.
 template <class A, int kRows, int kPanels>
-__attribute__((noinline)) void multiply_block(const Product<typename A::Weight>& product,
-                                              Block block) {
+TRTRNN_INLINE void multiply_block(const Product<typename A::Weight>& product, int64_t first_row,
+                                  int64_t panel, const char* upcoming) {
     using W = typename A::Weight;
     using Register = typename A::Register;
     constexpr int kColumns = 2 * kPanels, N = kPanel<W> / 2, kStep = N * kInputGroup<W>;
-    const int64_t depth = divide_up(product.inputs, kInputGroup<W>), pitch = product.pitch;
-    const int64_t panel_size = depth * 2 * kStep;
-    const W* weights = product.weights + block.panel * panel_size;
-    const auto* const rows = product.rows + block.row * pitch;
+    const int64_t depth = depth_of(product), pitch = product.pitch;
+    const int64_t panel_size = depth * 2 * kStep, first_column = 2 * panel * N;
+    const W* weights = product.weights + panel * panel_size;
+    const auto* const rows = product.rows + first_row * pitch;
 
-    Register sums[kRows][kColumns] = {};
+    Register sums[kRows][kColumns];
+    TRTRNN_UNROLL
+    for (int i = 0; i < kRows * kColumns; ++i)
+        sums[i / kColumns][i % kColumns] =
+            A::start(product, rows + i / kColumns * pitch, first_column + i % kColumns * N);
     const auto column = [&](int c) __attribute__((always_inline)) {
         const Register loaded = A::weights(weights + c / 2 * panel_size + c % 2 * kStep);
         return kRows > 1 ? pinned(loaded) : loaded;
@@ -136,29 +148,41 @@ __attribute__((noinline)) void multiply_block(const Product<typename A::Weight>&
             }
         }
         if constexpr (kRows > 3) {
-            __builtin_prefetch(block.upcoming + j * kLineBytes, 0, kIntoL2);
-        } else if constexpr (kVectorBytes < kLineBytes) {
+            __builtin_prefetch(upcoming + j * kLineBytes, 0, kIntoL2);
+        } else if constexpr (kVectorBytes < kLineBytes && sizeof(W) >= 4) {
             TRTRNN_UNROLL
             for (int p = 0; p < kPanels; ++p)
                 __builtin_prefetch(weights + p * panel_size + kBytesAhead / sizeof(W));
         }
     }
 
-    const Product<W> copy = product;  // The compiler knows that no store changes a copy.
     TRTRNN_UNROLL
     for (int r = 0; r < kRows; ++r) {
         TRTRNN_UNROLL
         for (int c = 0; c < kColumns; ++c) {
-            const int64_t at = (2 * block.panel + c) * N;
-            const auto sum = A::finish(sums[r][c], copy, rows + r * pitch, at);
-            store(copy.sums + (block.row + r) * copy.sum_pitch + at,
-                  copy.bias ? sum + load(copy.bias + at) : sum);
+            const int64_t column = first_column + c * N;
+            store(product.sums + (first_row + r) * product.sum_pitch + column,
+                  A::finish(sums[r][c], product, rows + r * pitch, column));
         }
     }
 }
 
+// Multiplies the rows from `first` to `end` in blocks of kRows. Each block prefetches the next
+// cache lines from `upcoming` on, one for each step of its loop, until it has fetched kPanels panels.
+template <class A, int kRows, int kPanels>
+__attribute__((noinline)) void multiply_rows(const Product<typename A::Weight>& given, int64_t first,
+                                             int64_t end, int64_t panel, const char* upcoming) {
+    const auto product = given;  // The compiler knows that no store changes a copy.
+    const int64_t lines = depth_of(product) * kLineBytes;
+    const char* const last = upcoming + kPanels * panel_bytes(product) - lines;
+    for (; first < end; first += kRows) {
+        multiply_block<A, kRows, kPanels>(product, first, panel, upcoming);
+        if (upcoming < last) upcoming += lines;
+    }
+}
+
 template <class A>
-using BlockFunction = void (*)(const Product<typename A::Weight>&, Block);
+using BlockFunction = decltype(&multiply_rows<A, 1, 1>);
 
 // This table has the block of each size, at [rows - 1][panels - 1].
 template <class A>
@@ -166,46 +190,37 @@ constexpr auto kBlocks = []<int... I>(std::integer_sequence<int, I...>) {
     std::array<std::array<BlockFunction<A>, 4>, kBlockRows> table{};
     const auto add = [&]<int kRows, int kPanels>() {
         if constexpr (kRows <= kMostRows<A> && kPanels <= most_panels<A>(kRows))
-            table[kRows - 1][kPanels - 1] = multiply_block<A, kRows, kPanels>;
+            table[kRows - 1][kPanels - 1] = multiply_rows<A, kRows, kPanels>;
     };
     (add.template operator()<I / 4 + 1, I % 4 + 1>(), ...);
     return table;
 }(std::make_integer_sequence<int, 4 * kBlockRows>{});
 
-// Returns the size of the next piece of `left` items. The last two pieces are about equal, since a
-// tiny one would have too few sums to hide the latency of an addition.
-constexpr int next_piece(int64_t left, int most) {
-    return left <= most ? int(left) : left < 2 * most ? int(left + 1) / 2 : most;
-}
-
 template <class A>
 void multiply_in_blocks(const Product<typename A::Weight>& product) {
-    using W = typename A::Weight;
-    constexpr auto kMostPanels = []<int... kRows>(std::integer_sequence<int, kRows...>) {
+    static constexpr auto kMostPanels = []<int... kRows>(std::integer_sequence<int, kRows...>) {
         return std::array{most_panels<A>(kRows)...};
     }(std::make_integer_sequence<int, kBlockRows + 1>{});
-    const int64_t depth = divide_up(product.inputs, kInputGroup<W>);
-    const int64_t panel_bytes = depth * kPanel<W> * kInputGroup<W> * sizeof(W);
-    const int span = kMostPanels[next_piece(product.row_count, kMostRows<A>)];
-    const char* given = reinterpret_cast<const char*>(product.upcoming);
+    // A tiny block would have too few sums to hide the latency of an addition. So the blocks differ
+    // by one row at most, and the last two spans of panels are about equal.
+    const int64_t count = product.row_count, blocks = divide_up(count, kMostRows<A>);
+    if (count == 0) return;
+    const int rows = int(blocks == 1 ? count : divide_up(count, blocks));
+    const int64_t in_full_blocks = (count - blocks * (rows - 1)) * rows;
+    const int span = kMostPanels[rows];
 
+    const char* upcoming = reinterpret_cast<const char*>(product.upcoming);
     for (int64_t left = product.panels; left > 0;) {
-        const int panels = next_piece(left, span);
+        const int panels = left <= span ? int(left) : left < 2 * span ? int(left + 1) / 2 : span;
         const int64_t panel = product.backwards ? left - panels : product.panels - left;
         left -= panels;
-        const int64_t next = left == 0 ? panel : product.backwards ? panel - span : panel + panels;
-        const char* const next_weights = reinterpret_cast<const char*>(product.weights) +
-                                         std::max<int64_t>(next, 0) * panel_bytes;
-        // Each block of rows prefetches the next `depth` cache lines.
-        int64_t fetched = 0;
-        for (int64_t row = 0; row < product.row_count;) {
-            const int rows = next_piece(product.row_count - row, kMostRows<A>);
-            kBlocks<A>[rows - 1][panels - 1](product,
-                                             {row, panel, given ? given : next_weights + fetched});
-            if (given) given += depth * kLineBytes;
-            if (fetched + depth * kLineBytes < span * panel_bytes) fetched += depth * kLineBytes;
-            row += rows;
-        }
+        const int64_t next = left == 0 ? panel : product.backwards ? std::max<int64_t>(panel - span, 0) : panel + panels;
+        if (!product.upcoming)
+            upcoming = reinterpret_cast<const char*>(product.weights) + next * panel_bytes(product);
+        kBlocks<A>[rows - 1][panels - 1](product, 0, in_full_blocks, panel, upcoming);
+        if (in_full_blocks < count)
+            kBlocks<A>[rows - 2][panels - 1](product, in_full_blocks, count, panel, upcoming);
+        upcoming += depth_of(product) * kLineBytes;
     }
 }
 

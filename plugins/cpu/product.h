@@ -35,7 +35,7 @@ struct Product {
     // This receives the results, as (row, panel, column).
     S* sums;
     int64_t sum_pitch;
-    // Each of these has a value for each column. `bias` may be null. Only int8 has the other two,
+    // Each of these has a value for each column. Only int8 needs a bias, or has the other two,
     // which are the scale of the column's weights, and their sum after scaling.
     const S *bias = nullptr, *scales = nullptr, *totals = nullptr;
     // A product that takes the panels in the opposite order to the one before it starts with the

@@ -109,7 +109,7 @@ TRTRNN_FLATTEN void quantize_row(const float* from, int64_t count, float* to) {
     // A row with a NaN has arbitrary bytes, whose total may not fit an integer.
     const int32_t sum_of_bytes = std::isnan(grid.scale) ? 0 : int32_t(reduce<sum>(exact_total));
     new (to)
-        QuantizedRow{grid.scale, centre * grid.scale, uint32_t(kWeightOffset * sum_of_bytes), 0};
+        QuantizedRow{grid.scale, centre * grid.scale, uint32_t(-kWeightOffset * sum_of_bytes), 0};
 }
 
 }  // namespace TRTRNN_LEVEL

@@ -11,8 +11,8 @@ inline namespace TRTRNN_LEVEL {
 struct QuantizedRow {
     // The scale is NaN if the row holds a NaN or an infinity.
     float scale, centre;
-    // This is what the weights' offset adds to each dot product with the bytes.
-    uint32_t excess;
+    // A dot product that starts from this cancels what the weights' offset adds to it.
+    uint32_t correction;
     uint32_t unused;
 
     const int8_t* bytes() const { return reinterpret_cast<const int8_t*>(this + 1); }

@@ -2,7 +2,7 @@
 // has the name of one of the layer's recurrence means the same as that one.
 #include "cells/column_layers.h"
 #include "cells/dense_layers.h"
-#include "core/ops/recurrence.h"
+#include "core/op.h"
 
 namespace trtrnn {
 namespace {
@@ -175,19 +175,20 @@ void qrnn_shapes(Rules& rules) {
 }
 
 template <class Kernel>
-size_t layer_workspace(const Plan& plan) {
+void remember_layout(Plan& plan) {
     require(plan.device() == TRTRNN_CPU,
             "a layer runs only on the CPU. On a GPU, run a matrix product and its recurrence.");
-    return workspace_bytes_of<Kernel>(plan);
+    Kernel::with_cell(plan, [&](auto layer) { plan.remember(LayerLayout(layer, plan)); });
 }
 
 // The weights are packed together with their scales and with the biases of their products.
 template <class Kernel>
 consteval Op layer_of(OpSpec spec) {
     spec.is_node = TRTRNN_LAYER_NODE;
-    spec.workspace = layer_workspace<Kernel>;
+    spec.remember = remember_layout<Kernel>;
+    spec.workspace = [](const Plan& plan) -> size_t { return plan.memo<LayerLayout>().workspace_bytes; };
+    spec.prepared_bytes = [](const Plan& plan) -> size_t { return plan.memo<LayerLayout>().packed_bytes(); };
     spec.run = launch_on_cpu<Kernel>;
-    spec.prepared_bytes = prepared_bytes_of<Kernel>;
     for (size_t i = 0; i < spec.inputs.size(); ++i)
         for (const char* start : {"weight_", "scale_", "bias_"})
             spec.prepared_inputs |= std::string_view(spec.inputs[i].name).starts_with(start) << i;
