@@ -64,13 +64,14 @@ struct LayerLayout {
     bool first_descends;
     PaddingForm padding_form;
     TensorLayout input, padding, output, h0, h, c0, c;
-    int64_t weights = 0;           // This counts the weights of one direction,
-    int64_t packed_direction = 0;  // and this the bytes in which they are packed.
+    // One direction has this many weights, which are packed in this many bytes.
+    int64_t input_weights = 0, recurrent_weights = 0, packed_direction = 0;
 
     // The distances between rows, in floats.
     int64_t staged_pitch, product_pitch = 0, state_pitch = 0, quantized_pitch = 0;
     // One direction has room for the inputs of this many rows and steps.
     int64_t chunk_rows;
+    int64_t chunk_steps;  // This is at least 1.
     // The regions of the workspace, as offsets in floats. Each has a row for each direction and
     // batch row, or the first three for each direction and chunk row.
     int64_t slots, staged, input_products, recurrent_products, states, quantized, packed;
@@ -119,11 +120,12 @@ private:
             if (!present) return MatrixLayout{};
             const MatrixLayout matrix{packed_direction, P::kGates * units, inputs};
             packed_direction = matrix.end(packed_type, is_small);
-            weights += matrix.columns * inputs;
             return matrix;
         };
         phase = {units, add(P::kTakesInput, input_size), add(P::kRecurrent, units_before),
                  product_pitch};
+        input_weights += phase.input.columns * phase.input.inputs;
+        recurrent_weights += phase.recurrent.columns * phase.recurrent.inputs;
         product_pitch += round_up(P::kGates * units, kWidestPanel);
         state_pitch = std::max(state_pitch, units);
     }
@@ -147,6 +149,7 @@ private:
         if (packed_type == TRTRNN_INT8) quantized_pitch = operand_pitch(state_pitch);
         state_pitch = pitch_for(state_pitch);
         chunk_rows = std::min(steps * batch, std::max(batch, kChunkRows));
+        chunk_steps = std::max<int64_t>(chunk_rows / std::max<int64_t>(batch, 1), 1);
         // A core that reads one state would prefetch the next, which other cores are writing.
         const int64_t gap = is_small ? 0 : DenseWorkspace::kCpuExchangeGap / sizeof(float);
         state_region = rows * state_pitch + gap;

@@ -3,6 +3,9 @@
 // It goes through time in chunks. One stage copies a chunk's inputs to the workspace, without the
 // padded ones. Each part then multiplies them all by the input weights of its own units, and takes
 // those units through the chunk's steps while the products are still in the cache.
+//
+// If the steps are too short for threads to share, the parts divide the input product by its rows
+// instead, and the first then takes all the units through the chunk.
 #pragma once
 
 #include "cpu/layer_tensors.h"
@@ -31,19 +34,19 @@ template <class Cell>
 class ByUnits {
 public:
     ByUnits(const Cell& cell, const LayerLayout& layout, const LayerTensors& tensors,
-            const char* packed, float* workspace, RowRange range, int parts)
+            const char* packed, float* workspace, RowRange range, int parts, bool shares_units)
         : cell_(cell),
           layout_(layout),
           tensors_(tensors),
           packed_(packed + range.direction * layout.packed_direction),
           direction_(range.direction),
           parts_(parts),
+          unit_parts_(shares_units ? parts : 1),
           first_row_(range.first),
-          rows_(range.end - range.first),
-          chunk_steps_(std::max<int64_t>(layout.chunk_rows / layout.batch, 1)) {
+          rows_(range.end - range.first) {
         const int64_t row = direction_ * layout.batch + first_row_;
         const int64_t chunk_row =
-            direction_ * layout.chunk_rows + first_row_ * (layout.steps ? chunk_steps_ : 0);
+            direction_ * layout.chunk_rows + first_row_ * (layout.steps ? layout.chunk_steps : 0);
         slots_ = reinterpret_cast<uint32_t*>(workspace + layout.slots) + chunk_row + row;
         staged_ = workspace + layout.staged + chunk_row * layout.staged_pitch;
         input_products_ = workspace + layout.input_products + chunk_row * layout.product_pitch;
@@ -57,12 +60,24 @@ public:
     void run(Member& member, bool backwards) const {
         int64_t first = 0;
         do {
-            const int64_t end = std::min(first + chunk_steps_, layout_.steps);
+            const int64_t end = std::min(first + layout_.chunk_steps, layout_.steps);
             member.stage(false, [&](int part) {
                 if (first == 0) load_states(part);
-                stage_inputs(first, end, part);
+                const Share slots = stage_inputs(first, end, part);
+                if (unit_parts_ < parts_)
+                    cell_.each([&]<class P, class Index>(const P&, Index) {
+                        const Share units{0, layout_.phases[Index::value].units};
+                        if (P::kTakesInput) multiply_inputs<P, Index::value>(slots, units, false);
+                    });
             });
-            run_chunk(member, first, end, backwards);
+            if (unit_parts_ == parts_) {
+                run_chunk(member, first, end, backwards);
+            } else {
+                member.stage(false, [&](int part) {
+                    Member alone(nullptr, 1, 0);
+                    if (part == 0) run_chunk(alone, first, end, backwards);
+                });
+            }
             first = end;
         } while (first < layout_.steps);
         member.stage(false, [&](int part) { store_states(part); });
@@ -72,7 +87,7 @@ private:
     enum Region { kEvenH, kOddH, kBetweenPhases, kCarried };
     static constexpr uint32_t kPadded = ~0u;
 
-    // This is a part's share of the units of a phase.
+    // This is a part's share of some rows, slots or units.
     struct Share {
         int64_t first, end;
     };
@@ -83,16 +98,16 @@ private:
     // Returns the h that enters a step.
     float* h(int64_t step, int64_t row = 0) const { return state(int(step % 2), row); }
 
-    Share share_of(int64_t count, int part, int64_t multiple = 1) const {
-        if (parts_ == 1) return {0, count};
+    static Share share_of(int64_t count, int parts, int part, int64_t multiple = 1) {
+        if (parts == 1) return {0, count};
         const auto edge = [&](int i) {
-            return std::min(share(divide_up(count, multiple), parts_, i) * multiple, count);
+            return std::min(share(divide_up(count, multiple), parts, i) * multiple, count);
         };
         return {edge(part), edge(part + 1)};
     }
 
     void load_states(int part) const {
-        for (auto [r, end] = share_of(rows_, part); r < end; ++r) {
+        for (auto [r, end] = share_of(rows_, parts_, part); r < end; ++r) {
             if constexpr (Cell::kRecurrent) tensors_.h.load(direction_, first_row_ + r, h(0, r));
             if constexpr (Cell::kCarries) tensors_.c.load(direction_, first_row_ + r, state(kCarried, r));
             if constexpr (!Cell::kRecurrent)
@@ -101,7 +116,7 @@ private:
     }
 
     void store_states(int part) const {
-        for (auto [r, end] = share_of(rows_, part); r < end; ++r) {
+        for (auto [r, end] = share_of(rows_, parts_, part); r < end; ++r) {
             const bool zero = tensors_.ends_in_zeros(first_row_ + r);
             tensors_.h.store(direction_, first_row_ + r, h(layout_.steps, r), zero);
             tensors_.c.store(direction_, first_row_ + r, state(kCarried, r), zero);
@@ -109,22 +124,26 @@ private:
     }
 
     // Gives each step and row that is not padded the next slot, and copies its input there. The
-    // first entry of `slots_` counts them, and the others hold their numbers.
-    void stage_inputs(int64_t first_step, int64_t end_step, int part) const {
-        const auto [first, end] = share_of((end_step - first_step) * rows_, part);
+    // first entry of `slots_` counts them, and the others hold their numbers. Returns the slots that
+    // this part has filled.
+    Share stage_inputs(int64_t first_step, int64_t end_step, int part) const {
+        const auto [first, end] = share_of((end_step - first_step) * rows_, parts_, part);
         uint32_t count = 0;
+        Share own{0, 0};
         for (int64_t step = first_step, i = 0; step < end_step; ++step) {
             const int64_t t = tensors_.time(step, direction_);
             for (int64_t row = first_row_; row < first_row_ + rows_; ++row, ++i) {
+                if (i == first) own = {count, count};
                 const uint32_t slot = tensors_.is_padded(t, row) ? kPadded : count++;
                 if (i < first || i >= end) continue;
-                slots_[1 + i] = slot;
+                slots_[1 + i] = slot, own.end = count;
                 if (slot != kPadded)
                     stage_row(layout_.packed_type, tensors_.input.at(0, t, row), layout_.input_size,
                               staged_ + slot * layout_.staged_pitch);
             }
         }
         if (part == 0) slots_[0] = count;
+        return own;
     }
 
     void run_chunk(Member& member, int64_t first, int64_t end, bool& backwards) const {
@@ -134,14 +153,14 @@ private:
             cell_.each([&]<class P, class Index>(const P& phase, Index) {
                 member.stage(backwards, [&](int part) {
                     constexpr int kIndex = Index::value;
-                    const Share units = share_of(layout_.phases[kIndex].units, part, kTileUnits);
+                    const Share units = share_of(layout_.phases[kIndex].units, unit_parts_, part, kTileUnits);
                     if (units.first == units.end) return;
-                    const bool starts_chunk = P::kTakesInput && step == first;
+                    const bool starts_chunk = P::kTakesInput && step == first && unit_parts_ == parts_;
                     const uint32_t* const slots = slots_ + 1 + (step - first) * rows_;
-                    if (starts_chunk && !backwards) multiply_inputs<P, kIndex>(units, backwards);
+                    if (starts_chunk && !backwards) multiply_inputs<P, kIndex>({0, slots_[0]}, units, backwards);
                     if constexpr (P::kRecurrent)
                         multiply_states<P, kIndex>(step, slots, units, part, backwards);
-                    if (starts_chunk && backwards) multiply_inputs<P, kIndex>(units, backwards);
+                    if (starts_chunk && backwards) multiply_inputs<P, kIndex>({0, slots_[0]}, units, backwards);
                     for (int64_t i = 0; i < stage_steps; ++i)
                         update<P, kIndex>(phase, step + i, slots + i * rows_, units);
                 });
@@ -149,11 +168,12 @@ private:
     }
 
     template <class P, int kIndex>
-    void multiply_inputs(Share units, bool backwards) const {
+    void multiply_inputs(Share slots, Share units, bool backwards) const {
         const LayerLayout::Phase& sizes = layout_.phases[kIndex];
+        float* const products = input_products_ + slots.first * layout_.product_pitch;
         multiply(layout_, sizes.input, packed_,
-                 {units.first * P::kGates, units.end * P::kGates, staged_, slots_[0],
-                  layout_.staged_pitch, input_products_ + sizes.first_column, backwards});
+                 {units.first * P::kGates, units.end * P::kGates, staged_ + slots.first * layout_.staged_pitch,
+                  slots.end - slots.first, layout_.staged_pitch, products + sizes.first_column, backwards});
     }
 
     template <class P, int kIndex>
@@ -181,7 +201,7 @@ private:
             product.rows_are_zero =
                 std::all_of(row(r), row(r) + inputs, [](float x) { return x == 0; });
         // Other cores wrote the rows. Without a prefetch their lines would arrive one at a time.
-        if (parts_ > 1)
+        if (unit_parts_ > 1)
             for (int64_t r = 0; r < std::min<int64_t>(product.row_count, kBlockRows); ++r)
                 prefetch(row(r), inputs);
         if (layout_.packed_type == TRTRNN_INT8) {
@@ -252,8 +272,8 @@ private:
     const LayerLayout& layout_;
     const LayerTensors& tensors_;
     const char* const packed_;
-    const int direction_, parts_;
-    const int64_t first_row_, rows_, chunk_steps_;
+    const int direction_, parts_, unit_parts_;
+    const int64_t first_row_, rows_;
     // These point to the range's own rows in each region of the workspace.
     uint32_t* slots_;
     float *staged_, *input_products_, *recurrent_products_, *states_, *quantized_;

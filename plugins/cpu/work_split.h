@@ -12,11 +12,11 @@ inline namespace TRTRNN_LEVEL {
 struct Workload {
     int64_t steps, batch;
     int directions;
-    // A step multiplies each row by this many weights in each direction.
+    // In each direction a step multiplies each row by this many weights, and reads this many bytes
+    // of them.
     int64_t weights, weight_bytes;
-    // Threads that split the units wait for each other after this many steps.
+    // Threads that share rows wait for each other after this many steps.
     int64_t steps_per_stage = 1;
-    int64_t most_parts = Member::kMostParts;
     // A range has at most this many rows, even if that gives more ranges than there are threads.
     int64_t most_rows = INT64_MAX;
 };
@@ -44,11 +44,10 @@ struct WorkSplit {
         groups = work.directions * ranges;
         if (wanted <= ranges) return;
         const int64_t stage_rows = std::min(batch / ranges * work.steps_per_stage, kStageGrain);
-        const int64_t most = std::min<int64_t>(work.most_parts, Member::kMostParts);
         parts = int(
             std::clamp<int64_t>(std::min({wanted / ranges, stage_rows * work.weights / kStageGrain,
                                           kMostPartsInAll / groups}),
-                                1, most));
+                                1, Member::kMostParts));
     }
 
     // Calls work(range, member) for each member of the group of each range of rows.
@@ -65,7 +64,9 @@ struct WorkSplit {
 private:
     // Returns how many rows a thread needs for its arithmetic to outlast reading all the weights.
     static constexpr int64_t least_rows_for(int64_t weight_bytes) {
-        return weight_bytes <= 128 << 10 ? 1 : weight_bytes <= 256 << 10 ? 4 : 16;
+        if (weight_bytes <= 256 << 10) return weight_bytes <= 128 << 10 ? 1 : 4;
+        // L3 keeps up with one block of rows, but not at the rate of AVX-512.
+        return weight_bytes <= 8 << 20 && kVectorBytes < 64 ? 6 : 16;
     }
 };
 
