@@ -1,10 +1,6 @@
 // These functions load and store vectors at any alignment, and convert the 16-bit types.
 #pragma once
 
-#ifdef __F16C__
-#include <immintrin.h>
-#endif
-
 #include <cstring>
 
 #include "core/types.h"

@@ -21,15 +21,21 @@ struct Pair {
     friend TRTRNN_INLINE Pair operator+(Pair a, Pair b) { return {a.low + b.low, a.high + b.high}; }
     friend TRTRNN_INLINE Pair operator-(Pair a, Pair b) { return {a.low - b.low, a.high - b.high}; }
     friend TRTRNN_INLINE Pair operator*(Pair a, Pair b) { return {a.low * b.low, a.high * b.high}; }
+    friend TRTRNN_INLINE Pair operator/(Pair a, Pair b) { return {a.low / b.low, a.high / b.high}; }
     friend TRTRNN_INLINE Pair reciprocal(Pair a) { return {reciprocal(a.low), reciprocal(a.high)}; }
     friend TRTRNN_INLINE Pair if_less(Pair a, Pair b, Pair then, Pair otherwise) {
         return {if_less(a.low, b.low, then.low, otherwise.low),
                 if_less(a.high, b.high, then.high, otherwise.high)};
     }
+    friend TRTRNN_INLINE Pair clamp(Pair x, Pair lowest, Pair highest) {
+        return {clamp(x.low, lowest.low, highest.low), clamp(x.high, lowest.high, highest.high)};
+    }
     friend TRTRNN_INLINE Pair shift_bits(Pair a, int left) {
         return {shift_bits(a.low, left), shift_bits(a.high, left)};
     }
 };
+
+TRTRNN_INLINE Pair<float> tanh(Pair<float> x) { return rational_tanh(x); }
 
 template <class S>
 struct PairLanes {
