@@ -50,7 +50,7 @@ def _reason(model: ir.Model, node: ir.Node) -> str | None:
     is_foreign = node.domain not in ("", DOMAIN) and node.op_identifier() not in model.functions
     if is_foreign and _RECURRENT_NAME.search(node.op_type):
         if (node.domain, node.op_type) == (CONTRIB_DOMAIN, "DynamicQuantizeLSTM"):
-            return "it is a quantized LSTM, for which trtrnn has no kernel. Rewrite the float file"
+            return "it is a quantized LSTM. Rewrite the float file with --quantize int8"
         return f"it is {node.domain}::{node.op_type}, which is not one of ONNX's own operators"
     return None
 

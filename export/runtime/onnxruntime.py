@@ -3,8 +3,9 @@
 import contextlib
 import ctypes
 import io
+import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -37,6 +38,10 @@ _FATAL = 4
 
 # ONNX Runtime starts every thread at once, and aborts the process if the system refuses one.
 MOST_THREADS = 1024
+
+# A runner remembers up to this many sets of input types and shapes as checked.
+_MOST_SIGNATURES = 4096
+_kind_of = operator.attrgetter("dtype", "shape")
 
 # This setting says where the external weights are of a model that is loaded from memory.
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -85,6 +90,7 @@ class OnnxRunner(Runner):
         check_nodes(outline := read_outline(path) if edited is None else edited)
         super().__init__(input_specs(outline), output_specs(outline))
         self._has_stock_nodes = any(is_onnx_op(node, *STOCK) for node in all_nodes(outline))
+        self._accepted: set[object] = set()
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads or 0
@@ -102,6 +108,23 @@ class OnnxRunner(Runner):
 
     def _open(self, model: str | bytes, options: Any) -> Any:
         return onnxruntime_module().InferenceSession(model, options, providers=[_CPU_PROVIDER])
+
+    def run(self, inputs: Mapping[str, Any], *, stream: Any = None) -> dict[str, Any]:
+        """Do what `Runner.run` does, but skip the checks for arrays like those of an earlier run."""
+        # Whatever goes wrong here happens again below, where it gets a clear message.
+        try:
+            if stream is None and (*inputs, *map(_kind_of, inputs.values())) in self._accepted:
+                # The session's own `run` would check the inputs again, which takes as long.
+                arrays = self._session._sess.run(self.output_names, inputs, None)
+                return dict(zip(self.output_names, arrays))  # noqa: B905 (the keyword is slow)
+        except Exception:
+            pass
+        outputs = super().run(inputs, stream=stream)
+        if self.device == "cpu" and all(type(array) is np.ndarray for array in inputs.values()):
+            if len(self._accepted) >= _MOST_SIGNATURES:
+                self._accepted.clear()
+            self._accepted.add((*inputs, *map(_kind_of, inputs.values())))
+        return outputs
 
     def _run(self, inputs: AnyArrays, stream: int | None) -> dict[str, Any]:
         for name, array in inputs.items() if self._has_stock_nodes else ():

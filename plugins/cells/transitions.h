@@ -52,8 +52,8 @@ struct Leaky {
     // Returns the next state, given the uncompensated result `applied`.
     TRTRNN_INLINE Compensated<R> compensate(Compensated<R> state, R applied) const {
         const R old = state.value, change = (offset - leak * old) + (1 - leak) * state.error;
-        const R sum = old + change, taken = sum - old;
-        const R error = (old - (sum - taken)) + (change - taken);
+        // This error is exact unless the change exceeds the state, and then it does not add up.
+        const R sum = old + change, error = change - (sum - old);
         // From a leak of 1/2 up, the uncompensated form loses nothing, and it is exact at 1.
         return {if_less(leak, R(0.5), sum, applied), if_less(leak, R(0.5), error, R(0))};
     }

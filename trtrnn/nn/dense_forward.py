@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
+from trtrnn.nn.frames import train_cell, train_layers
 from trtrnn.nn.handover import (
     hands_over,
     run_cell_in_torch,
@@ -38,6 +39,8 @@ def run_layers(
     lengths: Lengths | None,
 ) -> tuple[Any, Any]:
     """Check a call of an LSTM, GRU or RNN, and return the output and state as torch.nn does."""
+    if lengths is None and (result := train_layers(module, input, hx)) is not None:
+        return result
     name = type(module).__name__
     if not isinstance(input, PackedSequence):
         given = Arguments(name, "input", input)
@@ -73,6 +76,8 @@ def run_layers(
 
 def run_cell(cell: nn.RNNCellBase, op: Layer, input: Tensor, hx: Any) -> Any:
     """Check a call of a cell, and return the next state as torch.nn does."""
+    if (result := train_cell(cell, input, hx)) is not None:
+        return result
     given = Arguments(type(cell).__name__, "input", input)
     if input.dim() != 1:
         check_rank(given.caller, "input", input, 2, "batch, input_size")

@@ -9,17 +9,22 @@ from typing import Annotated
 
 import typer
 
-from trtrnn.export.base.files import output_file
+from trtrnn.export.base.files import existing_file, output_file
 from trtrnn.export.graph.queries import custom_nodes
 from trtrnn.export.graph.stock import STOCK
 from trtrnn.export.graph.storage import read_outline
-from trtrnn.export.pytorch.exporter import to_onnx
+from trtrnn.export.pytorch.exporter import ExportReport, to_onnx
 from trtrnn.export.runtime import rewriting
-from trtrnn.export.tools.cli.inputs import read_inputs
+from trtrnn.export.tools.cli.inputs import completed, read_inputs
 from trtrnn.export.tools.cli.inspect import describe_onnx, print_onnx
 from trtrnn.export.tools.cli.options import InputOption, JsonFlag
 from trtrnn.export.tools.cli.output import print_json, say
 from trtrnn.extras import require
+from trtrnn.native import core
+from trtrnn.export.graph.input_hints import read_hints
+from trtrnn.export.graph.layers import recurrence_of
+from trtrnn.export.graph.rewriter import RewriteReport
+from trtrnn.export.runtime.size_search import USUAL_STEPS
 
 OnnxOutput = Annotated[
     str, typer.Option("--output", "-o", metavar="PATH", help="The ONNX file to write.")
@@ -35,6 +40,24 @@ class Precision(enum.StrEnum):
     fp32 = "fp32"
     fp16 = "fp16"
     bf16 = "bf16"
+
+
+class Quantize(enum.StrEnum):
+    int8 = "int8"
+    fp16 = "fp16"
+
+
+PrecisionOption = Annotated[
+    Precision, typer.Option(help="The type of weights and products. Inputs and states stay fp32.")
+]
+QuantizeOption = Annotated[
+    Quantize | None,
+    typer.Option(help="Store the recurrent layers' weights in this type, for speed on a CPU."),
+]
+ToleranceOption = Annotated[
+    float | None,
+    typer.Option(help="The largest difference allowed, relative to an output's largest value."),
+]
 
 
 def export(
@@ -54,10 +77,8 @@ def export(
         list[str] | None,
         typer.Option("--output-name", help="A name for an output. Give one for each, in order."),
     ] = None,
-    precision: Annotated[
-        Precision,
-        typer.Option(help="The type of weights and products. Inputs and states stay fp32."),
-    ] = Precision.fp32,
+    precision: PrecisionOption = Precision.fp32,
+    quantize: QuantizeOption = None,
     standard: Annotated[
         bool,
         typer.Option(
@@ -68,10 +89,7 @@ def export(
     verify: Annotated[
         bool, typer.Option(help="Compare the file with PyTorch at other sizes than the example's.")
     ] = True,
-    tolerance: Annotated[
-        float | None,
-        typer.Option(help="The largest difference allowed, relative to an output's largest value."),
-    ] = None,
+    tolerance: ToleranceOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Export a PyTorch model, with dynamic time and batch, and check the file.
@@ -101,6 +119,7 @@ def export(
             input_names=input_names,
             output_names=output_names,
             precision=precision.value,
+            quantize=quantize and quantize.value,
             standard=standard,
             verify=verify,
             tolerance=tolerance,
@@ -111,17 +130,42 @@ def export(
         return
     print_onnx(report)
     say(f"Exported with {done.route}, and {'verified' if done.verified else 'not verified'}.")
-    if {node["op"] for node in report["custom_nodes"]} & {stock.layer for stock in STOCK.values()}:
+    _say_narrowing(done, "PyTorch's")
+    layers = [core().layers[stock.layer] for stock in STOCK.values()]
+    dense = {op.name for layer in layers for op in (layer, recurrence_of(layer))}
+    if dense.intersection(node["op"] for node in report["custom_nodes"]):
         say(f"{_FALLBACK_NOTE} For that, export with --standard.")
 
 
 def rewrite(
     file: Annotated[Path, typer.Argument(help="An ONNX file.")],
     output: OnnxOutput,
+    precision: PrecisionOption = Precision.fp32,
+    quantize: QuantizeOption = None,
+    inputs: InputOption = None,
+    verify: Annotated[
+        bool, typer.Option(help="With --quantize or fp16, compare the results with those in fp32.")
+    ] = True,
+    tolerance: ToleranceOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Replace the stock LSTM, GRU and RNN nodes of an ONNX file with trtrnn's."""
-    report = rewriting.rewrite(file, output)
+    """Replace the stock LSTM, GRU and RNN nodes of an ONNX file with trtrnn's.
+
+    The error of a narrowed file is measured on --input, or else on made-up inputs.
+    """
+    example = None
+    if given := read_inputs(inputs):
+        if not verify or (precision != Precision.fp16 and not quantize):
+            raise ValueError("--input serves only to verify --quantize or --precision fp16")
+        example = completed(read_hints(existing_file(file)), given, {}, time=USUAL_STEPS, batch=1)
+    report = rewriting.rewrite(
+        file,
+        output,
+        precision=precision.value,
+        quantize=quantize and quantize.value,
+        verify=example or verify,
+        tolerance=tolerance,
+    )
     if as_json:
         print_json({"file": output} | dataclasses.asdict(report))
         return
@@ -142,5 +186,22 @@ def rewrite(
             )
     for name, reason in (*report.kept.items(), *report.other_recurrences.items()):
         say(f"Kept {name}, since {reason}.")
+    _say_narrowing(report, "the float32 file's")
     if report.replaced:
         say(f"{_FALLBACK_NOTE} There, keep the original file.")
+
+
+def _say_narrowing(report: ExportReport | RewriteReport, reference: str) -> None:
+    if done := report.quantization:
+        count = f"{len(done.layers)} layer{'s' * (len(done.layers) > 1)}"
+        say(
+            f"Stored the weights of {count} in {done.weights}: {done.bytes_before:,} bytes became "
+            f"{done.bytes_after:,} ({done.bytes_after / done.bytes_before:.0%})."
+        )
+        for name, reason in done.skipped.items():
+            say(f"Did not quantize {name}, since {reason}.")
+    if report.error is not None:
+        say(
+            f"The results differ from {reference} by at most {report.error:.1e} of an output's "
+            f"largest value. The limit is {report.tolerance:g}."
+        )

@@ -13,7 +13,7 @@ from trtrnn.export.base.specs import Arrays, Profile
 from trtrnn.export.graph.input_hints import InputHints, guess_hints
 from trtrnn.export.graph.queries import custom_nodes
 from trtrnn.export.graph.storage import declared_dtypes, read_outline
-from trtrnn.export.runtime.comparison import TOLERANCE, TOLERANCE_IN_16_BITS, TOLERANCE_IN_TF32
+from trtrnn.export.runtime.comparison import TOLERANCE, TOLERANCE_IN_TF32, default_tolerance
 from trtrnn.export.runtime.coverage import Coverage
 from trtrnn.export.runtime.loading import is_engine, load_for_comparing
 from trtrnn.export.runtime.runner import Runner
@@ -47,7 +47,7 @@ def verify(
         typer.Option(
             min=0,
             help="Relative to each output's largest value: 1e-3, or 1e-2 with an engine, "
-            "or 3e-2 in 16 bits.",
+            "3e-2 in 16 bits, or 1e-1 in int8.",
         ),
     ] = None,
     device: DeviceOption = None,
@@ -68,12 +68,11 @@ def verify(
     why = ""
     if tolerance is None:
         types = {kind for model in models.values() for kind in declared_dtypes(model)}
-        if types & {ir.DataType.FLOAT16, ir.DataType.BFLOAT16}:
-            tolerance = TOLERANCE_IN_16_BITS
-        elif any(map(is_engine, files)):
+        narrow = bool(types & {ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
+        limits = (default_tolerance(model, has_16_bits=narrow) for model in models.values())
+        tolerance = max(limits, default=TOLERANCE)
+        if any(map(is_engine, files)) and tolerance < TOLERANCE_IN_TF32:
             tolerance, why = TOLERANCE_IN_TF32, ", which allows for an engine's TF32 products"
-        else:
-            tolerance = TOLERANCE
 
     runners = [load_for_comparing(path, device=device, plugins=plugins or ()) for path in files]
     if other is None:
