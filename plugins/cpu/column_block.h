@@ -4,7 +4,7 @@
 #pragma once
 
 #include "cells/column_contract.h"
-#include "cpu/lanes.h"
+#include "cpu/pair.h"
 #include "cpu/prefetcher.h"
 
 namespace trtrnn::cpu {
@@ -18,6 +18,28 @@ struct Extent {
     int direction;
     int64_t first_row, end_row, first_column, end_column;
 };
+
+// These join the states of two neighbouring vectors into one, and split it again.
+template <class S>
+TRTRNN_INLINE Pair<S> join(Vec<S> low, Vec<S> high) {
+    return {low, high};
+}
+
+template <class S>
+TRTRNN_INLINE Compensated<Pair<S>> join(Compensated<Vec<S>> low, Compensated<Vec<S>> high) {
+    return {join(low.value, high.value), join(low.error, high.error)};
+}
+
+template <class S>
+TRTRNN_INLINE void split(Pair<S> both, Vec<S>& low, Vec<S>& high) {
+    low = both.low, high = both.high;
+}
+
+template <class S>
+TRTRNN_INLINE void split(Compensated<Pair<S>> both, Compensated<Vec<S>>& low, Compensated<Vec<S>>& high) {
+    split(both.value, low.value, high.value);
+    split(both.error, low.error, high.error);
+}
 
 template <class Cell>
 class ColumnBlock {
@@ -34,6 +56,11 @@ private:
         ColumnState state;
         [[no_unique_address]] typename Traits::Sums sums;
     };
+
+    // A cell with little arithmetic and nothing but its state steps two vectors at once. That
+    // halves the cost of its addresses and its prefetches, and gives the CPU two chains to overlap.
+    static constexpr bool kInPairs = Cell::kMemoryBound && Cell::kPackable && Cell::kParameterGradients == 0 &&
+                                     std::same_as<typename Traits::Constants, NoConstants<Vec<S>>>;
 
 public:
     static constexpr int64_t kMaxVectors =
@@ -63,20 +90,29 @@ public:
             const auto store_zeros = [&](auto lanes, Coord coord, Slot&) {
                 if constexpr (kStores) cell.store_zeros(lanes, coord, t);
             };
-            const auto compute = [&](auto lanes, Coord coord, Slot& slot) {
-                cell.fetch(Prefetcher<S>{}, coord, next);
-                if constexpr (kStores) cell.store_zeros(Prefetcher<S>{}, coord, next);
-                const auto step = cell.prepare(slot.constants, cell.fetch(lanes, coord, t));
-                const auto before = slot.state, after = step.transition.apply(before);
-                slot.state = after;
+            const auto step_from = [&]<class L>(L lanes, Coord coord, auto before, const auto& constants, auto& sums) {
+                const Prefetcher<S, sizeof(typename L::Real) / kVectorBytes> prefetcher;
+                cell.fetch(prefetcher, coord, next);
+                if constexpr (kStores) cell.store_zeros(prefetcher, coord, next);
+                const auto step = cell.prepare(constants, cell.fetch(lanes, coord, t));
+                const auto after = step.transition.apply(before);
                 if constexpr (kStores)
-                    cell.store(lanes, coord, t, slot.constants, step, value_of(before),
-                               value_of(after), slot.sums);
+                    cell.store(lanes, coord, t, constants, step, value_of(before), value_of(after), sums);
+                return after;
+            };
+            const auto compute = [&]<class L>(L lanes, Coord coord, Slot& slot) {
+                if constexpr (std::same_as<L, PairLanes<S>>) {
+                    ColumnState &low = slot.state, &high = (&slot)[1].state;
+                    GradientSums<Pair<S>, 0> none;
+                    split(step_from(lanes, coord, join(low, high), NoConstants<Pair<S>>{}, none), low, high);
+                } else {
+                    slot.state = step_from(lanes, coord, slot.state, slot.constants, slot.sums);
+                }
             };
             for (int64_t r = 0; r < rows; ++r) {
                 const int64_t row = descends ? extent.end_row - 1 - r : extent.first_row + r;
                 cell.padded(t, row) ? for_row(extent, row, descends, store_zeros)
-                                    : for_row(extent, row, descends, compute);
+                                    : for_row<kInPairs>(extent, row, descends, compute);
             }
         }
     }
@@ -104,8 +140,8 @@ public:
     }
 
 private:
-    // Calls visit(lanes, coord, slot) for each vector of one row.
-    template <class Visit>
+    // Calls visit(lanes, coord, slot) for each vector of one row, or for each pair and the rest.
+    template <bool kPairs = false, class Visit>
     TRTRNN_INLINE void for_row(const Extent& extent, int64_t row, bool descends, Visit visit) {
         constexpr int64_t N = FullLanes::N;
         const int64_t size = extent.end_column - extent.first_column, full = size / N;
@@ -113,9 +149,13 @@ private:
         const auto coord = [&](int64_t i) {
             return Coord{row, extent.first_column + i * N, extent.direction};
         };
-        const int64_t stride = descends ? -1 : 1, end = descends ? -1 : full;
-        for (int64_t i = descends ? full - 1 : 0; i != end; i += stride)
-            visit(FullLanes{}, coord(i), slots[i]);
+        using Whole = std::conditional_t<kPairs, PairLanes<S>, FullLanes>;
+        constexpr int64_t kWidth = kPairs ? 2 : 1;
+        const int64_t whole = full - full % kWidth;
+        const int64_t stride = descends ? -kWidth : kWidth, end = descends ? -kWidth : whole;
+        for (int64_t i = descends ? whole - kWidth : 0; i != end; i += stride)
+            visit(Whole{}, coord(i), slots[i]);
+        if (kPairs && whole < full) visit(FullLanes{}, coord(whole), slots[whole]);
         if (size % N) visit(Lanes<S, false>{int(size % N)}, coord(full), slots[full]);
     }
 
