@@ -20,12 +20,13 @@ from tests.support.plugin import enqueue
 from trtrnn.export.graph.storage import save
 from trtrnn.export.runtime.loading import load
 from trtrnn.export.runtime.tensorrt.builder import build_engine
-from trtrnn.export.tools.doctor.cases import as_model, make_case
+from trtrnn.export.tools.doctor.cases import as_model, is_in_int8, make_case
 from trtrnn.export.tools.doctor.check import expected_outputs
 from trtrnn.native import DType, core
 from trtrnn.ops.launcher import launch
 
 each_node = pytest.mark.parametrize("node", core().nodes)
+each_plugin = pytest.mark.parametrize("node", core().plugins)
 
 
 @functools.cache
@@ -51,7 +52,7 @@ def assert_outputs(case, outputs):
         assert_close(output, expected(case.op.name)[name], name=f"{name} at {case.attributes}")
 
 
-@each_node
+@each_plugin
 def test_the_kernels_match_the_fallback(backend, node):
     for case in cases_of(node):
         assert_outputs(case, launch(node, tensors(case, backend), case.attributes))
@@ -71,7 +72,7 @@ def is_read(case, index):
     return not torch.equal(train(case, *changed)[0], train(case, *tensors(case))[0])
 
 
-@each_node
+@each_plugin
 def test_the_gradients_match_finite_differences(backend, node):
     for case in cases_of(node, DType.FLOAT64):
         inputs = tensors(case, backend)
@@ -83,7 +84,7 @@ def test_the_gradients_match_finite_differences(backend, node):
         assert torch.autograd.gradcheck(run, inputs, fast_mode=True, check_undefined_grad=False)
 
 
-@each_node
+@each_plugin
 def test_the_tensorrt_plugin_matches_the_fallback_in_the_emulator(node):
     op = emulated_core("plain").ops[node]
     for case in cases_of(node):
@@ -99,4 +100,6 @@ def test_onnx_runtime_runs_it_and_tensorrt_builds_it(tmp_path, node):
         outputs = load(path, native=native).run(inputs)
         for case in cases:
             assert_outputs(case, map(outputs.get, case.outputs))
+    if core().nodes[node].is_layer:  # TensorRT takes int8 weights only as constants.
+        save(as_model(cases := [case for case in cases if not is_in_int8(case)]), path)
     assert len(build_engine(path, tmp_path / "model.engine").plugin_layers) == len(cases)

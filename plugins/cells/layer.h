@@ -62,7 +62,8 @@ struct LayerPhase {
 template <class... P>
 struct Layer {
     static constexpr int kCount = sizeof...(P);
-    static constexpr bool kRecurrent = (P::kRecurrent && ...), kCarries = ((P::kCarried > 0) || ...);
+    static constexpr bool kRecurrent = (P::kRecurrent && ...),
+                          kCarries = ((P::kCarried > 0) || ...);
     static_assert(kCount <= kMostLayerPhases && ((P::kCarried <= kMostCarried) && ...));
     static_assert(kRecurrent || kCount == 1, "only recurrent products connect phases");
 

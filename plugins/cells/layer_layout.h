@@ -1,5 +1,6 @@
-// This file lays out a layer's tensors, packed weights and workspace. Nothing here depends on the instruction
-// set or on the number of threads, and the workspace stops growing after one chunk of steps.
+// This file lays out a layer's tensors, packed weights and workspace. Nothing here depends on the
+// instruction set or on the number of threads, and the workspace stops growing after one chunk of
+// steps.
 #pragma once
 
 #include <utility>

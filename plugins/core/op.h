@@ -78,7 +78,8 @@ struct OpSpec {
     // type and the inputs in the bit mask `prepared_inputs`.
     size_t (*prepared_bytes)(const Plan&) = no_workspace;
     uint32_t prepared_inputs = 0;
-    // Sets the memo of a plan whose shapes have been checked, before the functions above are called.
+    // Sets the memo of a plan whose shapes have been checked, before the functions above are
+    // called.
     void (*remember)(Plan&) = nullptr;
 };
 

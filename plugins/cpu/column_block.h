@@ -36,7 +36,8 @@ TRTRNN_INLINE void split(Pair<S> both, Vec<S>& low, Vec<S>& high) {
 }
 
 template <class S>
-TRTRNN_INLINE void split(Compensated<Pair<S>> both, Compensated<Vec<S>>& low, Compensated<Vec<S>>& high) {
+TRTRNN_INLINE void split(Compensated<Pair<S>> both, Compensated<Vec<S>>& low,
+                         Compensated<Vec<S>>& high) {
     split(both.value, low.value, high.value);
     split(both.error, low.error, high.error);
 }
@@ -59,7 +60,8 @@ private:
 
     // A cell with little arithmetic and nothing but its state steps two vectors at once. That
     // halves the cost of its addresses and its prefetches, and gives the CPU two chains to overlap.
-    static constexpr bool kInPairs = Cell::kMemoryBound && Cell::kPackable && Cell::kParameterGradients == 0 &&
+    static constexpr bool kInPairs = Cell::kMemoryBound && Cell::kPackable &&
+                                     Cell::kParameterGradients == 0 &&
                                      std::same_as<typename Traits::Constants, NoConstants<Vec<S>>>;
 
 public:
@@ -90,21 +92,24 @@ public:
             const auto store_zeros = [&](auto lanes, Coord coord, Slot&) {
                 if constexpr (kStores) cell.store_zeros(lanes, coord, t);
             };
-            const auto step_from = [&]<class L>(L lanes, Coord coord, auto before, const auto& constants, auto& sums) {
+            const auto step_from = [&]<class L>(L lanes, Coord coord, auto before,
+                                                const auto& constants, auto& sums) {
                 const Prefetcher<S, sizeof(typename L::Real) / kVectorBytes> prefetcher;
                 cell.fetch(prefetcher, coord, next);
                 if constexpr (kStores) cell.store_zeros(prefetcher, coord, next);
                 const auto step = cell.prepare(constants, cell.fetch(lanes, coord, t));
                 const auto after = step.transition.apply(before);
                 if constexpr (kStores)
-                    cell.store(lanes, coord, t, constants, step, value_of(before), value_of(after), sums);
+                    cell.store(lanes, coord, t, constants, step, value_of(before), value_of(after),
+                               sums);
                 return after;
             };
             const auto compute = [&]<class L>(L lanes, Coord coord, Slot& slot) {
                 if constexpr (std::same_as<L, PairLanes<S>>) {
                     ColumnState &low = slot.state, &high = (&slot)[1].state;
                     GradientSums<Pair<S>, 0> none;
-                    split(step_from(lanes, coord, join(low, high), NoConstants<Pair<S>>{}, none), low, high);
+                    split(step_from(lanes, coord, join(low, high), NoConstants<Pair<S>>{}, none),
+                          low, high);
                 } else {
                     slot.state = step_from(lanes, coord, slot.state, slot.constants, slot.sums);
                 }

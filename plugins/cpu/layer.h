@@ -12,7 +12,8 @@ inline namespace TRTRNN_LEVEL {
 // length plays no part, so that the chunks of a sequence round as the whole does.
 inline bool is_faster_by_rows(const LayerLayout& layout) {
     if (!layout.is_small) return false;
-    const int64_t by_rows = round_up(layout.batch, kPanel<float>) * (10 * layout.hidden_size + layout.input_size);
+    const int64_t by_rows =
+        round_up(layout.batch, kPanel<float>) * (10 * layout.hidden_size + layout.input_size);
     const int64_t by_units = layout.batch * 8 * (round_up(layout.hidden_size, Floats::kLanes) + 3);
     return by_rows < by_units;
 }
@@ -38,11 +39,13 @@ inline Workload workload_of(const LayerLayout& layout) {
 // short to repay waiting for each other, and the parts then share only the input product.
 inline int unit_parts(const LayerLayout& layout, const WorkSplit& split) {
     const int64_t tiles = divide_up(layout.hidden_size, kTileUnits);
-    if (split.parts == 1 || layout.recurrent_weights == 0) return int(std::min<int64_t>(split.parts, tiles));
+    if (split.parts == 1 || layout.recurrent_weights == 0)
+        return int(std::min<int64_t>(split.parts, tiles));
     const int64_t rows = layout.batch / split.ranges;
     // With less than a block of rows for each part, the input product must be divided by units too.
     const bool is_short = layout.chunk_steps * rows < kBlockRows * split.parts;
-    const int64_t work = rows * as_floats(layout, layout.recurrent_weights + (is_short ? layout.input_weights : 0));
+    const int64_t work =
+        rows * as_floats(layout, layout.recurrent_weights + (is_short ? layout.input_weights : 0));
     return int(std::clamp<int64_t>(std::min(work / WorkSplit::kStageGrain, tiles), 1, split.parts));
 }
 
@@ -65,8 +68,8 @@ void run(const Layer<P...>& cell, const Call& call) {
         if (is_faster_by_rows(layout)) {
             constexpr int kRows = ByRows<Cell>::kRows;
             const int64_t blocks = divide_up(layout.batch, kRows);
-            return parallel_for(call.executor, split.threads,
-                                layout.directions * blocks, [&](int64_t task) {
+            return parallel_for(call.executor, split.threads, layout.directions * blocks,
+                                [&](int64_t task) {
                                     const int64_t first = task % blocks * kRows;
                                     const RowRange range{int(task / blocks), first,
                                                          std::min(first + kRows, layout.batch)};
@@ -76,7 +79,8 @@ void run(const Layer<P...>& cell, const Call& call) {
     const int sharing = unit_parts(layout, split);
     if (sharing > 1) split.parts = sharing;
     split.run(call.executor, [&](const RowRange& range, Member& member) {
-        ByUnits<Cell>(cell, layout, tensors, packed, workspace, range, split.parts, sharing > 1).run(member, call.is_odd);
+        ByUnits<Cell>(cell, layout, tensors, packed, workspace, range, split.parts, sharing > 1)
+            .run(member, call.is_odd);
     });
 }
 

@@ -109,7 +109,8 @@ private:
     void load_states(int part) const {
         for (auto [r, end] = share_of(rows_, parts_, part); r < end; ++r) {
             if constexpr (Cell::kRecurrent) tensors_.h.load(direction_, first_row_ + r, h(0, r));
-            if constexpr (Cell::kCarries) tensors_.c.load(direction_, first_row_ + r, state(kCarried, r));
+            if constexpr (Cell::kCarries)
+                tensors_.c.load(direction_, first_row_ + r, state(kCarried, r));
             if constexpr (!Cell::kRecurrent)
                 std::fill_n(state(kCarried + 1, r), tensors_.c.size, 0.f);
         }
@@ -124,8 +125,8 @@ private:
     }
 
     // Gives each step and row that is not padded the next slot, and copies its input there. The
-    // first entry of `slots_` counts them, and the others hold their numbers. Returns the slots that
-    // this part has filled.
+    // first entry of `slots_` counts them, and the others hold their numbers. Returns the slots
+    // that this part has filled.
     Share stage_inputs(int64_t first_step, int64_t end_step, int part) const {
         const auto [first, end] = share_of((end_step - first_step) * rows_, parts_, part);
         uint32_t count = 0;
@@ -153,14 +154,18 @@ private:
             cell_.each([&]<class P, class Index>(const P& phase, Index) {
                 member.stage(backwards, [&](int part) {
                     constexpr int kIndex = Index::value;
-                    const Share units = share_of(layout_.phases[kIndex].units, unit_parts_, part, kTileUnits);
+                    const Share units =
+                        share_of(layout_.phases[kIndex].units, unit_parts_, part, kTileUnits);
                     if (units.first == units.end) return;
-                    const bool starts_chunk = P::kTakesInput && step == first && unit_parts_ == parts_;
+                    const bool starts_chunk =
+                        P::kTakesInput && step == first && unit_parts_ == parts_;
                     const uint32_t* const slots = slots_ + 1 + (step - first) * rows_;
-                    if (starts_chunk && !backwards) multiply_inputs<P, kIndex>({0, slots_[0]}, units, backwards);
+                    if (starts_chunk && !backwards)
+                        multiply_inputs<P, kIndex>({0, slots_[0]}, units, backwards);
                     if constexpr (P::kRecurrent)
                         multiply_states<P, kIndex>(step, slots, units, part, backwards);
-                    if (starts_chunk && backwards) multiply_inputs<P, kIndex>({0, slots_[0]}, units, backwards);
+                    if (starts_chunk && backwards)
+                        multiply_inputs<P, kIndex>({0, slots_[0]}, units, backwards);
                     for (int64_t i = 0; i < stage_steps; ++i)
                         update<P, kIndex>(phase, step + i, slots + i * rows_, units);
                 });
@@ -172,8 +177,9 @@ private:
         const LayerLayout::Phase& sizes = layout_.phases[kIndex];
         float* const products = input_products_ + slots.first * layout_.product_pitch;
         multiply(layout_, sizes.input, packed_,
-                 {units.first * P::kGates, units.end * P::kGates, staged_ + slots.first * layout_.staged_pitch,
-                  slots.end - slots.first, layout_.staged_pitch, products + sizes.first_column, backwards});
+                 {units.first * P::kGates, units.end * P::kGates,
+                  staged_ + slots.first * layout_.staged_pitch, slots.end - slots.first,
+                  layout_.staged_pitch, products + sizes.first_column, backwards});
     }
 
     template <class P, int kIndex>

@@ -45,7 +45,9 @@ struct Quantized {
     static TRTRNN_INLINE Words start(const Product<int8_t>&, const float* row, int64_t) {
         return Words{} + header(row).correction;
     }
-    static TRTRNN_INLINE Words weights(const int8_t* from) { return Words(read<kVectorBytes>(from)); }
+    static TRTRNN_INLINE Words weights(const int8_t* from) {
+        return Words(read<kVectorBytes>(from));
+    }
     static TRTRNN_INLINE Words input(const float* row, int64_t j) {
         uint32_t four;
         std::memcpy(&four, header(row).bytes() + 4 * j, sizeof four);
@@ -57,7 +59,8 @@ struct Quantized {
     static TRTRNN_INLINE Floats finish(Words sum, const Product<int8_t>& product, const float* row,
                                        int64_t column) {
         const Floats dot = __builtin_convertvector(Integers(sum), Floats::Values);
-        const Floats offset = load(product.totals + column) * header(row).centre + load(product.bias + column);
+        const Floats offset =
+            load(product.totals + column) * header(row).centre + load(product.bias + column);
         return dot * load(product.scales + column) * header(row).scale + offset;
     }
 };
@@ -168,10 +171,12 @@ TRTRNN_INLINE void multiply_block(const Product<typename A::Weight>& product, in
 }
 
 // Multiplies the rows from `first` to `end` in blocks of kRows. Each block prefetches the next
-// cache lines from `upcoming` on, one for each step of its loop, until it has fetched kPanels panels.
+// cache lines from `upcoming` on, one for each step of its loop, until it has fetched kPanels
+// panels.
 template <class A, int kRows, int kPanels>
-__attribute__((noinline)) void multiply_rows(const Product<typename A::Weight>& given, int64_t first,
-                                             int64_t end, int64_t panel, const char* upcoming) {
+__attribute__((noinline)) void multiply_rows(const Product<typename A::Weight>& given,
+                                             int64_t first, int64_t end, int64_t panel,
+                                             const char* upcoming) {
     const auto product = given;  // The compiler knows that no store changes a copy.
     const int64_t lines = depth_of(product) * kLineBytes;
     const char* const last = upcoming + kPanels * panel_bytes(product) - lines;
@@ -214,7 +219,9 @@ void multiply_in_blocks(const Product<typename A::Weight>& product) {
         const int panels = left <= span ? int(left) : left < 2 * span ? int(left + 1) / 2 : span;
         const int64_t panel = product.backwards ? left - panels : product.panels - left;
         left -= panels;
-        const int64_t next = left == 0 ? panel : product.backwards ? std::max<int64_t>(panel - span, 0) : panel + panels;
+        const int64_t next = left == 0           ? panel
+                             : product.backwards ? std::max<int64_t>(panel - span, 0)
+                                                 : panel + panels;
         if (!product.upcoming)
             upcoming = reinterpret_cast<const char*>(product.weights) + next * panel_bytes(product);
         kBlocks<A>[rows - 1][panels - 1](product, 0, in_full_blocks, panel, upcoming);

@@ -63,7 +63,8 @@ struct Vec {
     friend TRTRNN_INLINE Vec clamp(Vec x, Vec lowest, Vec highest) {
 #if defined(__AVX512F__) && TRTRNN_VECTOR_BYTES == 64
         if constexpr (sizeof(S) == 4)
-            return Values(_mm512_maskz_min_ps(0xFFFF, highest.values, _mm512_maskz_max_ps(0xFFFF, lowest.values, x.values)));
+            return Values(_mm512_maskz_min_ps(
+                0xFFFF, highest.values, _mm512_maskz_max_ps(0xFFFF, lowest.values, x.values)));
 #elif defined(__AVX__) && TRTRNN_VECTOR_BYTES == 32
         if constexpr (sizeof(S) == 4)
             return Values(_mm256_min_ps(highest.values, _mm256_max_ps(lowest.values, x.values)));
@@ -95,7 +96,8 @@ constexpr auto kExp2Series = [] {
 
 // Those for floats minimize the largest relative error, which is 9e-8.
 template <>
-inline constexpr std::array<float, 6> kExp2Series<float> = {1, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f, 0.00132647273f};
+inline constexpr std::array<float, 6> kExp2Series<float> = {
+    1, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f, 0.00132647273f};
 
 // Computes 2^x. The result saturates at the ends of the normal range, and NaN stays NaN.
 template <class V, class S = typename V::Scalar>
@@ -110,16 +112,19 @@ TRTRNN_INLINE V exp2(V x) {
     return polynomial(rest, kExp2Series<S>) * shift_bits(shifted, kFraction);
 }
 
-// Computes tanh for floats as a ratio of polynomials, in half the instructions that the general form
-// takes. They minimize the largest relative error up to 8.67, and give 3e-7 with rounding. Further
-// out the ratio passes 1, so that the result saturates exactly.
+// Computes tanh for floats as a ratio of polynomials, in half the instructions that the general
+// form takes. They minimize the largest relative error up to 8.67, and give 3e-7 with rounding.
+// Further out the ratio passes 1, so that the result saturates exactly.
 template <class V>
 TRTRNN_INLINE V rational_tanh(V x) {
-    constexpr std::array<float, 5> kNumerator{1, 0.134051144f, 0.0035242103f, 2.10819544e-5f, 1.40170764e-8f};
-    constexpr std::array<float, 5> kDenominator{1, 0.467384398f, 0.0259858258f, 0.000333250384f, 8.04593071e-7f};
+    constexpr std::array<float, 5> kNumerator{1, 0.134051144f, 0.0035242103f, 2.10819544e-5f,
+                                              1.40170764e-8f};
+    constexpr std::array<float, 5> kDenominator{1, 0.467384398f, 0.0259858258f, 0.000333250384f,
+                                                8.04593071e-7f};
     x = clamp(x, V(-11), V(11));
     const V square = x * x;
-    return clamp(x * polynomial(square, kNumerator) / polynomial(square, kDenominator), V(-1), V(1));
+    return clamp(x * polynomial(square, kNumerator) / polynomial(square, kDenominator), V(-1),
+                 V(1));
 }
 
 TRTRNN_INLINE Vec<float> tanh(Vec<float> x) { return rational_tanh(x); }

@@ -9,7 +9,7 @@ from tests.support.op_table import configurations
 from trtrnn.native import core
 
 PAGE = Path(__file__).parents[2] / "docs" / "nodes.md"
-ROLES = ["data", "state", "int32"]
+ROLES = ["data", "state", "int32", "weight"]
 
 
 def shapes_text(rules):

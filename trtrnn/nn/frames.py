@@ -86,7 +86,11 @@ def _kind_of(module: Any) -> str | None:
 
 def _states(kind: str, x: Tensor, hx: Any, shape: tuple[int, ...], weight: Tensor) -> Any:
     """Return the initial states, or None unless they and the weights suit x and need gradients."""
-    if weight.dtype != x.dtype or not weight.is_cpu or not (weight.requires_grad or x.requires_grad):
+    if (
+        weight.dtype != x.dtype
+        or not weight.is_cpu
+        or not (weight.requires_grad or x.requires_grad)
+    ):
         return None
     count = 2 if kind == "lstm" else 1
     if hx is None:
@@ -95,7 +99,12 @@ def _states(kind: str, x: Tensor, hx: Any, shape: tuple[int, ...], weight: Tenso
     if type(states) not in (tuple, list) or len(states) != count:
         return None
     for state in states:
-        if type(state) is not Tensor or state.shape != shape or state.dtype != x.dtype or not state.is_cpu:
+        if (
+            type(state) is not Tensor
+            or state.shape != shape
+            or state.dtype != x.dtype
+            or not state.is_cpu
+        ):
             return None
     return states
 

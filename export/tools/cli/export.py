@@ -10,21 +10,21 @@ from typing import Annotated
 import typer
 
 from trtrnn.export.base.files import existing_file, output_file
+from trtrnn.export.graph.input_hints import read_hints
+from trtrnn.export.graph.layers import recurrence_of
 from trtrnn.export.graph.queries import custom_nodes
+from trtrnn.export.graph.rewriter import RewriteReport
 from trtrnn.export.graph.stock import STOCK
 from trtrnn.export.graph.storage import read_outline
 from trtrnn.export.pytorch.exporter import ExportReport, to_onnx
 from trtrnn.export.runtime import rewriting
+from trtrnn.export.runtime.size_search import USUAL_STEPS
 from trtrnn.export.tools.cli.inputs import completed, read_inputs
 from trtrnn.export.tools.cli.inspect import describe_onnx, print_onnx
 from trtrnn.export.tools.cli.options import InputOption, JsonFlag
 from trtrnn.export.tools.cli.output import print_json, say
 from trtrnn.extras import require
 from trtrnn.native import core
-from trtrnn.export.graph.input_hints import read_hints
-from trtrnn.export.graph.layers import recurrence_of
-from trtrnn.export.graph.rewriter import RewriteReport
-from trtrnn.export.runtime.size_search import USUAL_STEPS
 
 OnnxOutput = Annotated[
     str, typer.Option("--output", "-o", metavar="PATH", help="The ONNX file to write.")

@@ -16,6 +16,8 @@ from trtrnn.native import DOMAIN, DOMAIN_VERSION, Attributes, AttributeSpec, DTy
 # Each variant is a hidden size, and the value of all other attributes. Between them they reach each
 # of the GPU's dense schedules.
 _VARIANTS = ((24, 0), (160, 0), (24, 1))
+# These reach each type of weight, at a size at which the kernels read it as it is.
+_LAYER_VARIANTS = ((40, 0), (40, 1), (40, 2))
 
 _STEPS, _BATCH = 11, 3
 
@@ -31,18 +33,25 @@ class Case(NamedTuple):
     """The type and the shape of each output, by name."""
 
 
-def make_cases(dtype: DType) -> list[Case]:
-    random = np.random.default_rng(0)
-    return [
-        make_case(f"{op.name}{index}", op, _attributes(op, hidden, option), dtype, random, hidden)
-        for op in core().nodes.values()
-        for index, (hidden, option) in enumerate(_VARIANTS)
-    ]
+def make_cases(dtype: DType, *, with_layers: bool) -> list[Case]:
+    """Return the cases of the plugins' nodes, and perhaps the layers', which need float32."""
+    random, cases = np.random.default_rng(0), []
+    for op in core().nodes.values():
+        if op.is_layer and not with_layers:
+            continue
+        for index, (hidden, option) in enumerate(_LAYER_VARIANTS if op.is_layer else _VARIANTS):
+            attributes = _attributes(op, hidden, option)
+            cases.append(make_case(f"{op.name}{index}", op, attributes, dtype, random, hidden))
+    return cases
+
+
+def is_in_int8(case: Case) -> bool:
+    return any(array.dtype == np.int8 for array in case.inputs.values())
 
 
 def _attributes(op: Op, hidden: int, option: int) -> Attributes:
     def value(spec: AttributeSpec) -> int | tuple[int, ...]:
-        wanted = hidden if spec.name == "hidden_size" else option
+        wanted = hidden if spec.name in ("hidden_size", "input_size") else option
         return (2, 1, 3) if spec.is_list else min(max(wanted, spec.min), spec.max)
 
     return tuple(map(value, op.attributes))
@@ -58,7 +67,7 @@ def make_case(
     shapes = [[axis.factor if axis.input < 0 else size for axis, size in free]]
     inputs = {
         f"{name}.{port.name}": _random_input(
-            port.name, rule, shapes, op.dtype_of(port, dtype), random
+            port.name, rule, shapes, op.dtype_of(port, dtype, attributes), random
         )
         for port, rule in zip(op.inputs, input_rules, strict=True)
     }
@@ -74,8 +83,14 @@ def _random_input(
 ) -> NDArray[Any]:
     """Return values that are small enough for no recurrence to amplify rounding errors."""
     shape = rule.shape(shapes)
-    if dtype == DType.INT32:
+    if dtype == DType.INT32 and len(shape) == 1:  # These are lengths.
+        values = random.uniform(0, max(shapes[0][:2]), shape)
+    elif dtype == DType.INT32:
         values = (random.random(shape) < 0.2).astype(float)
+    elif dtype == DType.INT8:
+        values = random.uniform(-127, 127, shape)
+    elif port.startswith("scale_"):
+        values = random.uniform(0.3, 0.7, shape) / 127 / math.sqrt(shapes[0][2])
     elif port.startswith("weight"):
         values = random.uniform(-0.7, 0.7, shape) / math.sqrt(shape[-1])
     else:
@@ -84,7 +99,7 @@ def _random_input(
 
 
 def _node(case: Case) -> ir.Node:
-    attributes: dict[str, Any] = {"plugin_namespace": DOMAIN}
+    attributes: dict[str, Any] = {} if case.op.is_layer else {"plugin_namespace": DOMAIN}
     attributes.update(zip((spec.name for spec in case.op.attributes), case.attributes, strict=True))
     inputs = [ir.val(n, ir.DataType.from_numpy(a.dtype), a.shape) for n, a in case.inputs.items()]
     outputs = [ir.val(n, ir.DataType(dtype), shape) for n, (dtype, shape) in case.outputs.items()]

@@ -12,14 +12,14 @@ from trtrnn.export.base.specs import Arrays
 from trtrnn.export.base.temporary import temporary_folder
 from trtrnn.export.graph.onnx_api import evaluate_model
 from trtrnn.export.runtime.comparison import TOLERANCE, TOLERANCE_IN_16_BITS, error_of
-from trtrnn.export.tools.doctor.cases import Case, as_model, make_cases
+from trtrnn.export.tools.doctor.cases import Case, as_model, is_in_int8, make_cases
 from trtrnn.export.tools.doctor.routes import Route
 from trtrnn.native import DType
 
 
 @functools.cache
-def _problems(dtype: DType) -> tuple[list[Case], Arrays]:
-    cases = make_cases(dtype)
+def _problems(dtype: DType, *, with_layers: bool) -> tuple[list[Case], Arrays]:
+    cases = make_cases(dtype, with_layers=with_layers)
     return cases, expected_outputs(cases)
 
 
@@ -28,7 +28,7 @@ def check_route(route: Route, dtype: DType) -> dict[str, Any]:
 
     Its "errors" holds the largest error of each op that ran. Its "failure" is None if all is well.
     """
-    cases, expected = _problems(dtype)
+    cases, expected = _problems(dtype, with_layers=route.takes_layers and dtype == DType.FLOAT32)
     errors: dict[str, float] = {}
     result = {"route": route.name, "dtype": dtype.name.lower(), "errors": errors, "failure": None}
     try:
@@ -38,11 +38,14 @@ def check_route(route: Route, dtype: DType) -> dict[str, Any]:
         return result | {"failure": str(error) or type(error).__name__}
     if outputs is None:
         return result
+    limits = {}
     for case in cases:
+        op = f"{case.op.name} in int8" if is_in_int8(case) else case.op.name
         found = (error_of(outputs[name], expected[name]) for name in case.outputs)
-        errors[case.op.name] = max(errors.get(case.op.name, 0), *found)
-    limit = TOLERANCE if dtype == DType.FLOAT32 else TOLERANCE_IN_16_BITS
-    wrong = [f"{op} is off by {error:.1e}" for op, error in errors.items() if error > limit]
+        errors[op] = max(errors.get(op, 0), *found)
+        is_exact = dtype == DType.FLOAT32 and not is_in_int8(case)
+        limits[op] = TOLERANCE if is_exact else TOLERANCE_IN_16_BITS
+    wrong = [f"{op} is off by {error:.1e}" for op, error in errors.items() if error > limits[op]]
     return result | {"failure": ", ".join(wrong) or None}
 
 

@@ -32,6 +32,8 @@ class Route(NamedTuple):
     run: Callable[[Sequence[Case], Path], Arrays | None]
     """A function that runs the cases in a scratch folder. It returns None if it only builds."""
     dtypes: Sequence[DType] = _ALL_TYPES
+    takes_layers: bool = False
+    """Whether layer nodes reach this route. An engine gets their recurrences instead."""
 
     def obstacle(self) -> str | None:
         """Return why this machine cannot take the route, or None if it can."""
@@ -118,18 +120,26 @@ ROUTES = (
     Route("PyTorch, CPU", partial(_torch, "cpu"), partial(_run_in_torch, "cpu")),
     Route("PyTorch, GPU", partial(_torch, "cuda"), partial(_run_in_torch, "cuda")),
     # NumPy arrays of bfloat16 cannot enter a session on the CPU.
-    Route("ONNX Runtime, CPU", onnxruntime_module, _run_in_onnxruntime, _ALL_TYPES[:2]),
+    Route(
+        "ONNX Runtime, CPU",
+        onnxruntime_module,
+        _run_in_onnxruntime,
+        _ALL_TYPES[:2],
+        takes_layers=True,
+    ),
     Route(
         "ONNX Runtime, fallback",
         onnxruntime_module,
         partial(_run_in_onnxruntime, native=False),
         _ALL_TYPES[:2],
+        takes_layers=True,
     ),
     Route(
         "ONNX Runtime, GPU",
         _onnxruntime_gpu,
         partial(_run_in_onnxruntime, device="cuda"),
         _ALL_TYPES[:2],
+        takes_layers=True,
     ),
     _engines("TensorRT", "tensorrt", runs=True),
     _engines("TensorRT-RTX, build", "rtx", runs=False),

@@ -186,8 +186,12 @@ template <class Kernel>
 consteval Op layer_of(OpSpec spec) {
     spec.is_node = TRTRNN_LAYER_NODE;
     spec.remember = remember_layout<Kernel>;
-    spec.workspace = [](const Plan& plan) -> size_t { return plan.memo<LayerLayout>().workspace_bytes; };
-    spec.prepared_bytes = [](const Plan& plan) -> size_t { return plan.memo<LayerLayout>().packed_bytes(); };
+    spec.workspace = [](const Plan& plan) -> size_t {
+        return plan.memo<LayerLayout>().workspace_bytes;
+    };
+    spec.prepared_bytes = [](const Plan& plan) -> size_t {
+        return plan.memo<LayerLayout>().packed_bytes();
+    };
     spec.run = launch_on_cpu<Kernel>;
     for (size_t i = 0; i < spec.inputs.size(); ++i)
         for (const char* start : {"weight_", "scale_", "bias_"})

@@ -182,7 +182,7 @@ def test_a_file_from_pytorchs_torchscript_exporter(source):
         model, example, source, dynamo=False, opset_version=11, input_names=["x"], dynamic_axes=axes
     )
     target = assert_rewrites(source, [{"x": torch.randn(8, 3, 4).numpy()}])
-    assert custom_op_types(target) == ["LstmRecurrence"] * 2
+    assert custom_op_types(target) == ["LstmLayer"] * 2
 
 
 def test_a_resize_that_conversion_would_change_is_refused(source):

@@ -33,7 +33,7 @@ def test_any_length_works_and_the_callers_model_is_unchanged(path):
     to_onnx(model, torch.randn(5, 2, 4), path)
     assert (type(model.lstm), type(model.gru), model.training) == (nn.LSTM, nn.GRU, True)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
-    assert custom_op_types(path) == ["LstmRecurrence"] * 2 + ["GruRecurrence"]
+    assert custom_op_types(path) == ["LstmLayer"] * 2 + ["GruLayer"]
     assert_file_matches(path, model.eval(), [(torch.randn(n, 3, 4),) for n in (1, 10)])
 
 
@@ -42,7 +42,7 @@ def test_the_sru_packages_layers_give_one_file_whatever_the_examples_length(tmp_
     for steps in (10, 2000):
         to_onnx(model, torch.randn(steps, 2, 4), tmp_path / f"{steps}.onnx", verify=False)
     assert (tmp_path / "10.onnx").read_bytes() == (tmp_path / "2000.onnx").read_bytes()
-    assert custom_op_types(tmp_path / "10.onnx") == ["SruRecurrence"] * 2
+    assert custom_op_types(tmp_path / "10.onnx") == ["SruLayer"] * 2
     reference = torch.enable_grad()(model)
     assert_file_matches(tmp_path / "10.onnx", reference, [(torch.randn(33, 3, 4),)])
 
@@ -166,7 +166,7 @@ def test_a_file_that_is_right_only_for_the_example_is_not_written(path):
         to_onnx(model, torch.randn(5, 2, 4), path)
     assert [file.read_bytes() for file in path.parent.iterdir()] == [b"old"]
     to_onnx(model, torch.randn(5, 2, 4), path, verify=False)
-    assert custom_op_types(path) == ["GruRecurrence"]
+    assert custom_op_types(path) == ["GruLayer"]
 
 
 def test_weights_beyond_the_limit_of_one_file_go_beside_it(path, monkeypatch):
@@ -187,11 +187,11 @@ def test_finalize_completes_a_file_from_plain_torch_onnx_export(path):
             path,
             dynamic_shapes=({0: "time", 1: "batch"},),
         )
-    assert custom_op_types(path) == ["LstmRecurrence"]
+    assert custom_op_types(path) == ["LstmLayer"]
     assert not onnx.load(path).functions
     for _ in range(2):
         finalize(path)
-        assert [function.name for function in onnx.load(path).functions] == ["LstmRecurrence"]
+        assert [function.name for function in onnx.load(path).functions] == ["LstmLayer"]
     assert_file_matches(path, original, [(torch.randn(9, 3, 4),)])
 
 

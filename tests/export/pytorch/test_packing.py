@@ -136,7 +136,7 @@ def test_a_subclass_that_packs_in_its_own_forward_gets_the_kernels(path):
             return super().forward(pack_padded_sequence(x, lengths, True))[1]
 
     to_onnx(model := Packing(4, 3), batch_of(5, 3), path)
-    assert custom_op_types(path) == ["GruRecurrence"]
+    assert custom_op_types(path) == ["GruLayer"]
     assert_file_matches(path, model, [batch_of(11, 7, 2)])
 
 

@@ -31,7 +31,7 @@ def test_numpy_takes_the_strict_route(path):
     with pytest.warns(UserWarning, match=rf"route \(strict torch.export\).*{line_of(forward, 1)}"):
         report = to_onnx(model, torch.randn(5, 2, 4), path)
     assert report == trtrnn.export.ExportReport("strict torch.export", verified=True)
-    assert custom_op_types(path) == ["GruRecurrence"]
+    assert custom_op_types(path) == ["GruLayer"]
     assert_file_matches(path, model, [(torch.randn(9, 3, 4),)])
 
 
@@ -54,7 +54,7 @@ def test_the_older_exporter_is_followed_by_rewrite(path):
     )
     with pytest.warns(UserWarning, match=r"another route \(TorchScript\).*test_routes.py:\d+"):
         report = to_onnx(model, (torch.randn(5, 2, 4), torch.ones(())), path)
-    assert (report.route, custom_op_types(path)) == ("TorchScript", ["LstmRecurrence"])
+    assert (report.route, custom_op_types(path)) == ("TorchScript", ["LstmLayer"])
     assert declared_shapes(path)["x"] == ["time", "batch", 4]
     assert_file_matches(path, model, [(torch.randn(9, 3, 4), torch.ones(()))])
 
@@ -72,7 +72,7 @@ def test_a_torchscript_module_exports(path):
     with pytest.warns(UserWarning, match="does not take TorchScript"):
         to_onnx(torch.jit.script(model := Scriptable()), torch.randn(5, 2, 4), path)
     assert declared_shapes(path)["frames"] == ["time", "batch", 4]
-    assert custom_op_types(path) == ["GruRecurrence"]
+    assert custom_op_types(path) == ["GruLayer"]
     assert_file_matches(path, model, [(torch.randn(9, 3, 4),)])
 
 

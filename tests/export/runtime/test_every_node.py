@@ -101,7 +101,7 @@ def test_the_cases_reach_every_node_and_its_native_kernel(export):
         reached |= operators_run(
             path, dict(zip(declared_shapes(path), arrays, strict=False)), native=True
         )
-    assert reached >= core().nodes.keys()
+    assert reached >= core().plugins.keys()
 
 
 def ranges(model, path):

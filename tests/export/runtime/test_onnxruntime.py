@@ -31,8 +31,8 @@ def own_session(path):
 
 def test_the_kernel_runs_when_registered_and_the_function_otherwise(exported):
     inputs = exported.inputs(4, 2)
-    kinds = {"SruRecurrence", "Scan"}
-    assert operators_run(exported.path, inputs, native=True) & kinds == {"SruRecurrence"}
+    kinds = {"SruLayer", "Scan"}
+    assert operators_run(exported.path, inputs, native=True) & kinds == {"SruLayer"}
     assert operators_run(exported.path, inputs, native=False) & kinds == {"Scan"}
 
 
@@ -110,12 +110,12 @@ def test_a_wrong_type_in_the_file_is_named(exported, tmp_path):
     path = edited(
         exported.path, tmp_path / "bad.onnx", lambda node: node.input.__setitem__(6, "pad")
     )
-    with pytest.raises(ValueError, match="SruRecurrence: pad must be INT32, got BOOL"):
+    with pytest.raises(ValueError, match="SruLayer: pad must be INT32, got BOOL"):
         load(path)
 
 
 def test_a_node_that_lacks_an_input_is_named(exported, tmp_path):
-    with pytest.raises(ValueError, match=r"SruRecurrence needs the inputs \['u', "):
+    with pytest.raises(ValueError, match=r"SruLayer needs the inputs \['u', "):
         load(edited(exported.path, tmp_path / "bad.onnx", lambda node: node.input.pop()))
 
 

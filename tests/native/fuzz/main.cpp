@@ -45,11 +45,13 @@ bool has_long_list(const trtrnn_node& node) {
 std::string trial(Draw draw, bool may_run) {
     const trtrnn_op& op = draw_op(draw);
     const auto attributes = draw_attributes(draw, op);
-    auto plugin = op.is_node ? through_fields(draw, op, attributes) : std::nullopt;
-    if (op.is_node) ++tally[plugin ? "accepted the fields" : "refused the fields"];
+    const bool is_plugin = op.is_node == TRTRNN_PLUGIN_NODE;
+    auto plugin = is_plugin ? through_fields(draw, op, attributes) : std::nullopt;
+    if (is_plugin) ++tally[plugin ? "accepted the fields" : "refused the fields"];
 
     const trtrnn_node node{&op, attributes.data(), draw_attribute_count(draw, op)};
-    const int32_t device = draw.pick({TRTRNN_CPU, TRTRNN_CUDA});
+    const bool prefers_cpu = op.is_node == TRTRNN_LAYER_NODE && !draw.one_in(8);
+    const int32_t device = prefers_cpu ? TRTRNN_CPU : draw.pick({TRTRNN_CPU, TRTRNN_CUDA});
     Handle handle = create_handle(node, device);
     const bool needs_handle = handle && has_long_list(node);
     std::vector<trtrnn_rule> rules(op.input_count + op.output_count);
@@ -63,7 +65,7 @@ std::string trial(Draw draw, bool may_run) {
     }
     if (node.attribute_count < op.attribute_count) ++tally["used a default"];
 
-    auto tensors = draw_inputs(draw, op, rules);
+    auto tensors = draw_inputs(draw, op, rules, weight_type_of(op, attributes));
     if (plugin) check_plugin(draw, *plugin, tensors);
     tensors.resize(rules.size());
     const trtrnn_problem problem{node, tensors.data(), draw.spoiled(op.input_count),
@@ -90,7 +92,8 @@ std::string trial(Draw draw, bool may_run) {
     if (!needs_handle && draw.one_in(2)) handle.reset();
     run(draw, std::move(handle), problem, tensors, workspace_bytes);
     count_launches();
-    return std::string("ran ") + op.name;
+    const bool in_int8 = op.input_count > 1 && tensors[1].dtype == TRTRNN_INT8;
+    return std::string("ran ") + op.name + (in_int8 ? " in int8" : "");
 }
 
 }  // namespace

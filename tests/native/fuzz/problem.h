@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "core/trtrnn.h"
@@ -49,10 +50,21 @@ inline int32_t draw_attribute_count(Draw& draw, const trtrnn_op& op) {
     return draw.spoiled(count);
 }
 
+// Returns the type of a layer's weights, or float32 if the attributes give none.
+inline int32_t weight_type_of(const trtrnn_op& op, std::span<const trtrnn_attribute> attributes) {
+    for (int i = 0; i < op.attribute_count; ++i)
+        if (op.attributes[i].name == std::string_view("weight_type") && attributes[i].values[0] > 0)
+            return attributes[i].values[0] == 1 ? TRTRNN_FLOAT16 : TRTRNN_INT8;
+    return TRTRNN_FLOAT32;
+}
+
 inline std::vector<trtrnn_tensor> draw_inputs(Draw& draw, const trtrnn_op& op,
-                                              std::span<const trtrnn_rule> rules) {
-    const int32_t dtype = draw.pick(
-        {TRTRNN_FLOAT32, TRTRNN_FLOAT16, TRTRNN_FLOAT32, TRTRNN_FLOAT64, TRTRNN_BFLOAT16});
+                                              std::span<const trtrnn_rule> rules,
+                                              int32_t weight_type = TRTRNN_FLOAT32) {
+    const int32_t dtype = op.is_node == TRTRNN_LAYER_NODE && !draw.one_in(8)
+                              ? TRTRNN_FLOAT32
+                              : draw.pick({TRTRNN_FLOAT32, TRTRNN_FLOAT16, TRTRNN_FLOAT32,
+                                           TRTRNN_FLOAT64, TRTRNN_BFLOAT16});
     // The rules leave only axes of the first input free. A size that is spoiled here is the same in
     // every input, so it gets past the checks that the inputs agree.
     int64_t free[TRTRNN_MAX_RANK] = {};
@@ -61,7 +73,9 @@ inline std::vector<trtrnn_tensor> draw_inputs(Draw& draw, const trtrnn_op& op,
     std::vector<trtrnn_tensor> inputs(op.input_count);
     for (int i = 0; i < op.input_count; ++i) {
         if (rules[i].optional && draw.one_in(3)) continue;
-        inputs[i].dtype = draw.spoiled(trtrnn_role_dtype(op.inputs[i].role, dtype));
+        const int32_t role = op.inputs[i].role;
+        inputs[i].dtype =
+            draw.spoiled(role == TRTRNN_ROLE_WEIGHT ? weight_type : trtrnn_role_dtype(role, dtype));
         inputs[i].rank = draw.spoiled(rules[i].rank);
         for (int a = 0; a < rules[i].rank; ++a) {
             const trtrnn_axis& axis = rules[i].axes[a];

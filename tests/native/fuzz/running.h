@@ -40,6 +40,7 @@ inline bool is_small(const trtrnn_op& op, std::span<const trtrnn_tensor> tensors
 inline void fill_input(Buffer& buffer, int32_t dtype) {
     switch (dtype) {
         case TRTRNN_INT32: return buffer.fill<int32_t>({0, 0, 1, 0, -1, 0, 0});
+        case TRTRNN_INT8: return buffer.fill<int8_t>({127, -128, 0, 1, -1});
         case TRTRNN_FLOAT32: return buffer.fill({1e-3f, -1e-3f, 0.f});
         case TRTRNN_FLOAT64: return buffer.fill({1e-3, -1e-3, 0.});
         default: return buffer.fill<uint16_t>({0x1400, 0x9400, 0});

@@ -86,4 +86,4 @@ creators = trt.get_plugin_registry().all_creators
 print(*(c.name for c in creators if c.plugin_namespace == "ai.trtrnn"))
 """
     names = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert sorted(names) == sorted(core().nodes)
+    assert sorted(names) == sorted(core().plugins)
