@@ -76,7 +76,7 @@ format: .venv/.requirements
 docs: install
 	$(BIN)/python -m tests.docs.node_tables
 
-bench: install
+bench: install build/benchmarks/.installed
 	$(BIN)/python -m tests.benchmarks $(ARGS)
 	$(BIN)/python -m tests.benchmarks.memory
 
@@ -96,9 +96,9 @@ BUILD := $(PIP) --no-build-isolation --editable '.[torch,onnxruntime,tensorrt-rt
 	$(PIP) -r $<
 	touch $@
 
-build/models/.installed: tests/models/requirements.txt | .venv/.requirements
-	rm -rf build/models/site
-	$(PIP) --no-deps --target build/models/site -r $<
+build/%/.installed: tests/%/requirements.txt | .venv/.requirements
+	rm -rf $(@D)/site
+	$(PIP) --no-deps --target $(@D)/site -r $<
 	touch $@
 
 # The demo needs no test tools, and the CPU kernels for this CPU alone. A later `make install`

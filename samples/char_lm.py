@@ -6,6 +6,7 @@ import sys
 import timeit
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Literal
 
 import numpy as np
 import torch
@@ -114,18 +115,31 @@ def generate(
     return tokens
 
 
-def export(model: CharModel, tokens: Tensor, path: Path) -> None:
+def export(
+    model: CharModel, tokens: Tensor, path: Path, quantize: Literal["int8"] | None = None
+) -> None:
     trtrnn.export.to_onnx(
         model,
         (tokens, model.blank_state(1)),
         path,
         input_names=["tokens", "state"],
         output_names=["logits", "next_state"],
+        quantize=quantize,
     )
 
 
+def report_int8(model: CharModel, held_out: Tensor, path: Path) -> None:
+    export(model, held_out[:256], path, quantize="int8")
+    runner = trtrnn.export.load(path)
+    report("ONNX Runtime, int8 weights", runner, model, held_out[:256])
+    outputs = runner.run({"tokens": held_out[:-1].numpy(), "state": model.blank_state(1).numpy()})
+    loss = nn.functional.cross_entropy(torch.tensor(outputs["logits"][:, 0]), held_out[1:, 0])
+    print(f"Held-out loss in int8: {loss:.4f}, in {path.stat().st_size:,} bytes")
+
+
 @torch.no_grad()
-def ship(model: CharModel, tokens: Tensor, alphabet: list[str], folder: Path) -> None:
+def ship(model: CharModel, held_out: Tensor, alphabet: list[str], folder: Path) -> None:
+    tokens = held_out[:256]
     onnx_path, engine_path = folder / "char_lm.onnx", folder / "char_lm.engine"
     export(model, tokens[:1], onnx_path)
     print(f"\nExported {onnx_path} from one character. Running it on {len(tokens)}:")
@@ -134,6 +148,7 @@ def ship(model: CharModel, tokens: Tensor, alphabet: list[str], folder: Path) ->
     report(
         "ONNX Runtime, stock session", trtrnn.export.load(onnx_path, native=False), model, tokens
     )
+    report_int8(model, held_out, folder / "char_lm_int8.onnx")
 
     blank = model.blank_state(1)
     text = "".join(alphabet[i] for i in generate(native, blank, tokens[:20, 0].tolist(), 300))
@@ -168,8 +183,8 @@ def main() -> None:
     with torch.no_grad():
         loss = loss_on(model, held_out[:, None]).item()
     baseline = bigram_loss(training, held_out, len(alphabet))
-    print(f"Held-out loss in nats a character: {options.cell} {loss:.3f}, bigram {baseline:.3f}")
-    ship(model, held_out[:256, None], alphabet, options.output)
+    print(f"Held-out loss in nats a character: {options.cell} {loss:.4f}, bigram {baseline:.4f}")
+    ship(model, held_out[:, None], alphabet, options.output)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from trtrnn.export.graph.onnx_api import infer_shapes
 from trtrnn.export.graph.opset import upgraded
 from trtrnn.export.graph.other_recurrences import other_recurrences
 from trtrnn.export.graph.quantization import Quantization
-from trtrnn.export.graph.queries import custom_nodes, functions_containing, is_onnx_op
+from trtrnn.export.graph.queries import LAYOUT_OPS, custom_nodes, functions_containing, is_onnx_op
 from trtrnn.export.graph.stock import STOCK
 from trtrnn.export.graph.stock_replacement import reason_to_keep, replace_node, type_of
 
@@ -46,11 +46,12 @@ class Rewritten(NamedTuple):
     """The recurrent nodes that are no layer nodes, with the reason for each."""
 
 
-def rewrite_model(model: ir.Model) -> Rewritten:
+def rewrite_model(model: ir.Model, *, freezes_weights: bool = False) -> Rewritten:
     """Give a model trtrnn's nodes. Use only the result, since `model` is changed too.
 
     Each new node has the name of the stock node that it replaces. The nodes that an earlier
-    release wrote become layer nodes too.
+    release wrote become layer nodes too. With `freezes_weights`, a stock node's weights become
+    constants where the file lets a run override them.
     """
     check_nodes(model)
     inline_functions(model, functions_containing(model, _is_recurrent))
@@ -67,6 +68,8 @@ def rewrite_model(model: ir.Model) -> Rewritten:
             kept[node.name] = reason
         else:
             replaced.append(node.name)
+            for weight in node.inputs[1:4] if freezes_weights else ():
+                _freeze(model, weight)
             layer = replace_node(editor, node)
             obstacle = store_weights(editor, layer)
             absorb_neighbours(editor, layer)
@@ -76,6 +79,15 @@ def rewrite_model(model: ir.Model) -> Rewritten:
     declare_outputs(model)
     attach_functions(model)
     return Rewritten(model, RewriteReport(tuple(replaced), kept, other_recurrences(model)), unfused)
+
+
+def _freeze(model: ir.Model, value: ir.Value | None) -> None:
+    """Remove from the graph's inputs the initializers that this value only rearranges."""
+    if value in model.graph.inputs and value.is_initializer():
+        model.graph.inputs.remove(value)
+    if value and (node := value.producer()) and is_onnx_op(node, *LAYOUT_OPS, "Cast"):
+        for operand in node.inputs:
+            _freeze(model, operand)
 
 
 def _is_recurrent(node: ir.Node) -> bool:

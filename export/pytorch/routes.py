@@ -24,7 +24,7 @@ from trtrnn.export.pytorch.graphs import GraphMaker, Traced, Tracer
 from trtrnn.export.pytorch.registration import registration_of
 from trtrnn.export.pytorch.source import Source
 from trtrnn.export.pytorch.user_code import ValueReadError, at
-from trtrnn.export.pytorch.verification import RunError
+from trtrnn.export.pytorch.verification import NarrowingError, RunError
 
 # Step 4 tries this many axes alone. Each try costs a trace or two.
 _MAX_SINGLE_AXES = 3
@@ -65,6 +65,8 @@ class RouteSearch:
         for attempt in self._attempts():
             try:
                 self._write(attempt.traced)
+            except NarrowingError:
+                raise
             except MismatchError as error:
                 self._failures.append(error)
                 fixed = self._maker.assumptions.fixed_at.keys() & axes_of(attempt.traced.dynamic)

@@ -23,8 +23,16 @@ class RunError(MismatchError):
     """The file gave no results to compare."""
 
 
+class NarrowingError(MismatchError):
+    """The graph is right in float32 and too far off in a narrower type, as any route's would be."""
+
+
 def verify_file(
-    path: Path, checks: Sequence[Check], tolerance: float, with_rounding: Callable[[Check], Arrays]
+    path: Path,
+    checks: Sequence[Check],
+    tolerance: float,
+    with_rounding: Callable[[Check], Arrays],
+    narrowed_to: str | None,
 ) -> tuple[float, list[str]]:
     """Run the file on its fallback functions and on the kernels, and raise on a mismatch.
 
@@ -61,9 +69,13 @@ def verify_file(
                             f"rounding errors change the model's own result there by {own:.2g}."
                         )
                         continue
-                raise MismatchError(
-                    f"at {sizes} {route}, output {name!r} {how}. {_advice(check.line)}"
-                )
+                problem = f"at {sizes} {route}, output {name!r} {how}"
+                if narrowed_to:
+                    raise NarrowingError(
+                        f"the file is right in float32, but in {narrowed_to}, {problem}. No file "
+                        "was written. Choose a wider type, or a larger tolerance."
+                    )
+                raise MismatchError(f"{problem}. {_advice(check.line)}")
         del runner  # This frees its weights before the next session loads them again.
     return largest, list(notes.values())
 

@@ -65,8 +65,8 @@ class Writer:
         checks = self._checks(traced, runs=ir.DataType.BFLOAT16 not in types)
         self.verified = bool(checks)
 
-        narrows = precision != "fp32" or self._quantize is not None
-        if narrows:
+        narrowed_to = self._quantize or (None if precision == "fp32" else precision)
+        if narrowed_to:
             if checks:
                 with temporary_folder(self._file.parent) as folder:
                     self._save(graph, wide := Path(folder, self._file.name))
@@ -78,9 +78,9 @@ class Writer:
         if checks and precision != "bf16":
             # Two runtimes may round a quantized value to neighbouring steps.
             quantizes = any(node.op_type == "QuantizeLinear" for node in graph.graph.all_nodes())
-            limit = self._limit(graph, coarse=has_16_bits or narrows or quantizes)
-            error = self._verify(self._file, checks, limit)
-            if narrows:
+            limit = self._limit(graph, coarse=has_16_bits or bool(narrowed_to) or quantizes)
+            error = self._verify(self._file, checks, limit, narrowed_to)
+            if narrowed_to:
                 self.narrowing_error = error, limit.tolerance
 
     def _checks(self, traced: Traced, *, runs: bool) -> list[Check]:
@@ -120,10 +120,12 @@ class Writer:
         tolerance = default if self._tolerance is None else self._tolerance
         return _Limit(tolerance, _ROUNDING_IN_16_BITS if coarse else _ROUNDING)
 
-    def _verify(self, file: Path, checks: list[Check], limit: _Limit) -> float:
+    def _verify(
+        self, file: Path, checks: list[Check], limit: _Limit, narrowed_to: str | None = None
+    ) -> float:
         assert self._checker is not None
         with_rounding = functools.partial(self._checker.with_rounding, error=limit.rounding)
-        error, notes = verify_file(file, checks, limit.tolerance, with_rounding)
+        error, notes = verify_file(file, checks, limit.tolerance, with_rounding, narrowed_to)
         self.notes += notes
         return error
 

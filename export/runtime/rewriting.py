@@ -78,7 +78,7 @@ def rewrite(
     check_precision(model, precision)
     with staging(target) as staged:
         data_name = data_name_for(model, file, Path(target))
-        model, report, unfused = rewrite_model(model)
+        model, report, unfused = rewrite_model(model, freezes_weights=quantize is not None)
         if precision != "fp32":
             fill_in_types(model := upgraded(model))
         expected = None if examples is None else _results(model, examples, staged.parent)

@@ -41,22 +41,28 @@ bool has_vnni([[maybe_unused]] CpuLevel level) {
 #endif
 }
 
+struct Choice {
+    CpuLevel level;
+    bool exact_dot;
+};
+
+// The environment is read once, so that no call mixes two choices.
+const Choice& choice() {
+    static const Choice made = [] {
+        const CpuLevel level =
+            highest_built_up_to(std::min(best_supported_level(), highest_allowed()));
+        const char* no_vnni = std::getenv("TRTRNN_NO_VNNI");
+        const bool refused = no_vnni && std::strcmp(no_vnni, "1") == 0;
+        return Choice{level, !refused && (level == CpuLevel::baseline || has_vnni(level))};
+    }();
+    return made;
+}
+
 }  // namespace
 
-bool has_exact_dot() {
-    static const bool exact = [] {
-        const char* refused = std::getenv("TRTRNN_NO_VNNI");
-        if (refused && std::strcmp(refused, "1") == 0) return false;
-        return cpu_level() == CpuLevel::baseline || has_vnni(cpu_level());
-    }();
-    return exact;
-}
+CpuLevel cpu_level() { return choice().level; }
 
-CpuLevel cpu_level() {
-    static const CpuLevel level =
-        highest_built_up_to(std::min(best_supported_level(), highest_allowed()));
-    return level;
-}
+bool has_exact_dot() { return choice().exact_dot; }
 
 const char* name_of(CpuLevel level) {
     static constexpr const char* kNames[] = {"baseline", "avx2", "avx512"};

@@ -4,16 +4,24 @@ import argparse
 import dataclasses
 import importlib
 import json
+import sys
 import warnings
 from pathlib import Path
 
 import torch
 
-from tests.benchmarks import columns, dense, report, stress, timing
+from tests.benchmarks import columns, dense, published, report, serving, stress, timing
+from tests.benchmarks.implementations import SITE
 from tests.benchmarks.publishing import publish
 from trtrnn.native import core
 
-SUITES = {"dense": dense, "columns": columns, "stress": stress}
+SUITES = {
+    "serving": serving,
+    "published": published,
+    "dense": dense,
+    "columns": columns,
+    "stress": stress,
+}
 DOCS = Path(__file__).parents[2] / "docs"
 
 
@@ -29,17 +37,17 @@ def main():
 
     warnings.filterwarnings("ignore", "Running SRU on CPU")
     torch.manual_seed(0)
-    machine = f"{timing.THREADS} threads, {core().cpu_level()}"
-    torch.set_num_threads(timing.THREADS)
+    sys.path.append(str(SITE))
+    machine = core().cpu_level()
     # Importing the package first lets it compile its CPU kernel, which the tests go without.
     importlib.import_module("sru")
-    print(f"{machine}, torch {torch.__version__}\n\n{report.table(report.COLUMNS, [])}")
+    print(f"{machine}, torch {torch.__version__}\n\n{report.table(report.CPU_COLUMNS, [])}")
 
     results = []
     for name in options.only or SUITES:
         for make in SUITES[name].BENCHMARKS:
             results.append(timing.run(make(), options.rounds))
-            print(report.line(report.row(results[-1])), flush=True)
+            print(report.line(report.cpu_row(results[-1])), flush=True)
     options.json.parent.mkdir(parents=True, exist_ok=True)
     seconds = list(map(dataclasses.asdict, results))
     options.json.write_text(json.dumps({"machine": machine, "seconds": seconds}))

@@ -1,5 +1,6 @@
 """The benchmarks of SRU, QRNN, ForgetMult and Tile. Shapes are (time, batch, hidden)."""
 
+import dataclasses
 import functools
 import tempfile
 from functools import partial
@@ -10,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import trtrnn
 from tests.benchmarks.implementations import checked, product_rate, session, training
-from tests.benchmarks.timing import Benchmark, Limit
+from tests.benchmarks.timing import THREADS, Benchmark, Limit
 from tests.support.cases import sru_arguments
 from tests.support.compare import assert_close, converted
 from tests.support.sru_package import sru_package
@@ -26,12 +27,12 @@ TILINGS = [
 ]
 
 
-def input_product(x):
+def input_product(x, threads):
     weight = numpy_helper.from_array(torch.randn(x.shape[2], 3 * x.shape[2]).numpy(), "w")
     ports = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, None)] for name in "xu")
     graph = helper.make_graph([helper.make_node("MatMul", "xw", "u")], "product", *ports, [weight])
     model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 18)])
-    return Limit("its input product", session(model.SerializeToString(), x))
+    return Limit("its input product", session(model.SerializeToString(), x, threads=threads))
 
 
 def srus(hidden):
@@ -40,15 +41,17 @@ def srus(hidden):
     return ours, theirs
 
 
-def inference(name, shape, *, with_package=True):
+def inference(name, shape, threads=THREADS, *, with_package=True):
     x, peers = torch.randn(shape), {}
     layer, theirs = srus(shape[2]) if name == "SRU" else (trtrnn.nn.QRNN(shape[2], shape[2]), None)
     if theirs and with_package:
         peers["sru"] = torch.no_grad()(partial(theirs.eval(), x))
     with tempfile.TemporaryDirectory() as folder:
         trtrnn.export.to_onnx(layer, x[:2], path := Path(folder, "layer.onnx"))
-        ours, peers["the fallback"] = session(path, x, native=True), session(path, x)
-    return checked(Benchmark(f"{name}, inference", shape, ours, peers, input_product(x)))
+        ours = session(path, x, native=True, threads=threads)
+        peers["the fallback"] = session(path, x, threads=threads)
+    limit = input_product(x, threads)
+    return checked(Benchmark(f"{name}, inference", shape, ours, peers, limit, threads=threads))
 
 
 def loops(step):
@@ -162,7 +165,13 @@ def kernels(mode):
     yield from (partial(tile, *tiling, mode) for tiling in TILINGS)
 
 
+def forget_mult_alone(shape):
+    return dataclasses.replace(forget_mult(shape, "forward", with_loops=False), threads=1)
+
+
 BENCHMARKS = [
+    *(partial(inference, name, shape, 1) for name in ("SRU", "QRNN") for shape in SHAPES),
+    *(partial(forget_mult_alone, shape) for shape in FORGET_MULT_SHAPES),
     *(
         partial(benchmark, name, shape)
         for benchmark in (inference, in_training)

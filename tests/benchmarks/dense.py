@@ -1,16 +1,12 @@
-"""The benchmarks of LSTM, GRU and Elman. Shapes are (time, batch, hidden)."""
+"""The benchmarks of LSTM, GRU and Elman in PyTorch. Shapes are (time, batch, hidden)."""
 
-import tempfile
-import warnings
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 import trtrnn
-from tests.benchmarks.implementations import checked, product_rate, session, training
+from tests.benchmarks.implementations import checked, product_rate, training
 from tests.benchmarks.timing import Benchmark
 from trtrnn.nn import dense_forward
 
@@ -62,21 +58,6 @@ def state_of(layer, x):
 
 def multiplications(layer, x):
     return x.shape[0] * x.shape[1] * sum(p.numel() for p in layer.parameters() if p.dim() == 2)
-
-
-def inference(name, shape):
-    """Compare the stock file and torch.nn with the file that `rewrite` makes of the stock one."""
-    _, theirs, x = layers(name, shape)
-    state = state_of(theirs, x)
-    inputs = tree_leaves((x, state))
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        stock, rewritten = Path(folder, "stock.onnx"), Path(folder, "ours.onnx")
-        torch.onnx.export(theirs, (x, state), stock, dynamo=False)
-        trtrnn.export.rewrite(stock, rewritten)
-        ours, built_in = session(rewritten, *inputs, native=True), session(stock, *inputs)
-    peers = {"the built-in op": built_in, "torch.nn": torch.no_grad()(lambda: theirs(x, state)[:1])}
-    limit = product_rate(multiplications(theirs, x))
-    return checked(Benchmark(f"{name}, inference", shape, ours, peers, limit))
 
 
 def in_training(name, shape):
@@ -135,11 +116,6 @@ def against_cudnn(name, form, shape, dtype, mode, device):
 
 
 BENCHMARKS = [
-    *(
-        partial(benchmark, name, shape)
-        for benchmark in (inference, in_training)
-        for name in CELLS
-        for shape in SHAPES
-    ),
+    *(partial(in_training, name, shape) for name in CELLS for shape in SHAPES),
     *(partial(eager_call, name, (1, 1, 32)) for name in CELLS),
 ]

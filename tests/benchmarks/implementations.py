@@ -1,13 +1,22 @@
 """Helpers that set up the implementations that a benchmark compares, and check their results."""
 
+import logging
 from functools import partial
+from pathlib import Path
 
+import numpy as np
 import onnxruntime
 import torch
+from onnxruntime.quantization import quantize_dynamic
 
 import trtrnn
 from tests.benchmarks.timing import THREADS, Benchmark, Limit
 from tests.support.compare import assert_close
+
+# `make bench` installs requirements.txt here.
+SITE = Path(__file__).parents[2] / "build" / "benchmarks" / "site"
+
+BUILT_IN, ITS_INT8 = "the built-in op", "ONNX Runtime's int8"
 
 
 def checked(benchmark, tolerance=1e-3):
@@ -19,15 +28,43 @@ def checked(benchmark, tolerance=1e-3):
     return benchmark
 
 
-def session(model, *inputs, native=False):
+def with_errors(benchmark, exact):
+    """Return the benchmark with each first output's error against the peer `exact`, by norm."""
+    expected = benchmark.peers[exact]()[0]
+    for name, function in {"trtrnn": benchmark.ours, **benchmark.peers}.items():
+        if name != exact:
+            difference = np.linalg.norm(function()[0] - expected)
+            benchmark.errors[name] = float(difference / np.linalg.norm(expected))
+    return benchmark
+
+
+def session(model, *inputs, native=False, threads=THREADS):
     """Return a function that runs the file in a bare session, without the runner's checks."""
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = THREADS
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
     if native:
         trtrnn.export.register_ops(options)
     loaded = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     feed = {i.name: x.detach().numpy() for i, x in zip(loaded.get_inputs(), inputs, strict=True)}
     return partial(loaded.run, None, feed)
+
+
+def in_int8(stock):
+    """Write the file that ONNX Runtime's own quantizer makes of this one, and return its path."""
+    logging.disable()  # It advises a preprocessing step, which does nothing for one LSTM.
+    quantize_dynamic(stock, path := stock.with_name("dynamic.onnx"))
+    logging.disable(logging.NOTSET)
+    return path
+
+
+def openvino(model, *inputs, threads):
+    """Return a function that runs the file in OpenVINO, which would otherwise choose bfloat16."""
+    from openvino import Core
+
+    options = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    request = Core().compile_model(str(model), "CPU", options).create_infer_request()
+    arrays = [x.detach().numpy() for x in inputs]
+    return lambda: request.infer(arrays, share_inputs=True, share_outputs=True).to_tuple()
 
 
 def training(name, shape, layer, peers, x, *others, limit):

@@ -6,91 +6,107 @@ import re
 from statistics import median
 
 from tests.benchmarks import report
-from tests.benchmarks.timing import THREADS
+from tests.benchmarks.implementations import BUILT_IN, ITS_INT8
+
+PACKAGES = "torch", "onnxruntime", "openvino", "sru"
 
 # These patterns match the text of a (time, batch, hidden) shape.
-FRAME, SEQUENCE = r"\(1,.*", r"\(\d\d.*"
-BATCH_OF_ONE, BATCHES = r"\(\d\d+, 1,.*", r"\(\d+, (?!1,).*"
+FRAME, SEQUENCE = r"\(1, 1,.*", r"\((\d\d\d+|60|77),.*"
+BATCH_OF_ONE, BATCHES = r"\(256, 1,.*", r"\((\d\d\d+|60|77), (?!1,).*"
+SMALL_FRAME, LARGE_FRAME = r"\(1, 1, (16|64|128)\)", r"\(1, 1, (256|640)\)"
+SMALL_CELL, LARGE = r"\((32, 64|33, 1|1, 33),.*", r".*, (256|512|640)\)"
 
-# Each row of the page's table has a title, and patterns for the work and the shape of its results.
-SUMMARY = [
-    ("LSTM and GRU inference, batch 1", "(LSTM|GRU), inference", BATCH_OF_ONE),
-    ("LSTM and GRU inference, batch 4 to 32", "(LSTM|GRU), inference", BATCHES),
-    ("Elman inference", "RNN, inference", SEQUENCE),
-    ("SRU and QRNN inference", "(SRU|QRNN), inference", SEQUENCE),
-    ("LSTM, GRU and Elman inference, one frame", "(LSTM|GRU|RNN), inference", FRAME),
-    ("LSTM training", "LSTM, training", SEQUENCE),
-    ("GRU and Elman training", "(GRU|RNN), training", SEQUENCE),
-    ("SRU and QRNN training", "(SRU|QRNN), training", SEQUENCE),
-    ("GRU and Elman training, one frame", "(GRU|RNN), training", FRAME),
-]
+GATED, DENSE = "(LSTM|GRU)", "(LSTM|GRU|RNN)"
+FASTEST = None
+
+# Each row of a table has a title, patterns for the work and the shape, the threads and the peer.
+TABLES = {
+    "inference": [
+        ("LSTM and GRU, batch 1", f"{GATED}, inference", BATCH_OF_ONE, 1, BUILT_IN),
+        ("the same on two threads", f"{GATED}, inference", BATCH_OF_ONE, 2, BUILT_IN),
+        ("LSTM and GRU, batch 4 to 32", f"{GATED}, inference", BATCHES, 1, BUILT_IN),
+        ("the same on two threads", f"{GATED}, inference", BATCHES, 2, BUILT_IN),
+        ("Elman, sequences", "RNN, inference", SEQUENCE, 1, BUILT_IN),
+        ("A frame, H = 16 to 128", f"{DENSE}, inference", SMALL_FRAME, 1, BUILT_IN),
+        ("A frame, H = 256 and 640", f"{DENSE}, inference", LARGE_FRAME, 1, BUILT_IN),
+        ("A frame on two threads", f"{DENSE}, inference", FRAME, 2, BUILT_IN),
+        ("Small cells, H = 4 to 16", f"{GATED}, inference", SMALL_CELL, 1, BUILT_IN),
+        ("All those on one thread", f"{DENSE}, inference", ".*", 1, "OpenVINO"),
+        ("SRU and QRNN", "(SRU|QRNN), inference", SEQUENCE, 1, FASTEST),
+    ],
+    "quantized": [
+        ("float16, batch 1, H ≥ 256", f"{GATED}, fp16", BATCH_OF_ONE, 1, BUILT_IN),
+        ("float16, a frame, H ≥ 256", f"{GATED}, fp16", FRAME, 1, BUILT_IN),
+        ("int8, batch 1", f"{GATED}, int8", BATCH_OF_ONE, 1, BUILT_IN),
+        ("int8, a frame, H ≥ 256", f"{GATED}, int8", LARGE_FRAME, 1, BUILT_IN),
+        ("int8 LSTM, batch 1", "LSTM, int8", BATCH_OF_ONE, 1, ITS_INT8),
+        ("int8 LSTM, a frame", "LSTM, int8", FRAME, 1, ITS_INT8),
+    ],
+    "training": [
+        ("LSTM", "LSTM, training", SEQUENCE, 2, "torch.nn"),
+        ("GRU and Elman", "(GRU|RNN), training", SEQUENCE, 2, "torch.nn"),
+        ("LSTM, GRU and Elman, a frame", f"{DENSE}, training", FRAME, 2, "torch.nn"),
+        ("SRU and QRNN", "(SRU|QRNN), training", SEQUENCE, 2, FASTEST),
+    ],
+}
 
 
 def record(result):
-    """Return a result's median time, and its ratios with their range over the rounds."""
+    """Return a result's median time, and each ratio's median, least and largest value."""
 
     def spread(ratios):
-        return {f.__name__: round(f(ratios), 2) for f in (median, min, max)}
+        return [round(f(ratios), 2) for f in (median, min, max)]
 
     milliseconds = float(f"{1e3 * median(result.ours):.3g}")
-    entry = {"work": result.work, "shape": str(result.shape), "ms": milliseconds}
-    if peer := result.fastest_peer():
-        entry |= {"fastest_peer": peer, "speedup": spread(result.speedups(peer))}
+    entry = {"work": result.work, "shape": str(result.shape), "threads": result.threads}
+    entry |= {"ms": milliseconds, "speedup": {p: spread(result.speedups(p)) for p in result.peers}}
+    if result.errors:
+        entry["errors"] = {name: float(f"{error:.1e}") for name, error in result.errors.items()}
     if result.limit:
         entry |= {"limit": result.limit_name, "time_over_limit": spread(result.over_limit())}
     return entry
 
 
-def summary_table(machines):
-    def speedups(machine, work, shape):
-        found = [
-            entry["speedup"]["median"]
-            for entry in machine["results"]
-            if re.fullmatch(work, entry["work"]) and re.fullmatch(shape, entry["shape"])
-        ]
+def speedup(entry, peer=FASTEST):
+    return entry["speedup"][peer][0] if peer else min(entry["speedup"].values())[0]
+
+
+def matching(machine, work, shape, threads):
+    for entry in machine["results"]:
+        if re.fullmatch(work, entry["work"]) and re.fullmatch(shape, entry["shape"]):
+            if entry["threads"] == threads:
+                yield entry
+
+
+def summary_table(machines, rows):
+    def cell(machine, work, shape, threads, peer):
+        found = [speedup(entry, peer) for entry in matching(machine, work, shape, threads)]
         return f"{min(found):.2f} to {max(found):.2f}" if found else ""
 
-    rows = [
-        [title, *(speedups(machine, work, shape) for machine in machines.values())]
-        for title, work, shape in SUMMARY
+    cells = [
+        [title, row[-1] or "the fastest", *(cell(machine, *row) for machine in machines.values())]
+        for title, *row in rows
     ]
-    return report.table(["Speed-up over the fastest peer", *machines], rows)
-
-
-def plot(machines, path):
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
-    figure = Figure((10, 6.5), layout="constrained")
-    for axes, mode in zip(figure.subplots(1, 2), ("inference", "training"), strict=True):
-        for name, machine in machines.items():
-            entries = [entry for entry in machine["results"] if entry["work"].endswith(mode)]
-            labels = [f"{entry['work']} {entry['shape']}" for entry in entries]
-            axes.scatter([entry["speedup"]["median"] for entry in entries], labels, 18, label=name)
-        axes.set(xscale="log", xlabel="speed-up over the fastest peer", title=mode.capitalize())
-        axes.set_xticks([0.5, 1, 2, 5] if mode == "inference" else [0.5, 1, 2, 5, 10, 20, 50])
-        axes.xaxis.set_major_formatter("{x:g}")
-        axes.xaxis.set_minor_formatter("")
-        axes.tick_params(axis="y", labelsize=7)
-        axes.axvline(1, color="black", linewidth=0.8)
-        axes.grid(alpha=0.3)
-        axes.margins(y=0.02)
-        axes.invert_yaxis()
-    axes.legend(loc="upper right", fontsize=8)
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "trtrnn"}):
-        figure.savefig(path, metadata={"Date": None})
+    return report.table(["Work", "Peer", *machines], cells)
 
 
 def publish(cpu, results, docs):
     """Replace the results of this CPU, and keep those of the others."""
     data, page = docs / "performance.json", docs / "performance.md"
     machines = json.loads(data.read_text())
+    installed = {d.name: d.version for d in importlib.metadata.distributions()}
     machines[cpu] = {
-        "threads": THREADS,
-        "versions": {p: importlib.metadata.version(p) for p in ("torch", "onnxruntime", "sru")},
+        "versions": {name: installed.get(name) for name in PACKAGES},
         "results": list(map(record, results)),
     }
-    data.write_text(json.dumps(machines, indent=1) + "\n")
-    table = summary_table(machines)
-    page.write_text(re.sub(r"(?<=<!-- summary -->\n)(\|.*\n)*", f"{table}\n", page.read_text()))
+    # Each list of numbers goes on one line.
+    text = re.sub(r"\[[\d.,\s]*\]", lambda m: str(json.loads(m[0])), json.dumps(machines, indent=1))
+    data.write_text(text + "\n")
+
+    tables = {name: summary_table(machines, rows) for name, rows in TABLES.items()}
+    tables["published"] = published_table(next(iter(machines.values())))
+    text = page.read_text()
+    for name, table in tables.items():
+        text = re.sub(rf"(?<=<!-- {name} -->\n)(\|.*\n)*", f"{table}\n", text)
+    page.write_text(text)
     plot(machines, docs / "performance.svg")

@@ -3,6 +3,7 @@
 from statistics import median
 
 COLUMNS = ["Work", "Shape", "trtrnn, ms", "Fastest peer", "Speed-up", "Limit", "Time over limit"]
+CPU_COLUMNS = ["Threads", *COLUMNS, "Over each peer", "Errors"]
 
 
 def line(cells):
@@ -26,3 +27,9 @@ def row(result):
         *((peer, spread(result.speedups(peer))) if peer else ("", "")),
         *((result.limit_name, spread(result.over_limit())) if result.limit else ("", "")),
     ]
+
+
+def cpu_row(result):
+    speedups = (f"{peer} {median(result.speedups(peer)):.2f}" for peer in result.peers)
+    errors = (f"{name} {error:.0e}" for name, error in result.errors.items())
+    return [str(result.threads), *row(result), ", ".join(speedups), ", ".join(errors)]

@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 import torch
 
-from tests.benchmarks import columns, dense, report, stress, timing
-from tests.benchmarks.implementations import checked
+from tests.benchmarks import columns, dense, report, serving, stress, timing
+from tests.benchmarks.implementations import BUILT_IN, checked
 from tests.benchmarks.publishing import publish
 from tests.support.sru_package import IGNORE_ITS_WARNINGS
 
@@ -23,7 +23,9 @@ SHAPE = (6, 2, 8)
         partial(columns.forget_mult, SHAPE, "backward"),
         partial(columns.tile, (3, 4), (2, 5), "backward"),
         partial(columns.sru_kernel, SHAPE, "backward", "cpu"),
-        partial(dense.inference, "LSTM", SHAPE),
+        partial(serving.inference, "GRU", (1, 1, 8), with_openvino=False),
+        partial(serving.inference, "LSTM", SHAPE, quantize="int8", with_openvino=False),
+        partial(serving.runner, SHAPE),
         partial(dense.in_training, "GRU", SHAPE),
         partial(dense.eager_call, "RNN", SHAPE),
         partial(stress.denormals, "LSTM", SHAPE),
@@ -34,6 +36,7 @@ SHAPE = (6, 2, 8)
 def test_the_implementations_agree_and_each_is_timed(make, monkeypatch):
     monkeypatch.setattr(columns, "compiled", lambda step: step)
     monkeypatch.setattr(timing, "time_on_cpu", lambda function: len([function()]))
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
     benchmark = make()
     result = timing.run(benchmark, rounds=2)
     assert [result.ours, *result.peers.values()] == [[1, 1]] * (1 + len(benchmark.peers))
@@ -61,16 +64,20 @@ def test_the_report_shows_the_fastest_peer():
 def test_publishing_replaces_one_cpus_results_and_keeps_the_others(tmp_path):
     def results(peer_seconds):
         return [
-            timing.Result(f"GRU, {mode}", (256, 1, size), [2.0] * 3, {"peer": [s] * 3}, None, None)
-            for mode in ("inference", "training")
+            timing.Result(
+                f"GRU, {mode}", (256, 1, size), [2.0] * 3, {peer: [s] * 3}, None, None, threads
+            )
+            for mode, peer, threads in [("inference", BUILT_IN, 1), ("training", "torch.nn", 2)]
             for size, s in zip((128, 256), peer_seconds, strict=True)
         ]
 
     (tmp_path / "performance.json").write_text("{}")
-    (tmp_path / "performance.md").write_text("before\n<!-- summary -->\n\nafter\n")
+    (tmp_path / "performance.md").write_text("before\n<!-- inference -->\n\nafter\n")
     for cpu, seconds in [("A", (9.0, 9.0)), ("B", (1.0, 2.0)), ("A", (5.0, 3.0))]:
         publish(cpu, results(seconds), tmp_path)
     page = (tmp_path / "performance.md").read_text()
-    assert page.count("| LSTM and GRU inference, batch 1 | 1.50 to 2.50 | 0.50 to 1.00 |") == 1
+    assert (
+        page.count("| LSTM and GRU, batch 1 | the built-in op | 1.50 to 2.50 | 0.50 to 1.00 |") == 1
+    )
     assert page.endswith("|\n\nafter\n")
     assert "GRU, inference (256, 1, 128)" in (tmp_path / "performance.svg").read_text()

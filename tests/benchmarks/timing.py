@@ -34,6 +34,9 @@ class Benchmark:
     limit: Limit | None = None
     counts_host: bool = False
     """Whether a GPU's time includes the Python that launches the kernels."""
+    threads: int = THREADS
+    errors: dict[str, float] = field(default_factory=dict)
+    """The error of each implementation that may round more than float32 does."""
 
 
 @dataclass
@@ -46,6 +49,8 @@ class Result:
     peers: dict[str, list[float]]
     limit_name: str | None
     limit: list[float] | None
+    threads: int = THREADS
+    errors: dict[str, float] = field(default_factory=dict)
 
     def fastest_peer(self):
         return min(self.peers, key=lambda name: statistics.median(self.peers[name]), default=None)
@@ -94,8 +99,11 @@ def run(benchmark, rounds, gpu=None):
     on_gpu = partial(time_on_gpu, device=gpu, counts_host=benchmark.counts_host)
     sample, limit = on_gpu if gpu else time_on_cpu, benchmark.limit
     functions = [benchmark.ours, *benchmark.peers.values(), *([limit.function] if limit else [])]
+    if not gpu:
+        torch.set_num_threads(benchmark.threads)
     times = [list(map(sample, functions)) for _ in range(rounds)]
     ours, *others = map(list, zip(*times, strict=True))
     least = limit and [limit.scale * seconds for seconds in others.pop()]
     peers = dict(zip(benchmark.peers, others, strict=True))
-    return Result(benchmark.work, benchmark.shape, ours, peers, limit and limit.name, least)
+    measured = ours, peers, limit and limit.name, least
+    return Result(benchmark.work, benchmark.shape, *measured, benchmark.threads, benchmark.errors)

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from tests.native import handles
+from tests.simt.build import built
 from tests.support.backends import CPU_LEVELS, core_capped_at, poison_memory, runs_here
 from tests.support.compare import assert_close
 from tests.support.layers import DenseLayer
 from tests.support.nodes import open_node
-from tests.simt.build import built
 from trtrnn.export.tools.doctor.cases import make_case
 from trtrnn.export.tools.doctor.check import expected_outputs
 from trtrnn.native import WEIGHT_TYPES, Device, DType, Plan, TensorType, abi, core
@@ -62,7 +62,9 @@ def run(layer, inputs):
 
 def assert_right(layer, inputs, outputs):
     for actual, expected in zip(outputs, layer.expected(inputs), strict=True):
-        assert_close(actual, expected, layer.tolerance, f"{layer.module} at {inputs['input'].shape}")
+        assert_close(
+            actual, expected, layer.tolerance, f"{layer.module} at {inputs['input'].shape}"
+        )
 
 
 def assert_identical(first, second):
@@ -74,7 +76,12 @@ def assert_identical(first, second):
 @each_kind
 @each_weight_type
 def test_it_matches_torch_nn(build, kind, weights):
-    for sizes, shape in [((67, 33), (1, 1)), ((5, 56), (100, 2)), ((70, 7), (9, 13)), ((1, 75), (2, 99))]:
+    for sizes, shape in [
+        ((67, 33), (1, 1)),
+        ((5, 56), (100, 2)),
+        ((70, 7), (9, 13)),
+        ((1, 75), (2, 99)),
+    ]:
         layer = dense(kind, *sizes, weights)
         assert_right(layer, inputs := layer.inputs(*shape), run(layer, inputs))
 
@@ -93,7 +100,9 @@ def test_a_small_layer_matches_torch_nn_at_any_batch(build, kind, hidden):
 def test_the_cells_that_torch_nn_lacks_match_their_functions(build, name, weights):
     cases, expected = cases_beyond_torch(name, weights)
     for case in cases:
-        outputs = launcher.launch(name, list(map(torch.tensor, case.inputs.values())), case.attributes)
+        outputs = launcher.launch(
+            name, list(map(torch.tensor, case.inputs.values())), case.attributes
+        )
         for key, actual in zip(case.outputs, outputs, strict=True):
             assert_close(actual, expected[key], 3e-2 if weights == DType.INT8 else 2e-5, key)
 
@@ -103,7 +112,14 @@ def cases_beyond_torch(name, weights):
     options = {"GruLayer": [(0,)], "SruLayer": [(0, 1), (1, 2)], "QrnnLayer": [(0,), (1,)]}[name]
     random, kind = np.random.default_rng(0), WEIGHT_TYPES.index(weights)
     cases = [
-        make_case(f"{name}{i}", core().layers[name], (21, 43, 2, *own, kind, i, i, 1 - i), DType.FLOAT32, random, 0)
+        make_case(
+            f"{name}{i}",
+            core().layers[name],
+            (21, 43, 2, *own, kind, i, i, 1 - i),
+            DType.FLOAT32,
+            random,
+            0,
+        )
         for i, own in enumerate(options)
     ]
     return cases, expected_outputs(cases)
@@ -224,7 +240,10 @@ def test_the_core_refuses_weights_or_scales_of_the_wrong_size(port, change, mess
 def plan_of(layer, steps=3, device=Device.CPU, **types):
     inputs = layer.inputs(1, 2) | {"input": np.empty((0, 2, layer.module.input_size), "f")}
     specs = [
-        TensorType(types.get(name, DType[a.dtype.name.upper()]), (steps, *a.shape[1:]) if name == "input" else a.shape)
+        TensorType(
+            types.get(name, DType[a.dtype.name.upper()]),
+            (steps, *a.shape[1:]) if name == "input" else a.shape,
+        )
         for name, a in inputs.items()
     ]
     return Plan(layer.op, layer.attributes, specs, device), specs
@@ -232,7 +251,9 @@ def plan_of(layer, steps=3, device=Device.CPU, **types):
 
 def test_the_core_refuses_other_types_and_a_gpu():
     layer = DenseLayer("GRU", 9, 40, DType.INT8)
-    with pytest.raises(TypeError, match="weight_hh must be int8, as the attribute weight_type says"):
+    with pytest.raises(
+        TypeError, match="weight_hh must be int8, as the attribute weight_type says"
+    ):
         plan_of(layer, weight_hh=DType.FLOAT16)
     with pytest.raises(TypeError, match="input must be float32, got float16"):
         plan_of(layer, input=DType.FLOAT16)
@@ -249,9 +270,13 @@ def test_the_workspace_holds_neither_the_sequence_nor_packed_weights():
 
     handle, size, count = c_void_p(), c_size_t(), len(specs)
     attributes = handles.attributes(*layer.attributes)
-    handles.call("handle_create", layer.op.pointer, attributes, len(attributes), Device.CPU, byref(handle))
+    handles.call(
+        "handle_create", layer.op.pointer, attributes, len(attributes), Device.CPU, byref(handle)
+    )
     tensors = (abi.Tensor * count)(*((kind, len(shape), shape) for kind, shape in specs))
-    plan = functools.partial(handles.call, "handle_plan", handle, tensors, count, (abi.Tensor * 3)(), 3, size)
+    plan = functools.partial(
+        handles.call, "handle_plan", handle, tensors, count, (abi.Tensor * 3)(), 3, size
+    )
     plan()
     inputs = layer.inputs(1, 2)
     handles.call("handle_pack", handle, handles.addresses(*inputs.values()), count)

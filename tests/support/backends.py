@@ -19,14 +19,16 @@ KERNEL_BUILDS = [*CPU_LEVELS, "sixteen-lanes", "emulated"]
 
 
 @functools.cache
-def core_capped_at(level):
-    """Return a core that uses no instruction set above `level`.
+def core_capped_at(level, *, vnni=True, path=None):
+    """Return the core, or the one at `path`, with no instruction set above `level`.
 
     A library reads that limit only once, so each level loads a copy of its own.
     """
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRTRNN_CPU_LEVEL", level)
-        core = Core(Path(shutil.copy(library_path("trtrnn"), Path(folder) / f"{level}.so")))
+        patch.setenv("TRTRNN_NO_VNNI", str(int(not vnni)))
+        copy = shutil.copy(path or library_path("trtrnn"), Path(folder) / f"{level}.so")
+        core = Core(Path(copy))
         core.cpu_level()
     return core
 

@@ -64,12 +64,12 @@ def custom_op_types(path):
     return [node.op_type for node in onnx.load(path).graph.node if node.domain == "ai.trtrnn"]
 
 
-def operators_run(path, inputs, *, native):
+def operators_run(path, inputs, *, native, device=None):
     """Return the operators that a plain ONNX Runtime session runs, according to its profile."""
     options = onnxruntime.SessionOptions()
     options.enable_profiling, options.profile_file_prefix = True, str(path.with_name("profile"))
     if native:
-        trtrnn.export.register_ops(options)
+        trtrnn.export.register_ops(options, device=device)
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     session.run(None, inputs)
     events = json.loads(path.with_name(session.end_profiling().split("/")[-1]).read_text())

@@ -25,7 +25,16 @@ class DenseLayer:
         self.module.double()
         option = {"LSTM": self.module.proj_size}.get(kind, 1)
         direction = 2 * self.module.bidirectional
-        self.attributes = (input_size, hidden, direction, option, WEIGHT_TYPES.index(weights), 1, 0, 0)
+        self.attributes = (
+            input_size,
+            hidden,
+            direction,
+            option,
+            WEIGHT_TYPES.index(weights),
+            1,
+            0,
+            0,
+        )
 
     def _parts(self, name):
         return [p for key, p in self.module.named_parameters() if key.startswith(name)]
@@ -41,7 +50,9 @@ class DenseLayer:
             scale = wide.abs().amax(1) / 127
             wide = (wide / scale[:, None]).round()
         stored = wide.to(getattr(torch, weights.name.lower()))
-        for part, values in zip(parts, (stored * scale[:, None]).chunk(self.directions), strict=False):
+        for part, values in zip(
+            parts, (stored * scale[:, None]).chunk(self.directions), strict=False
+        ):
             part.copy_(values)
         self.parameters |= {f"weight_{suffix}": stored.numpy(), f"scale_{suffix}": scale.numpy()}
 
@@ -57,7 +68,11 @@ class DenseLayer:
         return {port.name: (self.parameters | drawn)[port.name] for port in self.op.inputs}
 
     def expected(self, inputs):
-        x, *states = (torch.tensor(inputs[n]).double() for n in ("input", "h0", "c0") if n in inputs)
+        x, *states = (
+            torch.tensor(inputs[n]).double() for n in ("input", "h0", "c0") if n in inputs
+        )
         packed = pack_padded_sequence(x, inputs["padding"].tolist(), enforce_sorted=False)
         y, final = self.module(packed, states if len(states) == 2 else states[0])
-        return pad_packed_sequence(y, total_length=len(x))[0], *(final if len(states) == 2 else [final])
+        return pad_packed_sequence(y, total_length=len(x))[0], *(
+            final if len(states) == 2 else [final]
+        )

@@ -42,7 +42,10 @@ def test_a_stock_node_with_every_input_becomes_one_node(tmp_path, direction):
     assert_same_on_every_route(source, target, stock.inputs(7, 4))
 
 
-ONE, BOTH = "GRU<hidden_size=4>({}, A, A)", 'GRU<hidden_size=4, direction="bidirectional">({}, B, B)'
+ONE, BOTH = (
+    "GRU<hidden_size=4>({}, A, A)",
+    'GRU<hidden_size=4, direction="bidirectional">({}, B, B)',
+)
 SWAPPED = "t = Transpose<perm=[1,0,2]>(x)"
 NEIGHBOURS = {
     "squeezed": (f"g = {ONE.format('x')} y = Squeeze(g, one)", []),
@@ -142,7 +145,10 @@ def test_what_a_layer_node_cannot_hold_gets_a_product_and_a_recurrence(tmp_path,
 
 def test_a_layer_in_a_branch_has_its_weights_in_that_branch(tmp_path):
     """ONNX Runtime would not tell the kernel that outer weights are constant, so it could not pack."""
-    branches = (f"{name}_branch = {name} () => (float[] {name}_y) {{ {name}_y = {body} }}" for name, body in (("then", ONE.format("x")), ("else", "Unsqueeze(x, one)")))
+    branches = (
+        f"{name}_branch = {name} () => (float[] {name}_y) {{ {name}_y = {body} }}"
+        for name, body in (("then", ONE.format("x")), ("else", "Unsqueeze(x, one)"))
+    )
     graph = f"g (float[T, N, 4] x, bool on) => (float[] y) {{ y = If<{', '.join(branches)}>(on) }}"
     rewrite(write(path := tmp_path / "m.onnx", graph, A=(1, 12, 4), one=np.array([1])), path)
     [layer] = (node for node in read_model(path).graph.all_nodes() if node.op_type == "GruLayer")
@@ -172,7 +178,11 @@ def test_an_unknown_device_is_refused():
 def test_tensorrts_own_parser_builds_the_plugin_inside_the_function(tmp_path, layer, quantize):
     path = tmp_path / "m.onnx"
     if layer == "stock":
-        rewrite(StockModel("GRU", given=ALL[:3], direction="bidirectional").save(path), path, quantize=quantize)
+        rewrite(
+            StockModel("GRU", given=ALL[:3], direction="bidirectional").save(path),
+            path,
+            quantize=quantize,
+        )
     else:
         options = {} if layer == "SRU" else {"batch_first": True}
         model = getattr(trtrnn.nn, layer)(4, 5, 1, bidirectional=True, **options)
@@ -190,7 +200,14 @@ def test_tensorrts_own_parser_builds_the_plugin_inside_the_function(tmp_path, la
     assert (kinds.count(trt.LayerType.PLUGIN_V3), kinds.count(trt.LayerType.RECURRENCE)) == (1, 0)
     config, profile = builder.create_builder_config(), builder.create_optimization_profile()
     for name, spec in sizes.items():
-        profile.set_shape(name, (1, 1, *spec.shape[2:]) if name in ("X", "x", "input") and layer != "stock" else spec.shape, spec.shape, spec.shape)
+        profile.set_shape(
+            name,
+            (1, 1, *spec.shape[2:])
+            if name in ("X", "x", "input") and layer != "stock"
+            else spec.shape,
+            spec.shape,
+            spec.shape,
+        )
     config.add_optimization_profile(profile)
     assert builder.build_serialized_network(network, config), errors(trt).take()
     for index, (name, array) in enumerate(outputs.items()):

@@ -26,7 +26,14 @@ def stock(tmp_path_factory):
     torch.manual_seed(0)
     path, axes = tmp_path_factory.mktemp("stock") / "lstm.onnx", {"x": {0: "time", 1: "batch"}}
     with pytest.warns(Warning):  # noqa: PT030 (PyTorch warns that this exporter is old)
-        torch.onnx.export(torch.nn.LSTM(128, 128), (torch.randn(3, 1, 128),), path, dynamo=False, input_names=["x"], dynamic_axes=axes)
+        torch.onnx.export(
+            torch.nn.LSTM(128, 128),
+            (torch.randn(3, 1, 128),),
+            path,
+            dynamo=False,
+            input_names=["x"],
+            dynamic_axes=axes,
+        )
     return path
 
 
@@ -85,7 +92,9 @@ def test_too_large_an_error_leaves_the_target_as_it_was(stock, tmp_path):
     with pytest.raises(MismatchError, match=r"differs from the float32 one by .* limit is 0.0001"):
         rewrite(stock, target, quantize="int8", tolerance=1e-4)
     with pytest.raises(MismatchError, match=r"in int8.* limit is 0.0001"):
-        to_onnx(torch.nn.GRU(70, 40), torch.randn(5, 2, 70), target, quantize="int8", tolerance=1e-4)
+        to_onnx(
+            torch.nn.GRU(70, 40), torch.randn(5, 2, 70), target, quantize="int8", tolerance=1e-4
+        )
     assert ([p.name for p in tmp_path.iterdir()], target.read_text()) == (["m.onnx"], "before")
     assert rewrite(stock, target, quantize="int8", tolerance=1e-4, verify=False).error is None
 
@@ -127,9 +136,13 @@ def test_a_weight_that_the_type_cannot_hold_is_named(tmp_path, value, quantize, 
         ({"clip": 2.0}, "it clips its gates"),
     ],
 )
-def test_a_file_in_which_nothing_can_be_quantized_is_refused_with_the_reason(tmp_path, options, reason):
+def test_a_file_in_which_nothing_can_be_quantized_is_refused_with_the_reason(
+    tmp_path, options, reason
+):
     with pytest.raises(ValueError, match=f"'rnn' cannot be quantized, since {reason}"):
-        rewrite(StockModel("GRU", **options).save(path := tmp_path / "m.onnx"), path, quantize="int8")
+        rewrite(
+            StockModel("GRU", **options).save(path := tmp_path / "m.onnx"), path, quantize="int8"
+        )
 
 
 def test_weights_that_an_old_exporter_listed_as_inputs_are_quantized(tmp_path):
@@ -137,7 +150,9 @@ def test_weights_that_an_old_exporter_listed_as_inputs_are_quantized(tmp_path):
     for weight in model.graph.initializer:
         model.graph.input.append(onnx.helper.make_tensor_value_info(weight.name, 1, weight.dims))
     onnx.save(model, source := tmp_path / "a.onnx")
-    assert rewrite(source, target := tmp_path / "b.onnx", quantize="int8").quantization.layers == ("rnn",)
+    assert rewrite(source, target := tmp_path / "b.onnx", quantize="int8").quantization.layers == (
+        "rnn",
+    )
     assert error_against(source, target, stock.inputs(5, 2)) < 3e-2
 
 
@@ -157,7 +172,11 @@ def test_a_layer_that_stays_wide_is_reported(tmp_path):
         ({"quantize": True}, ValueError, "quantize must be one of"),
         ({"precision": "int8"}, ValueError, "precision must be one of"),
         ({"quantize": "int8", "tolerance": -1}, ValueError, "tolerance must be a finite number"),
-        ({"quantize": "int8", "verify": np.ones(3)}, TypeError, "verify must be True, False, a dict"),
+        (
+            {"quantize": "int8", "verify": np.ones(3)},
+            TypeError,
+            "verify must be True, False, a dict",
+        ),
         ({"quantize": "int8", "verify": {"y": 1}}, ValueError, r"the inputs must be \['x'\]"),
     ],
 )
