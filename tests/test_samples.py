@@ -23,7 +23,10 @@ def test_the_character_model_beats_a_bigram_and_ships(tmp_path):
     ours, bigram = map(float, re.search(r"SRU (\S+), bigram (\S+)", result.stdout).groups())
     assert ours < bigram - 0.2
     differences = re.findall(r"ONNX Runtime.*differs from PyTorch by (\S+)", result.stdout)
-    assert [float(difference) < 1e-3 for difference in differences] == [True, True]
+    assert [float(difference) < 1e-3 for difference in differences] == [True, True, False]
+    assert float(re.search(r"loss in int8: (\S+),", result.stdout)[1]) == pytest.approx(
+        ours, abs=0.01
+    )
     assert "2 plugin layers" in result.stdout
     assert re.search("The engine was built and not run|TensorRT: .* ms", result.stdout)
 

@@ -62,7 +62,8 @@ class Editor:
     def shared_weight(self, array: NDArray[Any], hint: str) -> ir.Value:
         """Do what `weight` does, unless an earlier call put the same array into this graph."""
         array = np.asarray(array, order="C")
-        key = (id(self._graph), array.dtype, array.shape, hashlib.sha256(array.view("B")).digest())
+        digest = hashlib.sha256(array.view("B").data).digest()
+        key = (id(self._graph), array.dtype, array.shape, digest)
         if key not in self._shared or not self._shared[key].is_initializer():
             self._shared[key] = self.weight(array, hint)
         return self._shared[key]

@@ -26,9 +26,9 @@ def fuse_layers(model: ir.Model) -> dict[str, str]:
     """Make a layer node of each recurrence that can be one. Return why each other cannot."""
     g, reasons = Editor(model), {}
     for node in list(model.graph.all_nodes()):
-        if node.domain == DOMAIN and node.op_type in core().plugins:
-            if layer_for(core().nodes[node.op_type]) and (reason := _fuse(g, node)):
-                reasons[node.name or node.op_type] = reason
+        op = core().plugins.get(node.op_type) if node.domain == DOMAIN else None
+        if op and layer_for(op) and (reason := _fuse(g, node)):
+            reasons[node.name or node.op_type] = reason
     return reasons
 
 

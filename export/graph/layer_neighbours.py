@@ -162,7 +162,8 @@ def _absorb_input_layout(layer: ir.Node) -> None:
     if _is_swap(x.producer()) and all(a is not None and a.shape[:2] == (1, 1) for a in arrays):
         [source] = _operands(x, "Transpose")
         assert source is not None
-        source.dtype = x.dtype or source.dtype
+        if x.dtype:
+            source.dtype = x.dtype
         _replace_input(layer, source)
         set_attribute(layer, "batch_first", not named_attributes(layer)["batch_first"])
 

@@ -86,7 +86,7 @@ def _quantize(g: Editor, node: ir.Node, dtype: DType) -> str | None:
         core().layers[node.op_type].rules(tuple(attributes.values()))
     except ValueError as error:
         return str(error).partition(": ")[2]
-    arrays = {}
+    arrays: dict[str, NDArray[Any]] = {}
     for name in weights_among(inputs):
         if (weight := g.evaluate(inputs[name])) is None:
             return "its weights are inputs of the graph, or are computed in it"

@@ -83,7 +83,7 @@ def rewrite_model(model: ir.Model, *, freezes_weights: bool = False) -> Rewritte
 
 def _freeze(model: ir.Model, value: ir.Value | None) -> None:
     """Remove from the graph's inputs the initializers that this value only rearranges."""
-    if value in model.graph.inputs and value.is_initializer():
+    if value and value.is_initializer() and value in model.graph.inputs:
         model.graph.inputs.remove(value)
     if value and (node := value.producer()) and is_onnx_op(node, *LAYOUT_OPS, "Cast"):
         for operand in node.inputs:

@@ -57,9 +57,9 @@ def register_ops(session_options: Any, *, device: Literal["cpu", "cuda"] | None 
     """Make sessions created with these `onnxruntime.SessionOptions` run trtrnn's kernels.
 
     Args:
-        device: where the sessions will run. The default is "cuda" if this ONNX Runtime has the CUDA
-            provider. Either runs on both, but only "cpu" gives the CPU's fastest kernels, and only
-            "cuda" keeps a layer on the GPU.
+        device: where the sessions will run. The default is the environment's TRTRNN_DEVICE, or
+            else "cuda" if this ONNX Runtime has the CUDA provider. Either runs on both, but only
+            "cpu" gives the CPU's fastest kernels, and only "cuda" keeps a layer on the GPU.
     """
     if device not in (None, "cpu", "cuda"):
         raise ValueError(f"device must be 'cpu', 'cuda' or None, got {device!r}")
@@ -110,7 +110,7 @@ class OnnxRunner(Runner):
         return onnxruntime_module().InferenceSession(model, options, providers=[_CPU_PROVIDER])
 
     def run(self, inputs: Mapping[str, Any], *, stream: Any = None) -> dict[str, Any]:
-        """Do what `Runner.run` does, but skip the checks for arrays like those of an earlier run."""
+        """Do what `Runner.run` does, without the checks for arrays like those of an earlier run."""
         # Whatever goes wrong here happens again below, where it gets a clear message.
         try:
             if stream is None and (*inputs, *map(_kind_of, inputs.values())) in self._accepted:

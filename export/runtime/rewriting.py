@@ -96,7 +96,7 @@ def _read_verify(verify: object) -> list[Example] | None:
     """Return the user's examples, or None for no verification."""
     if isinstance(verify, bool | np.bool_):
         return [] if verify else None
-    examples = list(verify) if isinstance(verify, list | tuple) else [verify]
+    examples: list[Any] = list(verify) if isinstance(verify, list | tuple) else [verify]
     if not all(isinstance(example, Mapping) for example in examples):
         raise TypeError(
             "verify must be True, False, a dict of arrays by input name or a list of such dicts, "

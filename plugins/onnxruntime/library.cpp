@@ -2,6 +2,7 @@
 // element type and execution provider.
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 #include <deque>
 #include <string>
 
@@ -10,8 +11,9 @@
 namespace trtrnn::ort {
 namespace {
 
-// This entry of a session's options says where the session runs: "cpu" or "cuda".
-constexpr char kDeviceKey[] = "trtrnn.device";
+// This entry of a session's options says where the session runs: "cpu" or "cuda". The environment
+// variable says it for a host that cannot set entries, such as Triton.
+constexpr char kDeviceKey[] = "trtrnn.device", kDeviceVariable[] = "TRTRNN_DEVICE";
 constexpr char kCudaProvider[] = "CUDAExecutionProvider";
 
 // Release 1.N has version N of the API. Asking for a later version would print an error.
@@ -97,18 +99,27 @@ Domain* make_domain(const Api& api, const ApiBase& base, bool with_layers) {
     return domain;
 }
 
+// Returns the device that the session's options or the environment name, or an empty string.
+std::string named_device(const Api& api, const SessionOptions* options) {
+    int has_entry = 0;
+    check(api, api(HasSessionConfigEntry, options, kDeviceKey, &has_entry));
+    if (!has_entry) {
+        const char* const device = std::getenv(kDeviceVariable);
+        return device ? device : "";
+    }
+    size_t size = 0;
+    check(api, api(GetSessionConfigEntry, options, kDeviceKey, nullptr, &size));
+    std::string device(size - 1, 0);
+    check(api, api(GetSessionConfigEntry, options, kDeviceKey, device.data(), &size));
+    return device;
+}
+
 // Returns whether the session may run on a GPU. Its options do not show its providers, so unless
-// they name the device, any session may if this build of ONNX Runtime has the CUDA provider.
+// the device is named, any session may if this build of ONNX Runtime has the CUDA provider.
 bool may_use_a_gpu(const Api& api, const SessionOptions* options) {
-    int is_named = 0;
-    check(api, api(HasSessionConfigEntry, options, kDeviceKey, &is_named));
-    if (is_named) {
-        size_t size = 0;
-        check(api, api(GetSessionConfigEntry, options, kDeviceKey, nullptr, &size));
-        std::string device(size - 1, 0);
-        check(api, api(GetSessionConfigEntry, options, kDeviceKey, device.data(), &size));
-        require(device == "cpu" || device == "cuda", "the session's entry ", kDeviceKey,
-                " must be cpu or cuda, got '", device, "'");
+    if (const std::string device = named_device(api, options); !device.empty()) {
+        require(device == "cpu" || device == "cuda", "the session's entry ", kDeviceKey, " or ",
+                kDeviceVariable, " must be cpu or cuda, got '", device, "'");
         return device == "cuda";
     }
     char** providers = nullptr;

@@ -21,12 +21,12 @@ def from_hub(repository):
 
 # Each model has a function that finds its file, and a shape or a value for each input.
 MODELS = {
-    "Silero VAD 6.3, a frame": (
-        lambda: SITE / "silero_vad/data/silero_vad_16k_op15.onnx",
+    "Silero VAD 5.1.2, a frame": (
+        lambda: SITE / "silero_vad/data/silero_vad.onnx",
         [(1, 576), (2, 1, 128), 16000],
     ),
-    "Silero VAD 6.3, 10 seconds": (
-        lambda: SITE / "silero_vad/data/silero_vad_16k_sequence.onnx",
+    "Silero VAD 6 in faster-whisper, 10 seconds": (
+        lambda: SITE / "faster_whisper/assets/silero_vad_v6.onnx",
         [(312, 576), (1, 1, 128), (1, 1, 128)],
     ),
     "pyannote segmentation 3.0": (

@@ -5,7 +5,7 @@ import json
 import re
 from statistics import median
 
-from tests.benchmarks import report
+from tests.benchmarks import published, report
 from tests.benchmarks.implementations import BUILT_IN, ITS_INT8
 
 PACKAGES = "torch", "onnxruntime", "openvino", "sru"
@@ -73,9 +73,9 @@ def speedup(entry, peer=FASTEST):
 
 def matching(machine, work, shape, threads):
     for entry in machine["results"]:
-        if re.fullmatch(work, entry["work"]) and re.fullmatch(shape, entry["shape"]):
-            if entry["threads"] == threads:
-                yield entry
+        is_wanted = re.fullmatch(work, entry["work"]) and re.fullmatch(shape, entry["shape"])
+        if is_wanted and entry["threads"] == threads:
+            yield entry
 
 
 def summary_table(machines, rows):
@@ -88,6 +88,41 @@ def summary_table(machines, rows):
         for title, *row in rows
     ]
     return report.table(["Work", "Peer", *machines], cells)
+
+
+def published_table(machine):
+    def cell(name, threads, quantize):
+        for entry in matching(machine, f"{name}, {quantize or 'fp32'}", ".*", threads):
+            error = f", error {entry['errors']['trtrnn']:.0e}" if quantize else ""
+            return f"{speedup(entry):.2f}{error}"
+        return ""
+
+    rows = [[name, *(cell(name, *v) for v in published.VARIANTS)] for name in published.MODELS]
+    return report.table(["Model", "float32", "on two threads", "float16", "int8"], rows)
+
+
+def plot(machines, path):
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    figure = Figure((10, 9), layout="constrained")
+    for axes, mode in zip(figure.subplots(1, 2), ("inference", "training"), strict=True):
+        for name, machine in machines.items():
+            entries = list(matching(machine, f".*, {mode}", ".*", 1 + (mode == "training")))
+            labels = [f"{entry['work']} {entry['shape']}" for entry in entries]
+            axes.scatter(list(map(speedup, entries)), labels, 18, label=name)
+        axes.set(xscale="log", xlabel="speed-up over the fastest peer", title=mode.capitalize())
+        axes.set_xticks([0.5, 1, 2, 5] if mode == "inference" else [0.5, 1, 2, 5, 10, 20, 50])
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter("")
+        axes.tick_params(axis="y", labelsize=7)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.grid(alpha=0.3)
+        axes.margins(y=0.02)
+        axes.invert_yaxis()
+    axes.legend(loc="upper right", fontsize=8)
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "trtrnn"}):
+        figure.savefig(path, metadata={"Date": None})
 
 
 def publish(cpu, results, docs):

@@ -38,7 +38,7 @@ def write_stock(layer, x, path):
 
 
 def empty_session(inputs):
-    """Return the cost of a session that only copies its inputs, which are like a frame's outputs."""
+    """Return the cost of a session that only copies a frame's inputs to its outputs."""
     ports = (
         [
             helper.make_tensor_value_info(f"{p}{i}", TensorProto.FLOAT, None)

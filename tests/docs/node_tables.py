@@ -21,7 +21,8 @@ def shapes_text(rules):
 
     def axis_text(axis):
         if axis.input < 0:
-            return "1" if sizes[axis.name] == {1} else axis.name.replace("*", "·")
+            is_one = sizes[axis.name] == {1} and axis.name != "directions"
+            return "1" if is_one else axis.name.replace("*", "·")
         size = axis.name if axis.factor == 1 else f"{axis.factor} · {axis.name}"
         return size + r"\|1" * axis.broadcasts
 

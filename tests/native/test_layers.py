@@ -36,7 +36,7 @@ def dense(kind, *arguments):
 
 @contextlib.contextmanager
 def on_build(name, *, vnni=True):
-    """Run on a level, or at 16 lanes. The baseline and those have the dot products' portable twins."""
+    """Run on a level, or at 16 lanes. That and the baseline have the portable dot products."""
     if not runs_here(name):
         pytest.skip(f"this CPU lacks {name}")
     if name == "sixteen-lanes":

@@ -47,7 +47,8 @@ def train_layers(module: nn.RNNBase, x: Any, hx: Any) -> tuple[Tensor, Any] | No
     if kind is None or (states := _states(kind, x, hx, shape, weights[0][0])) is None:
         return None
     by_layer = zip(*[(s.squeeze(0),) if layers == 1 else s.unbind() for s in states], strict=True)
-    h, finals = x.squeeze(time_axis), []
+    h = x.squeeze(time_axis)
+    finals: list[tuple[Tensor, ...]] = []
     for initial, parameters in zip(by_layer, weights, strict=True):
         if finals and module.training and module.dropout:
             h = nn.functional.dropout(h, module.dropout)

@@ -80,7 +80,7 @@ class Builder:
         first = self("Unsqueeze", flag, self.ints(0))
         order = self("Concat", first, self("Sub", self.ints(1), first), self.ints(2), axis=0)
         # The branches flatten their results so that both have one shape. The first branch's nodes
-        # stay outside it, since ONNX Runtime loses a value that only a Shape node and a branch read.
+        # stay outside it: ONNX Runtime loses a value that only a Shape node and a branch read.
         as_given = [self("Flatten", x, axis=2) for x in sequences]
         flat = self.branch(
             self("Equal", flag, self("Constant", value_int=0)),

@@ -119,7 +119,7 @@ def export(
             input_names=input_names,
             output_names=output_names,
             precision=precision.value,
-            quantize=quantize and quantize.value,
+            quantize=quantize.value if quantize else None,
             standard=standard,
             verify=verify,
             tolerance=tolerance,
@@ -162,7 +162,7 @@ def rewrite(
         file,
         output,
         precision=precision.value,
-        quantize=quantize and quantize.value,
+        quantize=quantize.value if quantize else None,
         verify=example or verify,
         tolerance=tolerance,
     )

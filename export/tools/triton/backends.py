@@ -13,6 +13,7 @@ import numpy as np
 from trtrnn.export.base.specs import TensorSpec
 from trtrnn.export.graph.declarations import input_specs, output_specs
 from trtrnn.export.graph.example_sizes import example_sizes
+from trtrnn.export.graph.layers import layer_nodes
 from trtrnn.export.graph.node_checks import check_nodes
 from trtrnn.export.graph.queries import custom_nodes
 from trtrnn.export.graph.state_flow import Successors, find_successors, runs_forward
@@ -106,6 +107,8 @@ def for_onnx(request: Request) -> Deployment:
     if custom_nodes(model):
         registered.insert(0, library_path("trtrnn_onnxruntime"))
         linked, needs = [library_path("trtrnn")], [f"{needs[0]}, with ONNX Runtime 1.18 or later"]
+    if layer_nodes(model):
+        needs.append("without a GPU, TRTRNN_DEVICE=cpu in its environment for the fastest kernels")
     interface = Interface(inputs, outputs, states, size, aliases)
     config = {"backend": "onnxruntime", **interface.message()}
     if registered:

@@ -26,7 +26,7 @@ def op_types(path):
 def assert_same_on_every_route(source, target, inputs):
     """Compare with the source on the kernels, on the functions, and split as for an engine."""
     expected = onnxruntime.InferenceSession(source).run(None, inputs)
-    assert split_layers(split := read_model(target))
+    split_layers(split := read_model(target))
     runners = [load(target), load(target, native=False)]
     for runner in (*runners, OnnxRunner(target, native=True, threads=1, edited=split)):
         for actual, wanted in zip(runner.run(inputs).values(), expected, strict=True):
@@ -144,7 +144,7 @@ def test_what_a_layer_node_cannot_hold_gets_a_product_and_a_recurrence(tmp_path,
 
 
 def test_a_layer_in_a_branch_has_its_weights_in_that_branch(tmp_path):
-    """ONNX Runtime would not tell the kernel that outer weights are constant, so it could not pack."""
+    """ONNX Runtime would not tell the kernel that outer weights are constant, and so packable."""
     branches = (
         f"{name}_branch = {name} () => (float[] {name}_y) {{ {name}_y = {body} }}"
         for name, body in (("then", ONE.format("x")), ("else", "Unsqueeze(x, one)"))

@@ -224,7 +224,8 @@ def test_rewrite_casts_the_recurrences_and_products_for_a_gpu(stock, tmp_path, p
 
 def test_precision_reaches_the_layers_in_branches(tmp_path):
     source = branching.write(tmp_path / "a.onnx", branching.BRANCHED)
-    assert 0 < rewrite(source, target := tmp_path / "b.onnx", precision="fp16").error < 3e-3
+    done = rewrite(source, target := tmp_path / "b.onnx", precision="fp16")
+    assert 0 < done.error < 3e-3
     onnx.checker.check_model(target, full_check=True)
     [choice] = (node for node in onnx.load(target).graph.node if node.op_type == "If")
     for branch in choice.attribute:

@@ -54,6 +54,24 @@ def test_the_cuda_kernels_match_float64_on_the_providers_stream(provider, case, 
     assert {launch.stream for launch in emulator.launches()} == {STREAM}
 
 
+@pytest.mark.parametrize("quantize", [None, "fp16", "int8"])
+def test_a_layer_runs_on_the_gpu_unless_the_cpu_is_named(provider, quantize, monkeypatch, tmp_path):
+    stock = StockModel("LSTM", given=("B", "lens", "h0", "c0"), direction="bidirectional")
+    rewrite(
+        stock.save(source := tmp_path / "a.onnx"), path := tmp_path / "b.onnx", quantize=quantize
+    )
+    inputs = stock.inputs(7, 4)
+    expected = onnxruntime.InferenceSession(source).run(None, inputs)
+    for device, on_the_gpu in [("", True), ("cuda", True), ("cpu", False)]:
+        monkeypatch.setenv("TRTRNN_DEVICE", device)
+        emulator, options = Emulator(), onnxruntime.SessionOptions()
+        options.register_custom_ops_library(str(provider))
+        outputs = onnxruntime.InferenceSession(path, options, providers=[CPU]).run(None, inputs)
+        for pair in zip(outputs, expected, strict=True):
+            assert_close(*pair, 3e-2 if quantize else None)
+        assert bool(emulator.launches()) == on_the_gpu
+
+
 def test_the_workspace_is_the_providers_scratch_buffer_and_is_released(provider):
     taken, held = (
         ctypes.c_int.in_dll(ctypes.CDLL(provider), f"scratch_buffers_{name}")

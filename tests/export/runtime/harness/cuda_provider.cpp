@@ -1,6 +1,6 @@
 // Makes a CPU session of the real ONNX Runtime run the adapter's CUDA kernels, on the emulated
 // core. This library sits between ONNX Runtime and the adapter, and imitates the CUDA provider in
-// the three things that matter: registering ops, the stream, and scratch buffers.
+// the things that matter: its name, registering ops, the stream, and scratch buffers.
 #include <algorithm>
 #include <string_view>
 
@@ -18,6 +18,7 @@ int scratch_buffers_taken, scratch_buffers_held;
 namespace {
 
 const Api* real;
+char cuda_provider[] = "CUDAExecutionProvider";
 void* table[415];
 const Api* const patched = reinterpret_cast<const Api*>(table);
 
@@ -27,8 +28,10 @@ void replace(Function<kSlot, Signature>, std::type_identity_t<Signature>* functi
 }
 
 Status* add_op(Domain* domain, const CustomOp* given) {
-    if (given->GetExecutionProviderType(given) != std::string_view("CUDAExecutionProvider"))
-        return nullptr;
+    // An op with no CUDA kernel would take its nodes to the CPU, here as on a GPU.
+    if (std::string_view(given->GetName(given)).ends_with("Layer"))
+        return (*real)(CustomOpDomain_Add, domain, given);
+    if (given->GetExecutionProviderType(given) != std::string_view(cuda_provider)) return nullptr;
     static const auto create = given->CreateKernelV2;
     auto* op = const_cast<CustomOp*>(given);
     op->GetExecutionProviderType = [](const CustomOp*) { return "CPUExecutionProvider"; };
@@ -36,6 +39,12 @@ Status* add_op(Domain* domain, const CustomOp* given) {
         return create(self, patched, info, made);
     };
     return (*real)(CustomOpDomain_Add, domain, op);
+}
+
+Status* list_providers(char*** names, int* count) {
+    static char* providers[] = {cuda_provider};
+    *names = providers, *count = 1;
+    return nullptr;
 }
 
 Status* get_stream(const Context*, void** stream) {
@@ -66,6 +75,8 @@ extern "C" Status* RegisterCustomOps(SessionOptions* options, const ApiBase* bas
     real = base->GetApi(kCudaApiVersion);
     std::copy_n(reinterpret_cast<void* const*>(real), std::size(table), table);
     replace(CustomOpDomain_Add, add_op);
+    replace(GetAvailableProviders, list_providers);
+    replace(ReleaseAvailableProviders, [](char**, int) -> Status* { return nullptr; });
     replace(KernelContext_GetGPUComputeStream, get_stream);
     replace(KernelContext_GetScratchBuffer, get_scratch);
     replace(AllocatorFree, free_memory);
