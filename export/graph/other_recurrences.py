@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from trtrnn.export.graph.control_flow import nodes_inside
 from trtrnn.export.graph.data_flow import DataFlow, carried, operand, reads_elements
-from trtrnn.export.graph.queries import is_onnx_op
+from trtrnn.export.graph.queries import is_fallback, is_onnx_op
 from trtrnn.export.graph.recurrences import CONTRIB_DOMAIN
 from trtrnn.export.graph.written_cells import written_cells
 from trtrnn.native import DOMAIN
@@ -21,7 +21,7 @@ _RECURRENT_NAME = re.compile(r"LSTM|GRU|RNN|[Ll]stm|[Gg]ru|[Rr]nn|[Rr]ecurren")
 def other_recurrences(model: ir.Model) -> dict[str, str]:
     """Return each loop, foreign recurrent operator and written-out cell, with why it stays."""
     # The loops in trtrnn's own functions are the fallbacks of nodes that are already replaced.
-    functions = [function for function in model.functions.values() if function.domain != DOMAIN]
+    functions = [function for function in model.functions.values() if not is_fallback(function)]
     places = [(model.graph, ""), *((f.graph, f" in the function {f.name}") for f in functions)]
     reasons = [
         (_name_of(node) + place, reason)

@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 
 from trtrnn.native import DOMAIN, Attributes, AttributeSpec, Op
 
+# No node is in this domain. fallbacks/tensorrt.py says why it has functions.
+TENSORRT_DOMAIN = f"{DOMAIN}.tensorrt"
+
 # These operators only rearrange the elements of their first input, or for Concat, of all inputs.
 LAYOUT_OPS = frozenset(
     [
@@ -29,6 +32,11 @@ def default_opset(model: ir.Model) -> int:
     return max(model.opset_imports.get(domain, 0) for domain in ("", "ai.onnx"))
 
 
+def is_fallback(function: ir.Function) -> bool:
+    """Return whether the function says what one of trtrnn's nodes computes."""
+    return function.domain in (DOMAIN, TENSORRT_DOMAIN)
+
+
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
     """Yield the nodes of the main graph and of the user's functions, with their subgraphs'.
 
@@ -36,7 +44,7 @@ def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
     """
     yield from model.graph.all_nodes()
     for function in model.functions.values():
-        if function.domain != DOMAIN:
+        if not is_fallback(function):
             yield from function.all_nodes()
 
 

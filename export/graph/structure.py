@@ -5,8 +5,8 @@ from pathlib import Path
 import onnx_ir as ir
 
 from trtrnn.export.graph.editing import inline_functions
+from trtrnn.export.graph.queries import is_fallback
 from trtrnn.export.graph.storage import read_without_weights
-from trtrnn.native import DOMAIN
 
 
 def read_structure(path: Path) -> ir.Model:
@@ -16,7 +16,7 @@ def read_structure(path: Path) -> ir.Model:
     """
     model = read_without_weights(path)
     for key, function in list(model.functions.items()):
-        if function.domain == DOMAIN:
+        if is_fallback(function):
             del model.functions[key]
         # Inlining refuses a function of another opset, though the data flows alike in all.
         function.opset_imports.update(model.opset_imports)

@@ -12,14 +12,13 @@ from trtrnn.export.graph.data_flow import DataFlow, copies, reads_elements
 from trtrnn.export.graph.declarations import input_specs
 from trtrnn.export.graph.editing import inline_functions
 from trtrnn.export.graph.probes import GUARD, add_counters, add_guards
-from trtrnn.export.graph.queries import LAYOUT_OPS, is_onnx_op
+from trtrnn.export.graph.queries import LAYOUT_OPS, is_fallback, is_onnx_op
 from trtrnn.export.graph.recurrences import states_of
 from trtrnn.export.graph.storage import read_model
 from trtrnn.export.graph.structure import read_structure
 from trtrnn.export.runtime.loading import load_edited
 from trtrnn.export.runtime.runner import Runner
 from trtrnn.export.runtime.tensorrt.constants import store_constants
-from trtrnn.native import DOMAIN
 
 # Exporters write branches of these operators alone around every squeeze and empty sequence. Most of
 # those can never run, and they compute nothing.
@@ -54,7 +53,7 @@ class Coverage:
         self, path: Path, constants: Arrays, device: str | None
     ) -> dict[ir.Graph, list[str]]:
         model = read_model(path)
-        inline_functions(model, {f for f in model.functions.values() if f.domain != DOMAIN})
+        inline_functions(model, {f for f in model.functions.values() if not is_fallback(f)})
         parts = _conditional_parts(model)
         store_constants(model, constants)
         fold_branches(model, {spec.name: spec.shape for spec in input_specs(model)})

@@ -80,7 +80,8 @@ def matching(machine, work, shape, threads):
 
 def summary_table(machines, rows):
     def cell(machine, work, shape, threads, peer):
-        found = [speedup(entry, peer) for entry in matching(machine, work, shape, threads)]
+        entries = matching(machine, work, shape, threads)
+        found = [speedup(entry, peer) for entry in entries if peer in (FASTEST, *entry["speedup"])]
         return f"{min(found):.2f} to {max(found):.2f}" if found else ""
 
     cells = [

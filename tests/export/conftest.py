@@ -5,6 +5,10 @@ import torch
 
 import trtrnn
 from tests.support.cases import random_pad
+from trtrnn.export.graph.declarations import declare_outputs
+from trtrnn.export.graph.fallbacks.attach import attach_functions
+from trtrnn.export.graph.layer_splitting import split_layers
+from trtrnn.export.graph.storage import read_model, save
 
 
 @pytest.fixture(scope="session")
@@ -30,4 +34,11 @@ def exported(tmp_path_factory):
         "c0": [(2, 1, 14), (2, 2, 14), (2, 4, 14)],
         "pad": [(1, 1), (8, 2), (64, 4)],
     }
-    return SimpleNamespace(model=model, path=path, example=example, inputs=inputs, shapes=shapes)
+    # `split` has a MatMul and a recurrence for each layer node.
+    split_layers(graph := read_model(path))
+    declare_outputs(graph)
+    attach_functions(graph)
+    save(graph, split := path.with_name("split.onnx"))
+    return SimpleNamespace(
+        model=model, path=path, split=split, example=example, inputs=inputs, shapes=shapes
+    )

@@ -139,12 +139,12 @@ def test_onnx_runtime_does_not_take_a_wrong_type_for_a_missing_attribute(later, 
 @each_signature
 def test_a_fallback_function_takes_them(op, attributes):
     def body(g, *, x):
-        names = [g.attribute("gain"), g.attribute("offsets", is_list=True)]
+        names = [g.attribute("gain"), g.attribute("offsets", ir.AttributeType.INTS)]
         gain, offsets = (g("CastLike", value, x) for value in names)
         return [g("Add", g("Mul", x, gain), g("ReduceSum", offsets))]
 
     with_function = ir.from_proto(onnx.load_from_string(model(*attributes)))
-    function = make_function(op, body, 20)
+    function = make_function(op, body, 20, ["plugin_namespace"])
     with_function.functions[function.identifier()] = function
     stock = onnxruntime.InferenceSession(ir.to_proto(with_function).SerializeToString())
     _, gain, offsets = with_defaults(*attributes)
@@ -186,8 +186,6 @@ def test_the_python_plugin_loads_the_fields_of_an_old_engine_and_refuses_a_wrong
 
 BUILD_AN_ENGINE = """
 import sys
-from trtrnn.export.graph.fallbacks.builder import make_function
-from trtrnn.export.graph.queries import attributes_of
 from trtrnn.export.runtime.tensorrt.backend import tensorrt
 from trtrnn.export.runtime.tensorrt.plugin import make_creator
 from trtrnn.native import DOMAIN, Core

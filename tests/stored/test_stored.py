@@ -3,6 +3,8 @@
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnx_ir as ir
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
@@ -12,9 +14,13 @@ from tests.stored.models import LAYERS
 from tests.stored.pickles import parametrized, public_objects
 from tests.support.compare import assert_close
 from tests.support.exporting import custom_op_types
+from trtrnn.export.runtime.tensorrt.backend import tensorrt
 from trtrnn.native import core
 
 HERE = Path(__file__).parent
+
+# The stored results are those of the weights before they were narrowed.
+TOLERANCES = {"fp16": 1e-3, "int8": 3e-2}
 
 
 def each(suffix, sets="v*"):
@@ -25,7 +31,7 @@ def each(suffix, sets="v*"):
 def assert_gives_the_stored_outputs(path, run):
     x, *expected = np.load(path.with_suffix(".npz")).values()
     for actual, wanted in zip(run(x), expected, strict=True):
-        assert_close(actual, wanted)
+        assert_close(actual, wanted, TOLERANCES.get(path.stem))
 
 
 def test_every_node_has_a_stored_file():
@@ -42,6 +48,30 @@ def test_an_onnx_file_runs_and_builds(path, tmp_path):
     shapes = {"x": [(1, 1, 3), (6, 2, 3), (9, 4, 3)]}
     engine = trtrnn.export.build_engine(path, tmp_path / "model.engine", shapes=shapes)
     assert len(engine.plugin_layers) == len(custom_op_types(path))
+
+
+@each(".onnx", "v1")
+def test_rewriting_a_first_release_file_gives_layer_nodes_and_the_same_results(path, tmp_path):
+    trtrnn.export.rewrite(path, target := tmp_path / "model.onnx")
+    is_layer = {op in core().layers for op in custom_op_types(target)}
+    assert is_layer == {path.stem not in ("tile", "forget_mult")}
+    for native in (True, False):
+        runner = trtrnn.export.load(target, native=native)
+        assert_gives_the_stored_outputs(path, lambda x, r=runner: r.run({"x": x}).values())
+
+
+def test_a_first_release_file_without_plugins_gets_functions_that_tensorrt_reads(
+    tmp_path, monkeypatch
+):
+    """Its own read the direction inside a subgraph, where TensorRT-RTX finds 0."""
+    parser, parsed = tensorrt().OnnxParser, []
+    parse = parser.parse
+    monkeypatch.setattr(parser, "parse", lambda *given: parsed.append(given[1]) or parse(*given))
+    shapes = {"x": [(6, 2, 3)] * 3}
+    trtrnn.export.build_engine(HERE / "v1/lstm.onnx", tmp_path / "e", shapes=shapes, native=False)
+    [function] = ir.from_proto(onnx.load_from_string(parsed[-1])).functions.values()
+    inner = set(function.all_nodes()) - set(function)
+    assert not [a for node in inner for a in node.attributes.values() if a.is_ref()]
 
 
 @each(".pt")

@@ -12,14 +12,19 @@ import inspect
 import itertools
 import threading
 from collections import Counter, defaultdict
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from cuda.bindings import driver
 from cuda.bindings import runtime as cudart
 from torch.utils.dlpack import DLDeviceType, from_dlpack
 
+from trtrnn.export.graph.fallbacks.attach import attach_functions
+from trtrnn.export.graph.layer_splitting import split_layers
+from trtrnn.export.graph.storage import read_model
 from trtrnn.export.runtime.gpu import cuda
 from trtrnn.export.runtime.gpu import driver as driver_module
 
@@ -51,7 +56,9 @@ def taken_by_torch(array, **options):
 
 def in_tf32(path):
     """Return the model's bytes, with its main graph's MatMul inputs rounded to TF32's 10 bits."""
-    model, numbers = onnx.load(path), itertools.count()
+    split_layers(split := read_model(Path(path)))  # A GPU runs a layer's product as a MatMul.
+    attach_functions(split)
+    model, numbers = ir.to_proto(split), itertools.count()
     nodes = list(model.graph.node)
     del model.graph.node[:]
     # Veltkamp's splitting keeps the leading 24 - 13 bits of a float32.

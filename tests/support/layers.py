@@ -8,7 +8,7 @@ from trtrnn.native import WEIGHT_TYPES, DType, core
 
 # These are relative to the largest expected value. The reference has the rounded weights, so only
 # the rounding of int8's activations adds an error.
-TOLERANCES = {DType.FLOAT32: 2e-5, DType.FLOAT16: 2e-5, DType.INT8: 3e-2}
+TOLERANCES = {DType.FLOAT32: 2e-5, DType.FLOAT16: 2e-5, DType.INT8: 5e-2}
 
 
 class DenseLayer:

@@ -22,6 +22,7 @@ _CELLS: dict[str, tuple[Any, str]] = {
     "tanh": (torch.rnn_tanh_cell, "ElmanRecurrence"),
     "relu": (torch.rnn_relu_cell, "ElmanRecurrence"),
 }
+_GATES = {"lstm": 4, "gru": 3}
 
 
 def train_cell(cell: nn.RNNCellBase, x: Any, hx: Any) -> Any:
@@ -31,6 +32,8 @@ def train_cell(cell: nn.RNNCellBase, x: Any, hx: Any) -> Any:
     weights = cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh
     kind, shape = _kind_of(cell), (x.shape[0], cell.hidden_size)
     if kind is None or (states := _states(kind, x, hx, shape, weights[0])) is None:
+        return None
+    if not _fit(kind, weights, x.shape[1], cell.hidden_size):
         return None
     return _step(kind, x, states, weights)
 
@@ -46,9 +49,12 @@ def train_layers(module: nn.RNNBase, x: Any, hx: Any) -> tuple[Tensor, Any] | No
     kind, shape = _kind_of(module), (layers, x.shape[1 - time_axis], module.hidden_size)
     if kind is None or (states := _states(kind, x, hx, shape, weights[0][0])) is None:
         return None
+    for index, parameters in enumerate(weights):
+        if not _fit(kind, parameters, shape[2] if index else x.shape[2], shape[2]):
+            return None
     by_layer = zip(*[(s.squeeze(0),) if layers == 1 else s.unbind() for s in states], strict=True)
     h = x.squeeze(time_axis)
-    finals: list[tuple[Tensor, ...]] = []
+    finals: list[Any] = []
     for initial, parameters in zip(by_layer, weights, strict=True):
         if finals and module.training and module.dropout:
             h = nn.functional.dropout(h, module.dropout)
@@ -108,6 +114,13 @@ def _states(kind: str, x: Tensor, hx: Any, shape: tuple[int, ...], weight: Tenso
         ):
             return None
     return states
+
+
+def _fit(kind: str, weights: Any, input_size: int, hidden: int) -> bool:
+    """Return whether the weights have their sizes. PyTorch would broadcast a short bias."""
+    rows = hidden * _GATES.get(kind, 1)
+    shapes = (rows, input_size), (rows, hidden), (rows,), (rows,)
+    return all(w is None or w.shape == s for w, s in zip(weights, shapes, strict=False))
 
 
 def _step(kind: str, x: Tensor, states: Any, weights: Any) -> Any:

@@ -13,12 +13,13 @@ from trtrnn.export.base.files import PathLike, existing_file, replacing
 from trtrnn.export.graph.declarations import declare_outputs
 from trtrnn.export.graph.fallbacks import columns, dense, layers, tile
 from trtrnn.export.graph.fallbacks.builder import Values, make_function
+from trtrnn.export.graph.fallbacks.tensorrt import make_tensorrt_function, mark_variants
 from trtrnn.export.graph.layers import recurrence_of
 from trtrnn.export.graph.node_checks import check_nodes
 from trtrnn.export.graph.opset import upgraded
-from trtrnn.export.graph.queries import custom_nodes, default_opset
+from trtrnn.export.graph.queries import TENSORRT_DOMAIN, custom_nodes, default_opset, is_fallback
 from trtrnn.export.graph.storage import read_model, read_outline, serialized
-from trtrnn.native import DOMAIN, DOMAIN_VERSION, core
+from trtrnn.native import DOMAIN, DOMAIN_VERSION, Op, core
 
 _MODULES = (columns, dense, layers, tile)
 
@@ -26,30 +27,45 @@ _MODULES = (columns, dense, layers, tile)
 def finalize(path: PathLike) -> None:
     """Add the fallback functions that the file's trtrnn nodes lack, so that it runs without trtrnn.
 
-    A file from plain `torch.onnx.export` needs this. The file is changed in place.
+    A file from plain `torch.onnx.export` needs this, and so does one whose layer nodes were edited.
+    The file is changed in place.
     """
     check_nodes(outline := read_outline(file := existing_file(path)))
     if custom_nodes(outline):
         declare_outputs(model := upgraded(read_model(file)))
-        attach_functions(model)
+        attach_functions(model, renew=True)
         with replacing(file) as target:
             target.write(serialized(model))
 
 
-def attach_functions(model: ir.Model) -> None:
+def attach_functions(model: ir.Model, *, renew: bool = False) -> None:
     """Add the fallback functions that the model lacks, and drop those that no node needs.
 
-    Do this last: an optimizer would inline them, and trtrnn's nodes would be lost.
+    A layer's functions depend on the model's nodes, so they are always written anew. With `renew`,
+    so are the others. Do this last: an optimizer would inline them, and the nodes would be lost.
     """
     needed = _needed_functions(model)
-    for domain, name, overload in list(model.functions):
-        if domain == DOMAIN and name not in needed:
-            del model.functions[domain, name, overload]
+    for key, function in list(model.functions.items()):
+        is_stale = renew or function.name not in needed or function.name in core().layers
+        if is_fallback(function) and is_stale:
+            del model.functions[key]
+    model.opset_imports.pop(TENSORRT_DOMAIN, None)
     for name in needed:
-        model.opset_imports[DOMAIN] = DOMAIN_VERSION
         if (DOMAIN, name, "") not in model.functions:
-            function = make_function(core().nodes[name], _body_of(name), default_opset(model))
-            model.functions[function.identifier()] = function
+            for function in _functions_for(model, core().nodes[name]):
+                model.functions[function.identifier()] = function
+                model.opset_imports.setdefault(function.domain, DOMAIN_VERSION)
+
+
+def _functions_for(model: ir.Model, op: Op) -> list[ir.Function]:
+    body, opset = _body_of(op.name), default_opset(model)
+    if not op.is_layer:
+        return [make_function(op, body, opset, ["plugin_namespace"])]
+    variants, flags = mark_variants([n for n in custom_nodes(model) if n.op_type == op.name])
+    return [
+        make_tensorrt_function(op, body, opset, variants, flags),
+        make_function(op, body, opset, flags),
+    ]
 
 
 def _needed_functions(model: ir.Model) -> list[str]:

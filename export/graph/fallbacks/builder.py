@@ -14,6 +14,12 @@ Branch = Callable[[], Values]
 
 _END = 2**31 - 1  # TensorRT narrows the bounds of a slice to 32 bits.
 
+_CONSTANT_FIELDS = {
+    ir.AttributeType.INT: "value_int",
+    ir.AttributeType.INTS: "value_ints",
+    ir.AttributeType.TENSOR: "value",
+}
+
 
 class Builder:
     """Appends nodes to a function, or to the subgraph that is being written.
@@ -24,6 +30,9 @@ class Builder:
 
     def __init__(self) -> None:
         self.nodes: list[ir.Node] = []
+        self.literals: Mapping[str, int] = {}
+        """The attributes of the calling node that are known, and so are written as numbers."""
+        self._outermost = self.nodes
         self._count = itertools.count()
 
     def __call__(self, op_type: str, *inputs: Value, **attributes: Any) -> Value:
@@ -39,8 +48,9 @@ class Builder:
 
     def call(self, op: Op, inputs: Mapping[str, Value], fixed: Mapping[str, int]) -> Values:
         """Append one of trtrnn's nodes. An attribute that is not `fixed` is the calling node's."""
+        known = {**self.literals, **fixed}
         attributes = {
-            spec.name: fixed.get(spec.name, ir.RefAttr(spec.name, spec.name, ir.AttributeType.INT))
+            spec.name: known.get(spec.name, ir.RefAttr(spec.name, spec.name, ir.AttributeType.INT))
             for spec in op.attributes
         }
         values = (inputs[port.name] for port in op.inputs)
@@ -58,11 +68,17 @@ class Builder:
         """Return a constant scalar with the type of `like`."""
         return self("CastLike", self("Constant", value_float=float(value)), like)
 
-    def attribute(self, name: str, *, is_list: bool = False) -> Value:
-        """Return an attribute of the calling node as an int64 tensor."""
-        kind = ir.AttributeType.INTS if is_list else ir.AttributeType.INT
-        field = "value_ints" if is_list else "value_int"
-        return self("Constant", **{field: ir.RefAttr(field, name, kind)})
+    def attribute(self, name: str, kind: ir.AttributeType = ir.AttributeType.INT) -> Value:
+        """Return an attribute of the calling node as a tensor.
+
+        The constant goes outside every subgraph, where TensorRT-RTX 1.7 would read it as 0.
+        """
+        if name in self.literals:
+            return self("Constant", value_int=self.literals[name])
+        field = _CONSTANT_FIELDS[kind]
+        value = self("Constant", **{field: ir.RefAttr(field, name, kind)})
+        self._outermost.append(self.nodes.pop())
+        return value
 
     def size(self, x: Value, axis: int) -> Value:
         """Return the size of an axis as a vector of one element."""
@@ -198,14 +214,19 @@ def function_attribute(name: str, default: int | tuple[int, ...] | None = None) 
     return ir.AttrInt64(name, default) if isinstance(default, int) else ir.AttrInt64s(name, default)
 
 
-def make_function(op: Op, body: Callable[..., Values], opset: int) -> ir.Function:
+def inputs_of(op: Op) -> dict[str, Value]:
+    """Return the inputs of an op's function, by the names of their ports."""
+    # Some releases of TensorRT confuse a function's input with an outer value of the same name.
+    return {port.name: Value(name=f"{op.name}_{port.name}") for port in op.inputs}
+
+
+def make_function(
+    op: Op, body: Callable[..., Values], opset: int, more_attributes: Iterable[str]
+) -> ir.Function:
     """Build an op's function. `body` takes a builder and the inputs by name, and gives outputs."""
-    g, inputs = Builder(), {port.name: Value(name=port.name) for port in op.inputs}
+    g, inputs = Builder(), inputs_of(op)
     outputs = dict(zip((port.name for port in op.outputs), body(g, **inputs), strict=True))
     attributes = [function_attribute(spec.name, spec.default) for spec in op.attributes]
-    opsets = {"": opset}
-    if op.is_layer:
-        opsets[DOMAIN] = DOMAIN_VERSION
-    else:
-        attributes.append(function_attribute("plugin_namespace"))
+    attributes += map(function_attribute, more_attributes)
+    opsets = {"": opset} | ({DOMAIN: DOMAIN_VERSION} if op.is_layer else {})
     return g.function(DOMAIN, op.name, list(inputs.values()), outputs, attributes, opsets)

@@ -11,7 +11,9 @@ from onnx_ir import Value
 
 from trtrnn.export.graph.fallbacks.builder import Builder, Values
 from trtrnn.export.graph.layers import Layout, PaddingForm, scale_of, weights_among
-from trtrnn.native import core
+from trtrnn.native import WEIGHT_TYPES, DType, core
+
+_INT8 = WEIGHT_TYPES.index(DType.INT8)
 
 
 def _has(g: Builder, attribute: str, value: int) -> Value:
@@ -24,7 +26,12 @@ def _as_integer(g: Builder, flag: Value) -> Value:
 
 def _widened(g: Builder, inputs: Mapping[str, Value]) -> dict[str, Value]:
     """Return the weights in the type of the input. Only those in int8 have scales."""
-    is_int8, one = _has(g, "weight_type", 2), g.number(1, like=inputs["input"])
+    if g.literals.get("weight_type") == _INT8:  # TensorRT lets no other operator read bytes.
+        return {
+            name: g("DequantizeLinear", inputs[name], inputs[scale_of(name)], axis=0)
+            for name in weights_among(inputs)
+        }
+    is_int8, one = _has(g, "weight_type", _INT8), g.number(1, like=inputs["input"])
     return {
         name: g(
             "Mul",
@@ -83,7 +90,7 @@ def _dense(g: Builder, recurrence: str, inputs: Mapping[str, Value]) -> Values:
 
     def emptied(state: Value) -> Value:
         # Where this branch is idle, `padding` may be a mask, of which one step has the same shape.
-        lengths = g("Slice", g("Expand", inputs["padding"], g.ints(1, 1)), g.ints(0), g.ints(1))
+        lengths = g("Slice", g("Expand", inputs["padding"], g.ints(1, 1)), *map(g.ints, (0, 1, 0)))
         kept = g("Unsqueeze", g("Cast", lengths, to=int(ir.DataType.BOOL)), g.ints(2))
         return g("Where", kept, state, g.number(0, like=state))
 

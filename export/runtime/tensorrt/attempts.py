@@ -24,7 +24,13 @@ from trtrnn.export.graph.fallbacks.attach import attach_functions
 from trtrnn.export.graph.layer_splitting import split_layers
 from trtrnn.export.graph.layers import layer_nodes
 from trtrnn.export.graph.opset import upgraded
-from trtrnn.export.graph.queries import all_nodes, custom_nodes, functions_containing, is_onnx_op
+from trtrnn.export.graph.queries import (
+    all_nodes,
+    custom_nodes,
+    functions_containing,
+    is_fallback,
+    is_onnx_op,
+)
 from trtrnn.export.graph.rewriter import RewriteReport, rewrite_model
 from trtrnn.export.graph.stock import STOCK
 from trtrnn.export.graph.storage import read_model, read_outline, save, weight_files
@@ -203,7 +209,7 @@ def _inline_functions(model: ir.Model) -> bool:
     functions = functions_containing(
         model,
         lambda node: is_onnx_op(node, "If") or node.domain == DOMAIN,
-        skip=lambda function: function.domain == DOMAIN or function.identifier() in plugins,
+        skip=lambda function: is_fallback(function) or function.identifier() in plugins,
     )
     inline_functions(model, functions)
     return bool(functions)

@@ -12,7 +12,8 @@ import onnx_ir as ir
 from trtrnn.export.base.specs import UNNAMED, Shape, TensorSpec
 from trtrnn.export.base.text import shell_word
 from trtrnn.export.graph.declarations import declared_dtype, declared_shape
-from trtrnn.export.graph.queries import custom_nodes
+from trtrnn.export.graph.fallbacks.attach import attach_functions
+from trtrnn.export.graph.queries import custom_nodes, is_fallback
 from trtrnn.export.graph.storage import edited_bytes, read_outline
 from trtrnn.export.runtime.tensorrt.backend import errors
 from trtrnn.export.runtime.tensorrt.failure import Refusal, layer_name
@@ -90,6 +91,9 @@ class Network:
             # The parser builds a node from its function if it lacks this attribute.
             for node in filter(falls_back, custom_nodes(model)):
                 node.attributes.pop("plugin_namespace", None)
+            # The parser would misread the attributes in the functions of the first release.
+            if any(map(is_fallback, model.functions.values())):
+                attach_functions(model, renew=True)
 
         self._bytes = None
         if any(map(falls_back, custom_nodes(outline))):

@@ -46,19 +46,23 @@ def assert_a_run_agrees(path, inputs):
 
 
 @pytest.mark.parametrize(
-    ("op", "options"),
+    ("op", "options", "axes"),
     [
-        ("LSTM", {"direction": "bidirectional", "given": ("lens", "h0"), "opset": 11}),
-        ("GRU", {"layout": 1, "opset": 21}),
-        ("RNN", {"dtype": np.float16, "fed": ("R",)}),
+        (
+            "LSTM",
+            {"direction": "bidirectional", "given": ("lens", "h0"), "opset": 11},
+            ["time", 2, "batch", 5],
+        ),
+        ("GRU", {"layout": 1, "opset": 21}, ["batch", "time", 5]),
+        ("RNN", {"dtype": np.float16, "fed": ("R",)}, ["time", "batch", 5]),
     ],
     ids=str,
 )
-def test_a_rewritten_node_has_the_axes_of_its_input(tmp_path, op, options):
+def test_a_rewritten_node_has_the_axes_of_its_input(tmp_path, op, options, axes):
     stock = StockModel(op, **options)
     rewrite(stock.save(tmp_path / "m.onnx"), tmp_path / "fast.onnx")
     (_, y), *states = assert_a_run_agrees(tmp_path / "fast.onnx", stock.inputs(7, 3))
-    assert (y, len(states)) == (["time", "batch", 5 * stock.directions], 1 + (op == "LSTM"))
+    assert (y, len(states)) == (axes, 1 + (op == "LSTM"))
 
 
 def test_a_shape_that_the_file_states_wrongly_is_not_passed_on(tmp_path):

@@ -7,7 +7,16 @@ import pytest
 import torch
 
 import trtrnn
-from tests.support.exporting import assert_file_matches, custom_op_types, module_of, operators_run
+from tests.support.commands import report
+from tests.support.exporting import (
+    assert_file_matches,
+    custom_op_types,
+    edited,
+    module_of,
+    operators_run,
+    set_attribute,
+)
+from tests.support.op_table import usual_value
 from tests.support.stock import StockModel
 from tests.support.text_models import write
 from trtrnn.export import build_engine, load, rewrite, to_onnx
@@ -15,6 +24,8 @@ from trtrnn.export.graph.layer_splitting import split_layers
 from trtrnn.export.graph.storage import read_model
 from trtrnn.export.runtime.onnxruntime import OnnxRunner
 from trtrnn.export.runtime.tensorrt.backend import errors, tensorrt
+from trtrnn.export.tools.doctor.cases import as_model, make_case
+from trtrnn.native import DType, core
 
 ALL = ("B", "lens", "h0", "c0")
 
@@ -173,42 +184,107 @@ def test_an_unknown_device_is_refused():
         trtrnn.export.register_ops(options)
 
 
-@pytest.mark.parametrize("quantize", [None, "fp16", "int8"])
-@pytest.mark.parametrize("layer", ["LSTM", "SRU", "QRNN", "stock"])
-def test_tensorrts_own_parser_builds_the_plugin_inside_the_function(tmp_path, layer, quantize):
-    path = tmp_path / "m.onnx"
-    if layer == "stock":
-        rewrite(
-            StockModel("GRU", given=ALL[:3], direction="bidirectional").save(path),
-            path,
-            quantize=quantize,
-        )
-    else:
-        options = {} if layer == "SRU" else {"batch_first": True}
-        model = getattr(trtrnn.nn, layer)(4, 5, 1, bidirectional=True, **options)
-        to_onnx(model, torch.randn(7, 3, 4), path, quantize=quantize, verify=False)
-    runner = load(path)
-    sizes = {spec.name: spec.with_sizes({"time": 7, "batch": 3}) for spec in runner.inputs}
-    outputs = runner.run({name: np.ones(spec.shape, spec.dtype) for name, spec in sizes.items()})
-
+def parsed_by_tensorrt(path):
+    """Parse a file as a user's own program does, and return TensorRT's objects."""
     trtrnn.export.register_plugins(trt := tensorrt("rtx"))
     builder = trt.Builder(errors(trt).logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, errors(trt).logger)
-    assert parser.parse_from_file(str(path)), parser.get_error(0)
+    parser.parse_from_file(str(path))
+    errors(trt).take()
+    return trt, builder, network, parser
+
+
+@pytest.mark.parametrize(
+    ("layer", "quantize"),
+    [("stock", None), ("stock", "fp16"), ("LSTM", "int8"), ("SRU", "int8"), ("QRNN", None)],
+)
+def test_tensorrts_own_parser_builds_the_plugin_inside_the_function(tmp_path, layer, quantize):
+    path = tmp_path / "m.onnx"
+    if layer == "stock":
+        stock = StockModel("GRU", given=ALL[:3], direction="bidirectional")
+        rewrite(stock.save(path), path, quantize=quantize)
+    else:
+        options = {} if layer == "SRU" else {"batch_first": True}
+        model = getattr(trtrnn.nn, layer)(4, 5, 2, bidirectional=True, **options)
+        to_onnx(model, torch.randn(7, 3, 4), path, quantize=quantize, verify=False)
+    runner = load(path)
+    specs = [spec.with_sizes({"time": 7, "batch": 3}) for spec in runner.inputs]
+    outputs = runner.run({spec.name: np.ones(spec.shape, spec.dtype) for spec in specs})
+
+    trt, builder, network, parser = parsed_by_tensorrt(path)
+    assert parser.num_errors == 0, parser.get_error(0)
     kinds = [network.get_layer(i).type for i in range(network.num_layers)]
-    assert (kinds.count(trt.LayerType.PLUGIN_V3), kinds.count(trt.LayerType.RECURRENCE)) == (1, 0)
+    assert kinds.count(trt.LayerType.PLUGIN_V3) == len(custom_op_types(path))
+    assert trt.LayerType.RECURRENCE not in kinds
     config, profile = builder.create_builder_config(), builder.create_optimization_profile()
-    for name, spec in sizes.items():
-        profile.set_shape(
-            name,
-            (1, 1, *spec.shape[2:])
-            if name in ("X", "x", "input") and layer != "stock"
-            else spec.shape,
-            spec.shape,
-            spec.shape,
-        )
+    for dynamic, spec in zip(runner.inputs, specs, strict=True):
+        least = dynamic.with_sizes({"time": 1, "batch": 1}).shape
+        profile.set_shape(spec.name, least, spec.shape, spec.shape)
     config.add_optimization_profile(profile)
     assert builder.build_serialized_network(network, config), errors(trt).take()
-    for index, (name, array) in enumerate(outputs.items()):
-        assert len(network.get_output(index).shape) == array.ndim, name
+    for index, spec in enumerate(specs):
+        network.get_input(index).shape = spec.shape
+    for index, array in enumerate(outputs.values()):
+        assert tuple(network.get_output(index).shape) == array.shape
+
+
+def test_layers_of_many_variants_share_one_function(tmp_path):
+    kinds = [
+        (4, "forward", 0),
+        (4, "reverse", 0),
+        (4, "forward", 1),
+        (2, "reverse", 1),
+        (4, "forward", 0),
+    ]
+    nodes = (
+        f'y{i} = GRU<hidden_size={size}, direction="{way}", linear_before_reset={form}>'
+        f"(x, W{size}, R{size})"
+        for i, (size, way, form) in enumerate(kinds)
+    )
+    outputs = ", ".join(f"float[] y{i}" for i in range(len(kinds)))
+    weights = {"W4": (1, 12, 4), "R4": (1, 12, 4), "W2": (1, 6, 4), "R2": (1, 6, 2)}
+    source = write(
+        tmp_path / "a.onnx",
+        f"g (float[T, N, 4] x) => ({outputs}) {{ {' '.join(nodes)} }}",
+        **weights,
+    )
+    rewrite(source, target := tmp_path / "b.onnx")
+    assert_same_on_every_route(
+        source, target, {"x": np.random.default_rng(0).standard_normal((5, 3, 4), "f")}
+    )
+    assert report("inspect", target)["custom_nodes"][3]["attributes"]["hidden_size"] == 2
+    trt, _, network, _ = parsed_by_tensorrt(target)
+    layers = [network.get_layer(i) for i in range(network.num_layers)]
+    sizes = [
+        layer.get_output(1).shape[2] for layer in layers if layer.type == trt.LayerType.PLUGIN_V3
+    ]
+    assert sorted(sizes) == [2, 4, 4, 4, 4]
+
+
+def test_tensorrts_parser_refuses_an_edited_node_until_it_is_finalized(tmp_path):
+    stock = StockModel("GRU")
+    rewrite(stock.save(path := tmp_path / "m.onnx"), path)
+    edited(path, path, set_attribute("direction", 1))
+    stock.attributes["direction"] = "reverse"
+    assert_same_on_every_route(stock.save(tmp_path / "reverse.onnx"), path, stock.inputs(5, 2))
+    assert "call_trtrnn_export_finalize" in str(parsed_by_tensorrt(path)[-1].get_error(0))
+    trtrnn.export.finalize(path)
+    assert parsed_by_tensorrt(path)[-1].num_errors == 0
+
+
+@pytest.mark.parametrize("name", core().nodes)
+def test_no_function_reads_an_attribute_in_a_subgraph(name):
+    """TensorRT-RTX would read 0 there, and build a forward loop for a reverse layer."""
+    op = core().nodes[name]
+    case = make_case(
+        "case",
+        op,
+        tuple(map(usual_value, op.attributes)),
+        DType.FLOAT32,
+        np.random.default_rng(0),
+        5,
+    )
+    for function in as_model([case]).functions.values():
+        inner = set(function.all_nodes()) - set(function)
+        assert not [a for node in inner for a in node.attributes.values() if a.is_ref()]

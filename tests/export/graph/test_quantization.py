@@ -57,7 +57,7 @@ def test_rewrite_reports_the_size_and_the_error_that_the_file_has(stock, tmp_pat
     assert (sizes.weights, sizes.layers, sizes.skipped) == (quantize, done.replaced, {})
     assert sizes.bytes_before == pytest.approx(stock.stat().st_size, rel=0.01)
     assert sizes.bytes_after <= most * sizes.bytes_before
-    assert target.stat().st_size < sizes.bytes_after + 40_000
+    assert target.stat().st_size < sizes.bytes_after + 60_000  # The rest is the functions.
     errors = [error_against(stock, target, x, native=native) for native in (True, False)]
     assert done.error == pytest.approx(max(errors), rel=0.01)
     assert least_error < done.error < most_error <= done.tolerance
@@ -161,7 +161,9 @@ def test_a_layer_that_stays_wide_is_reported(tmp_path):
     graph = f"g (float[T, N, 4] x) => (float[] a, float[] y) {{ {nodes} }}"
     path = write(tmp_path / "m.onnx", graph, A=(1, 12, 4))
     lines = command("rewrite", path, "-o", path, "--quantize", "int8").stdout.splitlines()
-    assert "Stored the weights of 1 layer in int8: 244 bytes became 144 (59%)." in lines
+    # Both matrices are A, so they count once. In float32 there is one scale, and in int8 twelve.
+    before, after = 4 * (48 + 24 + 1), 48 + 4 * (24 + 12)
+    assert f"Stored the weights of 1 layer in int8: {before} bytes became {after} (66%)." in lines
     assert any(line.startswith("Did not quantize") and "clips" in line for line in lines)
 
 

@@ -32,7 +32,8 @@ def test_a_qrnn_takes_its_state_and_lengths_at_run_time(tmp_path, options):
         return x, tree_map(torch.randn_like, model(x)[1]), torch.randint(steps + 1, (batch,))
 
     to_onnx(model, example(1, 1), path)
-    assert custom_op_types(path) == ["QrnnLayer"] * 2
+    # With two directions, each has its own windows, and so its own product.
+    assert custom_op_types(path) == ["QrnnRecurrence" if model.bidirectional else "QrnnLayer"] * 2
     assert_file_matches(path, model, [example(*size) for size in SIZES])
 
     x, state, _ = example(3, 2)

@@ -187,11 +187,14 @@ def test_finalize_completes_a_file_from_plain_torch_onnx_export(path):
             path,
             dynamic_shapes=({0: "time", 1: "batch"},),
         )
-    assert custom_op_types(path) == ["LstmLayer"]
+    assert custom_op_types(path) == ["LstmRecurrence"]
     assert not onnx.load(path).functions
     for _ in range(2):
         finalize(path)
-        assert [function.name for function in onnx.load(path).functions] == ["LstmLayer"]
+        assert [function.name for function in onnx.load(path).functions] == ["LstmRecurrence"]
+    assert_file_matches(path, original, [(torch.randn(9, 3, 4),)])
+    trtrnn.export.rewrite(path, path)
+    assert custom_op_types(path) == ["LstmLayer"]
     assert_file_matches(path, original, [(torch.randn(9, 3, 4),)])
 
 

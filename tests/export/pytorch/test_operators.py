@@ -181,6 +181,6 @@ def test_layers_export_under_cond(path):
         (torch.randn(5, 2, 4), torch.tensor(False)),
         path,
     )
-    assert [function.name for function in onnx.load(path).functions] == ["GruRecurrence"]
+    assert {f.name for f in onnx.load(path).functions} == {"GruRecurrence", "GruLayer"}
     examples = [(torch.randn(7, 3, 4), torch.tensor(on)) for on in (True, False)]
     assert_file_matches(path, lambda x, on: model.gru(x)[0] if on else x, examples)

@@ -18,11 +18,13 @@ from trtrnn.export import to_onnx
 from trtrnn.nn import SRU, SRUCell
 
 
-def test_each_layer_is_one_node_beside_one_function(exported):
+def test_each_layer_is_one_node_beside_its_function_and_its_recurrences(exported):
     functions = onnx.load(exported.path).functions
-    assert custom_op_types(exported.path) == ["SruRecurrence"] * 2
+    assert custom_op_types(exported.path) == ["SruLayer"] * 2
     assert [(f.domain, f.name, f.overload) for f in functions] == [
-        ("ai.trtrnn", "SruRecurrence", "")
+        ("ai.trtrnn", "SruRecurrence", ""),
+        ("ai.trtrnn.tensorrt", "SruLayer", ""),
+        ("ai.trtrnn", "SruLayer", ""),
     ]
 
 

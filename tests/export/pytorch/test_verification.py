@@ -138,7 +138,7 @@ def test_the_callers_modes_do_not_reach_the_file_and_nodes_have_their_modules_pa
         to_onnx(model, torch.randn(5, 2, 4), tmp_path / "inside.onnx")
     assert (tmp_path / "plain.onnx").read_bytes() == (tmp_path / "inside.onnx").read_bytes()
     names = {node.name for node in onnx.load(tmp_path / "plain.onnx").graph.node}
-    assert {"block.rnn/MatMul", "block.rnn/GruRecurrence", "block.head/MatMul"} <= names
+    assert {"block.rnn/GruLayer", "block.head/MatMul"} <= names
 
 
 def test_quantized_layers_export_with_their_rounded_weights(path):
@@ -147,7 +147,7 @@ def test_quantized_layers_export_with_their_rounded_weights(path):
         model = torch.ao.quantization.quantize_dynamic(model)
     with pytest.warns(UserWarning, match="quantized weights of gru, head as floats"):
         to_onnx(model, torch.randn(5, 2, 8), path)
-    assert custom_op_types(path) == ["GruRecurrence"]
+    assert custom_op_types(path) == ["GruLayer"]
     assert_file_matches(path, model, [(torch.randn(7, 3, 8),)], 5e-2)
 
 

@@ -1,5 +1,6 @@
 """Tests of the custom-op library for ONNX Runtime, and of the runner that `load` returns."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -74,6 +75,23 @@ def test_array_order_does_not_matter(exported):
     np.testing.assert_array_equal(runner.run(fortran)["h"], runner.run(inputs)["h"])
 
 
+def test_a_runner_that_has_run_still_names_each_wrong_input(exported):
+    runner, inputs = load(exported.path), exported.inputs(6, 3)
+    first, again = runner.run(inputs), runner.run(inputs)
+    assert list(again) == ["h", "c"]
+    np.testing.assert_array_equal(again["h"], first["h"])
+    for wrong, error in [
+        ({"x": inputs["x"].astype(float)}, TypeError),
+        ({"x": inputs["x"][:, :2]}, ValueError),
+        ({"x": "text"}, TypeError),
+        ({"y": inputs["x"]}, ValueError),
+    ]:
+        with pytest.raises(error) as fresh:
+            load(exported.path).run(inputs | wrong)
+        with pytest.raises(error, match=re.escape(str(fresh.value))):
+            runner.run(inputs | wrong)
+
+
 @pytest.mark.parametrize(("edit", "message"), BAD_ATTRIBUTES)
 def test_a_bad_attribute_is_named_on_every_route(exported, tmp_path, edit, message):
     path = edited(exported.path, tmp_path / "bad.onnx", edit)
@@ -93,29 +111,31 @@ def test_a_bad_attribute_is_named_on_every_route(exported, tmp_path, edit, messa
     ],
 )
 def test_an_attribute_that_contradicts_the_tensors_is_named(exported, tmp_path, edit, message):
-    session = own_session(edited(exported.path, tmp_path / "bad.onnx", edit))
+    session = own_session(edited(exported.split, tmp_path / "bad.onnx", edit))
     with pytest.raises(Exception, match=message):
         session.run(None, exported.inputs(4, 2))
 
 
 def test_a_wrong_hidden_size_is_named_before_the_fallback_runs(exported, tmp_path):
-    path = edited(exported.path, tmp_path / "bad.onnx", set_attribute("hidden_size", 70))
-    with pytest.raises(
-        ValueError, match=r"u must be \(time, batch, 560\), got \(time, batch, 56\)"
-    ):
-        load(path, native=False)
+    for source, message in [
+        (exported.path, r"weight_ih must be \(560, 5\), got \(56, 5\)"),
+        (exported.split, r"u must be \(time, batch, 560\), got \(time, batch, 56\)"),
+    ]:
+        path = edited(source, tmp_path / "bad.onnx", set_attribute("hidden_size", 70))
+        with pytest.raises(ValueError, match=message):
+            load(path, native=False)
 
 
 def test_a_wrong_type_in_the_file_is_named(exported, tmp_path):
     path = edited(
-        exported.path, tmp_path / "bad.onnx", lambda node: node.input.__setitem__(6, "pad")
+        exported.path, tmp_path / "bad.onnx", lambda node: node.input.__setitem__(7, "pad")
     )
-    with pytest.raises(ValueError, match="SruLayer: pad must be INT32, got BOOL"):
+    with pytest.raises(ValueError, match="SruLayer: padding must be INT32, got BOOL"):
         load(path)
 
 
 def test_a_node_that_lacks_an_input_is_named(exported, tmp_path):
-    with pytest.raises(ValueError, match=r"SruLayer needs the inputs \['u', "):
+    with pytest.raises(ValueError, match=r"SruLayer needs the inputs \['input', "):
         load(edited(exported.path, tmp_path / "bad.onnx", lambda node: node.input.pop()))
 
 

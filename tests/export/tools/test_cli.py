@@ -134,8 +134,8 @@ def test_inspect_shows_ports_axes_and_nodes(stock):
     assert found["inputs"][0] == {"name": "X", "dtype": "float32", "shape": ["time", "batch", 4]}
     assert found["axes"] == ["time", "batch"]
     [node] = found["custom_nodes"]
-    assert (node["op"], node["attributes"]["hidden_size"]) == ("LstmRecurrence", 5)
-    assert "ai.trtrnn::LstmRecurrence" in trtrnn("inspect", "ours.ONNX").stdout
+    assert (node["op"], node["attributes"]["hidden_size"]) == ("LstmLayer", 5)
+    assert "ai.trtrnn::LstmLayer" in trtrnn("inspect", "ours.ONNX").stdout
     assert "Stock recurrent nodes: 1 LSTM" in trtrnn("inspect", "stock.onnx").stdout
 
 

@@ -48,7 +48,10 @@ def test_every_op_is_right_on_every_route_that_is_available():
         {c["route"] for c in found["checks"]} == available >= {"PyTorch, CPU", "ONNX Runtime, CPU"}
     )
     for result in found["checks"]:
-        assert list(result["errors"]) == ([] if "build" in result["route"] else list(core().nodes))
+        has_layers = "ONNX Runtime" in result["route"] and result["dtype"] == "float32"
+        layers = [*core().layers, *(f"{name} in int8" for name in core().layers)] * has_layers
+        expected = [] if "build" in result["route"] else [*core().plugins, *layers]
+        assert sorted(result["errors"]) == sorted(expected)
 
 
 def test_a_wrong_kernel_is_named_and_fails_the_command(monkeypatch):
@@ -82,7 +85,7 @@ def test_the_check_passes_on_the_cuda_kernels_and_reaches_each_dense_schedule(mo
 
 
 def test_engines_are_run_where_there_is_a_gpu(tmp_path, monkeypatch):
-    ir.save(as_model(make_cases(DType.FLOAT32)), tmp_path / "model.onnx")
+    ir.save(as_model(make_cases(DType.FLOAT32, with_layers=False)), tmp_path / "model.onnx")
     state = install_engine(monkeypatch, Gpu(monkeypatch), tmp_path / "model.onnx")
     assert ROUTES["TensorRT-RTX, run"].obstacle() is None
     result = check_route(ROUTES["TensorRT-RTX, run"], DType.FLOAT32)

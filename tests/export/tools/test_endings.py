@@ -24,26 +24,26 @@ SIZES = ["--shape", "time=2", "--shape", "batch=2"]
 SIGNAL_IN_A_NATIVE_CALL = """
 import hashlib, os, signal, sys, threading
 from trtrnn.__main__ import main
-from trtrnn.export.graph import rewriter
+from trtrnn.export.runtime import rewriting
 
-def stuck(model):
+def stuck(model, **options):
     threading.Timer(0.05, os.kill, (os.getpid(), signal.{name})).start()
     hashlib.pbkdf2_hmac("sha256", b"", b"", 2**31 - 1)
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
-rewriter.rewrite_model, sys.argv = stuck, "trtrnn rewrite m.onnx -o a/b/new.onnx".split()
+rewriting.rewrite_model, sys.argv = stuck, "trtrnn rewrite m.onnx -o a/b/new.onnx".split()
 main()
 """
 
 SIGNAL_IN_A_LIBRARY_CALL = """
 import os, signal
 from trtrnn.export import rewrite
-from trtrnn.export.graph import rewriter
+from trtrnn.export.runtime import rewriting
 
 for number in (signal.SIGTERM, signal.SIGHUP):
     signal.signal(number, signal.SIG_DFL)
     if not (child := os.fork()):
-        rewriter.rewrite_model = lambda model: signal.raise_signal(number)
+        rewriting.rewrite_model = lambda model, **options: signal.raise_signal(number)
         rewrite("m.onnx", "new.onnx")
     print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 """

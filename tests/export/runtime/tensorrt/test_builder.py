@@ -22,7 +22,7 @@ def test_each_node_becomes_a_plugin_layer(exported, tmp_path):
 
 
 def test_a_node_that_would_become_a_loop_fails_the_build(exported, tmp_path):
-    path = edited(exported.path, tmp_path / "loop.onnx", set_attribute("plugin_namespace", None))
+    path = edited(exported.split, tmp_path / "loop.onnx", set_attribute("plugin_namespace", None))
     with pytest.raises(RuntimeError, match="did not all become plugin layers"):
         build_engine(path, tmp_path / "loop.engine", shapes=exported.shapes)
     assert not (tmp_path / "loop.engine").exists()
@@ -37,7 +37,7 @@ def test_a_node_that_would_become_a_loop_fails_the_build(exported, tmp_path):
     ],
 )
 def test_a_bad_attribute_is_named_and_the_old_engine_kept(exported, tmp_path, capfd, edit, message):
-    path, engine = edited(exported.path, tmp_path / "bad.onnx", edit), tmp_path / "old.engine"
+    path, engine = edited(exported.split, tmp_path / "bad.onnx", edit), tmp_path / "old.engine"
     engine.write_bytes(b"old")
     with pytest.raises((ValueError, RuntimeError), match=message):
         build_engine(path, engine, shapes=exported.shapes)

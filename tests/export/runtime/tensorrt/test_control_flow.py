@@ -18,7 +18,7 @@ from tests.support.branching import (
 )
 from tests.support.commands import report, trtrnn
 from trtrnn.export import build_engine, rewrite
-from trtrnn.export.graph import rewriter
+from trtrnn.export.runtime.tensorrt import attempts
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.filterwarnings("ignore:node .* stays a standard node")
@@ -187,10 +187,10 @@ def test_a_file_that_tensorrt_takes_only_with_stock_nodes_is_built_with_them(tmp
 
 
 def test_a_file_that_cannot_be_rewritten_is_built_as_it_is(tmp_path, monkeypatch):
-    def refuse(source, target):
+    def refuse(model):
         raise ValueError("ONNX cannot convert the file")
 
-    monkeypatch.setattr(rewriter, "rewrite", refuse)
+    monkeypatch.setattr(attempts, "rewrite_model", refuse)
     path = write(tmp_path / "m.onnx", gru("y", "A"))
     with pytest.warns(
         UserWarning, match="'gru_A' stays .* rewritten: ONNX cannot convert the file"
