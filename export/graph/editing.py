@@ -61,9 +61,7 @@ class Editor:
 
     def shared_weight(self, array: NDArray[Any], hint: str) -> ir.Value:
         """Do what `weight` does, unless an earlier call put the same array into this graph."""
-        array = np.asarray(array, order="C")
-        digest = hashlib.sha256(array.view("B").data).digest()
-        key = (id(self._graph), array.dtype, array.shape, digest)
+        key = id(self._graph), fingerprint(array)
         if key not in self._shared or not self._shared[key].is_initializer():
             self._shared[key] = self.weight(array, hint)
         return self._shared[key]
@@ -95,6 +93,12 @@ class Editor:
                 return None
             arrays[str(operand.name)] = array
         return evaluate_node(node, arrays, self._opset)[0]
+
+
+def fingerprint(array: NDArray[Any]) -> object:
+    """Return a small key that equal arrays share."""
+    data = np.ascontiguousarray(array).view("B").data
+    return array.dtype, array.shape, hashlib.sha256(data).digest()
 
 
 def replace(old: ir.Value, new: ir.Value) -> None:

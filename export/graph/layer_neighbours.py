@@ -135,7 +135,9 @@ def _absorb_mask(g: Editor, layer: ir.Node) -> None:
     if lengths.dtype not in (ir.DataType.INT32, ir.DataType.INT64):
         return
     if lengths.dtype == ir.DataType.INT64:
-        lengths = g("Cast", lengths, to=int(ir.DataType.INT32))
+        # A cast alone would wrap a huge length around.
+        ends = (g.weight(np.array(n, np.int64)) for n in (0, 2**31 - 1))
+        lengths = g("Cast", g("Clip", lengths, *ends), to=int(ir.DataType.INT32))
     rewire(layer, port_index(layer, "padding"), lengths)
     set_attribute(layer, "padding_form", PaddingForm.LENGTHS)
 

@@ -90,7 +90,9 @@ def _widened(g: Editor, weight: ir.Value, scale: ir.Value | None) -> ir.Value:
 
 
 def _swapped(g: Editor, x: ir.Value) -> ir.Value:
-    return g("Transpose", x, perm=[1, 0, 2])
+    swapped = g("Transpose", x, perm=[1, 0, 2])
+    swapped.type = ir.TensorType(x.dtype) if x.dtype else None
+    return swapped
 
 
 def _mask(g: Editor, x: ir.Value, time_axis: int, lengths: ir.Value) -> ir.Value:

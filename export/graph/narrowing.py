@@ -5,10 +5,13 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from trtrnn.export.graph.declarations import declare_outputs, declared_dtype
+from trtrnn.export.graph.editing import Editor
 from trtrnn.export.graph.fallbacks.attach import attach_functions
-from trtrnn.export.graph.layer_splitting import split_layers
+from trtrnn.export.graph.layer_splitting import split_layer
+from trtrnn.export.graph.layers import layer_nodes, named_attributes
 from trtrnn.export.graph.precision import PRECISIONS, autocast
 from trtrnn.export.graph.quantization import QUANTIZATIONS, Quantization, quantize_layers
+from trtrnn.native import WEIGHT_TYPES, DType
 
 
 def check_options(precision: object, quantize: object) -> None:
@@ -25,7 +28,7 @@ def check_precision(model: ir.Model, precision: str) -> None:
     if precision != "fp32" and others:
         raise ValueError(
             f"precision={precision!r} needs a float32 model, got weights of {others.pop()}. "
-            "Export model.float()."
+            "Start from the float32 file, or export model.float()."
         )
 
 
@@ -39,9 +42,11 @@ def narrow(
     """
     quantization = quantize_layers(model, quantize, unfused) if quantize else None
     if precision != "fp32":
-        if not quantize:
-            split_layers(model)
-            declare_outputs(model)
+        g = Editor(model)
+        for node in layer_nodes(model):
+            if WEIGHT_TYPES[named_attributes(node)["weight_type"]] == DType.FLOAT32:
+                split_layer(g, node)
+        declare_outputs(model)
         autocast(model, PRECISIONS[precision])
     attach_functions(model)
     return quantization

@@ -29,6 +29,30 @@ def autocast(model: ir.Model, dtype: ir.DataType) -> None:
     # Each graph has its own casts, since a branch cannot use those of another.
     for graph in list(model.graphs()):
         _Autocast(g, graph, dtype).run(op_types)
+    separate_transposes(model)
+
+
+def separate_transposes(model: ir.Model) -> None:
+    """Put an idle Reshape between each float16 MatMul and a Transpose of three or more axes.
+
+    ONNX Runtime 1.32 would otherwise crash on the CPU, while it tries to fuse the two.
+    """
+    products = [
+        node
+        for node in model.graph.all_nodes()
+        if is_onnx_op(node, "MatMul")
+        and any(v and v.dtype == ir.DataType.FLOAT16 for v in node.inputs)
+    ]
+    g = Editor(model)
+    for product in products:
+        for index, value in enumerate(product.inputs):
+            node = value and value.producer()
+            rank = len(node.attributes.get_ints("perm", ())) if node else 0
+            if value and node and is_onnx_op(node, "Transpose") and rank > 2:
+                g.before(product)
+                same = g("Reshape", value, g.ints(*[0] * rank))
+                same.type, same.shape = value.type, value.shape
+                product.replace_input_with(index, same)
 
 
 def rounded(array: NDArray[Any], dtype: ir.DataType, label: str) -> NDArray[Any]:

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from trtrnn.export.graph.editing import Editor, rewire
+from trtrnn.export.graph.editing import Editor, fingerprint, rewire
 from trtrnn.export.graph.layers import (
     layer_nodes,
     named_attributes,
@@ -19,6 +19,7 @@ from trtrnn.export.graph.layers import (
     weights_among,
 )
 from trtrnn.export.graph.precision import rounded
+from trtrnn.export.graph.queries import constant
 from trtrnn.native import WEIGHT_TYPES, DType, core
 
 QUANTIZATIONS = {"int8": DType.INT8, "fp16": DType.FLOAT16}
@@ -48,7 +49,7 @@ def quantize_layers(model: ir.Model, kind: str, others: Mapping[str, str]) -> Qu
     `others` are the recurrent nodes that are no layer nodes, with the reason for each.
     """
     g, skipped, done = Editor(model), dict(others), []
-    before = {node: _sizes(node) for node in layer_nodes(model)}
+    before = {node: _parameters(node) for node in layer_nodes(model)}
     for node in before:
         node.name = node.name or g.name(node.op_type)
         if reason := _quantize(g, node, QUANTIZATIONS[kind]):
@@ -59,19 +60,18 @@ def quantize_layers(model: ir.Model, kind: str, others: Mapping[str, str]) -> Qu
         causes = [f"{name!r} cannot be quantized, since {why}." for name, why in skipped.items()]
         found = " ".join(causes[:3]) or "The model has no LSTM, GRU, RNN, SRU or QRNN layer."
         raise ValueError(f"quantize={kind!r} found no layer to store in that type. {found}")
-    # Layers may share their weights, which then count once.
-    totals = (
-        sum({value: size for each in sizes for value, size in each.items()}.values())
-        for sizes in (map(before.__getitem__, done), map(_sizes, done))
-    )
-    return Quantization(kind, tuple(str(node.name) for node in done), skipped, *totals)
+    # A weight that was copied into several branches was one weight in the source.
+    originals = {fingerprint(a): a.nbytes for node in done for a in before[node].values()}
+    stored = {value: a.nbytes for node in done for value, a in _parameters(node).items()}
+    names = tuple(str(node.name) for node in done)
+    return Quantization(kind, names, skipped, sum(originals.values()), sum(stored.values()))
 
 
-def _sizes(node: ir.Node) -> dict[ir.Value, int]:
-    inputs = named_inputs(node).items()
-    parameters = [value for name, value in inputs if name.startswith(("weight", "scale_", "bias"))]
+def _parameters(node: ir.Node) -> dict[ir.Value, NDArray[Any]]:
     return {
-        value: value.const_value.nbytes for value in parameters if value.const_value is not None
+        value: array
+        for name, value in named_inputs(node).items()
+        if name.startswith(("weight", "scale_", "bias")) and (array := constant(value)) is not None
     }
 
 

@@ -15,6 +15,7 @@ from trtrnn.export.graph.node_checks import check_nodes
 from trtrnn.export.graph.onnx_api import infer_shapes
 from trtrnn.export.graph.opset import upgraded
 from trtrnn.export.graph.other_recurrences import other_recurrences
+from trtrnn.export.graph.precision import separate_transposes
 from trtrnn.export.graph.quantization import Quantization
 from trtrnn.export.graph.queries import LAYOUT_OPS, custom_nodes, functions_containing, is_onnx_op
 from trtrnn.export.graph.stock import STOCK
@@ -76,9 +77,12 @@ def rewrite_model(model: ir.Model, *, freezes_weights: bool = False) -> Rewritte
             if obstacle:
                 split_layer(editor, layer)
     unfused = kept | fuse_layers(model)
+    others = other_recurrences(model)
+    if replaced:
+        separate_transposes(model)
     declare_outputs(model)
     attach_functions(model)
-    return Rewritten(model, RewriteReport(tuple(replaced), kept, other_recurrences(model)), unfused)
+    return Rewritten(model, RewriteReport(tuple(replaced), kept, others), unfused | others)
 
 
 def _freeze(model: ir.Model, value: ir.Value | None) -> None:

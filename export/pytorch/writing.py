@@ -12,6 +12,7 @@ from trtrnn.export.graph.fallbacks.attach import attach_functions
 from trtrnn.export.graph.layer_fusion import fuse_layers
 from trtrnn.export.graph.narrowing import check_precision, narrow
 from trtrnn.export.graph.onnx_api import infer_shapes
+from trtrnn.export.graph.precision import separate_transposes
 from trtrnn.export.graph.quantization import Quantization
 from trtrnn.export.graph.queries import all_values
 from trtrnn.export.graph.storage import save
@@ -57,6 +58,7 @@ class Writer:
         """Write the graph, and raise a MismatchError if it does not give the model's results."""
         graph, precision = traced.model, self._precision
         unfused = {} if self._standard else fuse_layers(graph)
+        separate_transposes(graph)
         declare_outputs(graph)
         attach_functions(graph)
         types = {value.dtype for value in all_values(graph)}

@@ -61,7 +61,7 @@ def rewrite(
         quantize: the type in which the recurrent layers store their weights, for speed on a CPU.
         verify: with `quantize` or "fp16", compare the results with the float32 ones, and raise
             `MismatchError` if they differ too much. True makes up the inputs. Real ones, as a dict
-            of arrays or a list of such dicts, say more.
+            of arrays or a list of such dicts, say more. A file in "bf16" cannot be verified.
         tolerance: the largest difference allowed, as a fraction of an output's largest value. The
             default is 3e-2 in 16 bits, and 1e-1 in int8.
     """
@@ -70,6 +70,11 @@ def rewrite(
     examples = _read_verify(verify)
     # ONNX Runtime cannot run bfloat16 on the CPU.
     if precision == "bf16" or (precision == "fp32" and not quantize):
+        if examples or tolerance is not None:
+            raise ValueError(
+                "inputs to verify on and a tolerance serve only a file that is quantized or in "
+                "fp16. ONNX Runtime cannot run one in bf16. Otherwise use: trtrnn verify"
+            )
         examples = None
     if examples is not None:
         require("onnxruntime", extra="onnxruntime", purpose="Verifying a narrowed file")
@@ -78,7 +83,9 @@ def rewrite(
     check_precision(model, precision)
     with staging(target) as staged:
         data_name = data_name_for(model, file, Path(target))
-        model, report, unfused = rewrite_model(model, freezes_weights=quantize is not None)
+        model, report, unfused = rewrite_model(
+            model, freezes_weights=bool(quantize) or precision != "fp32"
+        )
         if precision != "fp32":
             fill_in_types(model := upgraded(model))
         expected = None if examples is None else _results(model, examples, staged.parent)

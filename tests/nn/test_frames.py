@@ -56,8 +56,24 @@ def test_the_output_may_be_changed_and_the_state_detached_in_place(name):
     y, state = layer(frame_for(layer))
     before = tree_map(torch.clone, state)
     y.add_(1).sum().backward()
+    y.detach_()
     tree_map(torch.Tensor.detach_, state)
     torch.testing.assert_close(state, before)
+
+
+@pytest.mark.parametrize("name", ["LSTMCell", "GRUCell", "RNNCell"])
+def test_a_cells_state_may_be_changed_in_place(name):
+    cell = trtrnn.convert(LAYERS[name]())
+    sum(state.mul_(2).sum() for state in tree_leaves(cell(frame_for(cell)))).backward()
+    assert cell.weight_ih.grad.any()
+
+
+@pytest.mark.parametrize(("where", "error"), [("meta", ValueError), (torch.float64, TypeError)])
+def test_a_weight_that_does_not_suit_the_input_gets_the_usual_message(where, error):
+    layer = trtrnn.nn.GRU(3, 5)
+    layer.weight_hh_l0 = torch.nn.Parameter(layer.weight_hh_l0.to(where))
+    with pytest.raises(error, match="GRU: weight_hh"):
+        layer(torch.randn(1, 4, 3))
 
 
 @pytest.mark.parametrize(

@@ -33,9 +33,10 @@ def train_cell(cell: nn.RNNCellBase, x: Any, hx: Any) -> Any:
     kind, shape = _kind_of(cell), (x.shape[0], cell.hidden_size)
     if kind is None or (states := _states(kind, x, hx, shape, weights[0])) is None:
         return None
-    if not _fit(kind, weights, x.shape[1], cell.hidden_size):
+    if not _fit(kind, weights, x.dtype, x.shape[1], cell.hidden_size):
         return None
-    return _step(kind, x, states, weights)
+    state = _step(kind, x, states, weights)
+    return state if kind in _GATES else state.clone()  # `train_layers` says why.
 
 
 def train_layers(module: nn.RNNBase, x: Any, hx: Any) -> tuple[Tensor, Any] | None:
@@ -50,7 +51,7 @@ def train_layers(module: nn.RNNBase, x: Any, hx: Any) -> tuple[Tensor, Any] | No
     if kind is None or (states := _states(kind, x, hx, shape, weights[0][0])) is None:
         return None
     for index, parameters in enumerate(weights):
-        if not _fit(kind, parameters, shape[2] if index else x.shape[2], shape[2]):
+        if not _fit(kind, parameters, x.dtype, shape[2] if index else x.shape[2], shape[2]):
             return None
     by_layer = zip(*[(s.squeeze(0),) if layers == 1 else s.unbind() for s in states], strict=True)
     h = x.squeeze(time_axis)
@@ -60,11 +61,14 @@ def train_layers(module: nn.RNNBase, x: Any, hx: Any) -> tuple[Tensor, Any] | No
             h = nn.functional.dropout(h, module.dropout)
         finals.append(final := _step(kind, h, initial, parameters))
         h = final[0] if kind == "lstm" else final
-    # The gradient of Elman's activation needs its result, which the caller must be free to change.
-    y = torch.stack([h], time_axis) if kind in ("tanh", "relu") else h.unsqueeze(time_axis)
-    if kind == "lstm":
-        return y, tuple(map(torch.stack, zip(*finals, strict=True)))
-    return y, torch.stack(finals)
+    state = (
+        tuple(map(torch.stack, zip(*finals, strict=True)))
+        if kind == "lstm"
+        else torch.stack(finals)
+    )
+    # The caller must be free to change the output in place, and to detach it, which no view allows.
+    # The gradient of Elman's activation needs its result, so that is copied.
+    return (h if kind in _GATES else h.clone()).unsqueeze_(time_axis), state
 
 
 def _is_plain_training(x: Any, rank: int) -> bool:
@@ -92,12 +96,8 @@ def _kind_of(module: Any) -> str | None:
 
 
 def _states(kind: str, x: Tensor, hx: Any, shape: tuple[int, ...], weight: Tensor) -> Any:
-    """Return the initial states, or None unless they and the weights suit x and need gradients."""
-    if (
-        weight.dtype != x.dtype
-        or not weight.is_cpu
-        or not (weight.requires_grad or x.requires_grad)
-    ):
+    """Return the initial states, or None unless they suit x and a gradient is needed."""
+    if not (weight.requires_grad or x.requires_grad):
         return None
     count = 2 if kind == "lstm" else 1
     if hx is None:
@@ -116,11 +116,16 @@ def _states(kind: str, x: Tensor, hx: Any, shape: tuple[int, ...], weight: Tenso
     return states
 
 
-def _fit(kind: str, weights: Any, input_size: int, hidden: int) -> bool:
-    """Return whether the weights have their sizes. PyTorch would broadcast a short bias."""
+def _fit(kind: str, weights: Any, dtype: torch.dtype, input_size: int, hidden: int) -> bool:
+    """Return whether the weights suit the input. PyTorch would broadcast a short bias."""
     rows = hidden * _GATES.get(kind, 1)
     shapes = (rows, input_size), (rows, hidden), (rows,), (rows,)
-    return all(w is None or w.shape == s for w, s in zip(weights, shapes, strict=False))
+    for weight, shape in zip(weights, shapes, strict=False):
+        if weight is not None and not (
+            weight.shape == shape and weight.dtype is dtype and weight.is_cpu
+        ):
+            return False
+    return True
 
 
 def _step(kind: str, x: Tensor, states: Any, weights: Any) -> Any:

@@ -120,10 +120,12 @@ def test_an_exported_layer_takes_its_layout_and_lengths_inside(tmp_path, layer):
     rnn = getattr(trtrnn.nn, layer)(4, 6, bidirectional=True, batch_first=True)
     model = module_of(lambda self, x, n: self.rnn(x, lengths=n)[0], rnn=rnn)
     to_onnx(model, (torch.randn(3, 5, 4), torch.tensor([5, 2, 3])), path := tmp_path / "m.onnx")
-    assert op_types(path) == ["Cast", *custom_op_types(path)]
+    assert op_types(path) == ["Clip", "Cast", *custom_op_types(path)]
     x = torch.randn(4, 9, 4)
     x[1, 3:] = torch.nan
     assert_file_matches(path, model, [(x, torch.tensor([9, 3, 0, 1]))])
+    beyond = [(x, torch.tensor([2**63 - 1, 3, -(2**32) + 2, 2**32 + 2]))]
+    assert_file_matches(path, lambda x, _: model(x, torch.tensor([9, 3, 0, 9])), beyond)
 
 
 def test_an_sru_between_transposes_is_one_node(tmp_path):

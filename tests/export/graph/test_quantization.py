@@ -11,7 +11,13 @@ import trtrnn
 from tests.support import branching
 from tests.support.commands import refusal, report
 from tests.support.commands import trtrnn as command
-from tests.support.exporting import assert_file_matches, custom_op_types, edited, set_attribute
+from tests.support.exporting import (
+    assert_file_matches,
+    custom_op_types,
+    edited,
+    module_of,
+    set_attribute,
+)
 from tests.support.stock import StockModel
 from tests.support.text_models import write
 from trtrnn.export import MismatchError, build_engine, load, rewrite, to_onnx
@@ -161,9 +167,9 @@ def test_a_layer_that_stays_wide_is_reported(tmp_path):
     graph = f"g (float[T, N, 4] x) => (float[] a, float[] y) {{ {nodes} }}"
     path = write(tmp_path / "m.onnx", graph, A=(1, 12, 4))
     lines = command("rewrite", path, "-o", path, "--quantize", "int8").stdout.splitlines()
-    # Both matrices are A, so they count once. In float32 there is one scale, and in int8 twelve.
-    before, after = 4 * (48 + 24 + 1), 48 + 4 * (24 + 12)
-    assert f"Stored the weights of 1 layer in int8: {before} bytes became {after} (66%)." in lines
+    # Equal arrays count once before: the matrices and the biases. Then int8 adds twelve scales.
+    before, after = 4 * (48 + 12 + 1), 48 + 4 * (24 + 12)
+    assert f"Stored the weights of 1 layer in int8: {before} bytes became {after} (79%)." in lines
     assert any(line.startswith("Did not quantize") and "clips" in line for line in lines)
 
 
@@ -172,6 +178,8 @@ def test_a_layer_that_stays_wide_is_reported(tmp_path):
     [
         ({"quantize": "int4"}, ValueError, r"quantize must be one of \['int8', 'fp16'\] or None"),
         ({"quantize": True}, ValueError, "quantize must be one of"),
+        ({"tolerance": 0.1}, ValueError, "serve only a file that is quantized or in fp16"),
+        ({"precision": "bf16", "quantize": "int8", "verify": {"x": 1}}, ValueError, "serve only"),
         ({"precision": "int8"}, ValueError, "precision must be one of"),
         ({"quantize": "int8", "tolerance": -1}, ValueError, "tolerance must be a finite number"),
         (
@@ -222,6 +230,40 @@ def test_rewrite_casts_the_recurrences_and_products_for_a_gpu(stock, tmp_path, p
     assert done.error is None if precision == "bf16" else 0 < done.error < 3e-3
     shapes = {"time": (1, 4, 8), "batch": (1, 2, 4)}
     assert build_engine(path, tmp_path / "engine", shapes=shapes).plugin_layers == done.replaced
+
+
+@pytest.mark.parametrize("route", ["to_onnx", "rewrite", "half"])
+def test_a_batch_first_layer_before_a_linear_one_runs_in_fp16(tmp_path, route):
+    """A Transpose in 16 bits between the two would crash ONNX Runtime."""
+    rnn, head = torch.nn.LSTM(6, 8, batch_first=True), torch.nn.Linear(8, 5)
+    model = module_of(lambda self, x: self.head(self.rnn(x)[0]), rnn=rnn, head=head)
+    x, path = torch.randn(2, 5, 6), tmp_path / "m.onnx"
+    if route == "half":
+        to_onnx(model.half(), x := x.half(), path)
+    else:
+        to_onnx(model, x, path, precision="fp16" if route == "to_onnx" else "fp32")
+    if route == "rewrite":
+        rewrite(path, path, precision="fp16")
+    assert {(6, 32), (32, 8), (8, 5)} <= {w.shape for w in weights_of(path, TensorProto.FLOAT16)}
+    assert_file_matches(path, model, [(x,)], 5e-3)
+
+
+def test_precision_leaves_a_quantized_layer_as_it_is(stock, tmp_path):
+    rewrite(stock, path := tmp_path / "m.onnx", quantize="int8")
+    rewrite(path, path, precision="fp16")
+    assert (custom_op_types(path), len(weights_of(path, TensorProto.INT8))) == (["LstmLayer"], 3)
+
+
+def test_a_weight_that_two_branches_share_counts_once_before_and_twice_after(tmp_path):
+    branches = ", ".join(
+        f"{s}_branch = {s} () => (float[] {s}_y) {{ {s}_y = GRU<hidden_size=4>(x, W, R) }}"
+        for s in ("then", "else")
+    )
+    graph = f"g (float[T, N, 4] x, bool on) => (float[] y) {{ y = If<{branches}>(on) }}"
+    path = write(tmp_path / "m.onnx", graph, W=(1, 12, 4), R=(1, 12, 4))
+    done = rewrite(path, path, quantize="fp16").quantization
+    # The rest is the biases, which are equal and so count once before, and one number for a scale.
+    assert (done.bytes_before, done.bytes_after) == (4 * (96 + 13), 2 * (2 * 96 + 4 * 25))
 
 
 def test_precision_reaches_the_layers_in_branches(tmp_path):
