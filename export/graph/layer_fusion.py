@@ -6,6 +6,7 @@ import onnx_ir as ir
 from trtrnn.export.graph.editing import Editor, remove, replace, rewire
 from trtrnn.export.graph.layer_neighbours import absorb_neighbours
 from trtrnn.export.graph.layers import (
+    PACKED,
     PaddingForm,
     layer_for,
     make_node,
@@ -16,10 +17,8 @@ from trtrnn.export.graph.layers import (
     unit_scales,
 )
 from trtrnn.export.graph.queries import is_onnx_op, is_used
+from trtrnn.export.graph.weight_sharing import share_weights
 from trtrnn.native import DOMAIN, core
-
-# The kernels pack these inputs of a layer once, if they are constants.
-_PACKED = ("weight_", "scale_", "bias_")
 
 
 def fuse_layers(model: ir.Model) -> dict[str, str]:
@@ -29,16 +28,14 @@ def fuse_layers(model: ir.Model) -> dict[str, str]:
         op = core().plugins.get(node.op_type) if node.domain == DOMAIN else None
         if op and layer_for(op) and (reason := _fuse(g, node)):
             reasons[node.name or node.op_type] = reason
+    share_weights(model)
     return reasons
 
 
 def store_weights(g: Editor, layer: ir.Node) -> str | None:
-    """Store what the kernels pack as weights of the layer's own graph, or return why not.
-
-    ONNX Runtime does not tell a node in a subgraph that an outer weight is constant.
-    """
+    """Store what the kernels pack as weights of the layer's own graph, or return why not."""
     inputs = named_inputs(layer)
-    arrays = {name: g.evaluate(inputs[name]) for name in inputs if name.startswith(_PACKED)}
+    arrays = {name: g.evaluate(inputs[name]) for name in inputs if name.startswith(PACKED)}
     if reason := _obstacle(arrays):
         return reason
     g.before(layer)
@@ -76,7 +73,7 @@ def _fuse(g: Editor, node: ir.Node) -> str | None:
         return "it has a V for each step, or dropout"
     x, weight = product.inputs
     assert x is not None
-    arrays = {name: g.evaluate(inputs[name]) for name in inputs if name.startswith(_PACKED)}
+    arrays = {name: g.evaluate(inputs[name]) for name in inputs if name.startswith(PACKED)}
     if reason := _obstacle(arrays | {"weight_ih": (matrix := g.evaluate(weight))}):
         return reason
     assert matrix is not None

@@ -12,6 +12,12 @@ import onnx_ir as ir
 from trtrnn.export.graph.editing import Editor
 from trtrnn.native import DOMAIN, Op, core
 
+# The kernels pack the inputs whose names start like this once, if they are constants.
+PACKED = ("weight_", "scale_", "bias_")
+
+# ONNX Runtime does not tell a node in a subgraph that an outer weight is constant, so this does.
+CONSTANT_WEIGHTS = "constant_weights"
+
 
 class PaddingForm(IntEnum):
     """The values of the attribute padding_form, which says what the input `padding` holds."""

@@ -20,6 +20,7 @@ from trtrnn.export.graph.layers import (
 )
 from trtrnn.export.graph.precision import rounded
 from trtrnn.export.graph.queries import constant
+from trtrnn.export.graph.weight_sharing import share_weights
 from trtrnn.native import WEIGHT_TYPES, DType, core
 
 QUANTIZATIONS = {"int8": DType.INT8, "fp16": DType.FLOAT16}
@@ -60,7 +61,8 @@ def quantize_layers(model: ir.Model, kind: str, others: Mapping[str, str]) -> Qu
         causes = [f"{name!r} cannot be quantized, since {why}." for name, why in skipped.items()]
         found = " ".join(causes[:3]) or "The model has no LSTM, GRU, RNN, SRU or QRNN layer."
         raise ValueError(f"quantize={kind!r} found no layer to store in that type. {found}")
-    # A weight that was copied into several branches was one weight in the source.
+    share_weights(model)
+    # A small array that was copied into several branches was one array in the source.
     originals = {fingerprint(a): a.nbytes for node in done for a in before[node].values()}
     stored = {value: a.nbytes for node in done for value, a in _parameters(node).items()}
     names = tuple(str(node.name) for node in done)

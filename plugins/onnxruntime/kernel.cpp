@@ -133,7 +133,10 @@ Kernel::Kernel(const Api& api, uint32_t api_version, const trtrnn_op& op, int32_
         describe(value, prototype_.tensors[i]);
         constants_ |= 1u << i;
     }
-    needs_packing_ = op.prepared_inputs != 0 && (op.prepared_inputs & ~constants_) == 0;
+    // ONNX Runtime does not report the constants of an outer graph, so the node may vouch for them.
+    const bool vouches =
+        read_integers(api, info, {"constant_weights", false, 0, 1}) == AttributeValues{1};
+    needs_packing_ = op.prepared_inputs != 0 && (vouches || !(op.prepared_inputs & ~constants_));
 }
 
 Status* Kernel::compute(Context* context) noexcept {

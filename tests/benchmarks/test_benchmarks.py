@@ -35,7 +35,7 @@ SHAPE = (6, 2, 8)
 )
 def test_the_implementations_agree_and_each_is_timed(make, monkeypatch):
     monkeypatch.setattr(columns, "compiled", lambda step: step)
-    monkeypatch.setattr(timing, "time_on_cpu", lambda function: len([function()]))
+    monkeypatch.setattr(timing, "time_on_cpu", lambda function, **_: len([function()]))
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
     benchmark = make()
     result = timing.run(benchmark, rounds=2)

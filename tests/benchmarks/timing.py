@@ -15,6 +15,9 @@ THREADS = 2
 SETTLE_SECONDS = 0.06
 # Each sample is the median of the calls that fit in this time.
 SAMPLE_SECONDS = 0.05
+# One thread needs no pause, so short calls alternate this many times as often, with samples that
+# much shorter. The machine's drift then affects a ratio less.
+FINER = 5
 
 
 class Limit(NamedTuple):
@@ -62,10 +65,10 @@ class Result:
         return [ours / least for ours, least in zip(self.ours, self.limit, strict=True)]
 
 
-def time_on_cpu(function):
-    time.sleep(SETTLE_SECONDS)
+def time_on_cpu(function, pause=SETTLE_SECONDS, seconds=SAMPLE_SECONDS):
+    time.sleep(pause)
     function()
-    times, end = [], time.perf_counter() + SAMPLE_SECONDS
+    times, end = [], time.perf_counter() + seconds
     while (start := time.perf_counter()) < end:
         function()
         times.append(time.perf_counter() - start)
@@ -101,6 +104,12 @@ def run(benchmark, rounds, gpu=None):
     functions = [benchmark.ours, *benchmark.peers.values(), *([limit.function] if limit else [])]
     if not gpu:
         torch.set_num_threads(benchmark.threads)
+    if benchmark.threads == 1:
+        finer = FINER if time_on_cpu(benchmark.ours) < SAMPLE_SECONDS / 2 else 1
+        sample, rounds = (
+            partial(time_on_cpu, pause=0, seconds=SAMPLE_SECONDS / finer),
+            rounds * finer,
+        )
     times = [list(map(sample, functions)) for _ in range(rounds)]
     ours, *others = map(list, zip(*times, strict=True))
     least = limit and [limit.scale * seconds for seconds in others.pop()]

@@ -5,15 +5,18 @@ import functools
 from ctypes import byref, c_size_t, c_void_p
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 import torch
 
+import trtrnn
 from tests.native import handles
 from tests.simt.build import built
 from tests.support.backends import CPU_LEVELS, core_capped_at, poison_memory, runs_here
 from tests.support.compare import assert_close
 from tests.support.layers import DenseLayer
-from tests.support.nodes import open_node
+from tests.support.nodes import node_model, open_node
 from trtrnn.export.tools.doctor.cases import make_case
 from trtrnn.export.tools.doctor.check import expected_outputs
 from trtrnn.native import WEIGHT_TYPES, Device, DType, Plan, TensorType, abi, core
@@ -236,6 +239,20 @@ def test_the_core_refuses_weights_or_scales_of_the_wrong_size(port, change, mess
     layer.parameters[port] = np.ascontiguousarray(change(layer.parameters[port]))
     with pytest.raises(Exception, match=message):
         session_for(layer)(layer.inputs(3, 2))
+
+
+@pytest.mark.parametrize("vouches", [0, 1])
+def test_weights_are_packed_once_only_if_the_node_says_that_they_are_constant(vouches):
+    layer, options = DenseLayer("GRU", 9, 40), onnxruntime.SessionOptions()
+    model = node_model(layer.op, layer.attributes, inputs := layer.inputs(3, 2))
+    model.graph.node[0].attribute.append(onnx.helper.make_attribute("constant_weights", vouches))
+    trtrnn.export.register_ops(options, device="cpu")
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    first, second = (
+        session.run(None, inputs | {"weight_hh": inputs["weight_hh"] * k}) for k in (1, 2)
+    )
+    assert_right(layer, inputs, first)
+    assert np.array_equal(first[0], second[0]) == vouches
 
 
 def plan_of(layer, steps=3, device=Device.CPU, **types):

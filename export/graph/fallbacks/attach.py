@@ -14,7 +14,7 @@ from trtrnn.export.graph.declarations import declare_outputs
 from trtrnn.export.graph.fallbacks import columns, dense, layers, tile
 from trtrnn.export.graph.fallbacks.builder import Values, make_function
 from trtrnn.export.graph.fallbacks.tensorrt import make_tensorrt_function, mark_variants
-from trtrnn.export.graph.layers import recurrence_of
+from trtrnn.export.graph.layers import CONSTANT_WEIGHTS, recurrence_of
 from trtrnn.export.graph.node_checks import check_nodes
 from trtrnn.export.graph.opset import upgraded
 from trtrnn.export.graph.queries import TENSORRT_DOMAIN, custom_nodes, default_opset, is_fallback
@@ -61,10 +61,14 @@ def _functions_for(model: ir.Model, op: Op) -> list[ir.Function]:
     body, opset = _body_of(op.name), default_opset(model)
     if not op.is_layer:
         return [make_function(op, body, opset, ["plugin_namespace"])]
-    variants, flags = mark_variants([n for n in custom_nodes(model) if n.op_type == op.name])
+    nodes = [node for node in custom_nodes(model) if node.op_type == op.name]
+    # A node in a user's function may take its attributes from each call, and then has no variant.
+    if any(attribute.is_ref() for node in nodes for attribute in node.attributes.values()):
+        return [make_function(op, body, opset, [CONSTANT_WEIGHTS])]
+    variants, flags = mark_variants(nodes)
     return [
         make_tensorrt_function(op, body, opset, variants, flags),
-        make_function(op, body, opset, flags),
+        make_function(op, body, opset, [CONSTANT_WEIGHTS, *flags]),
     ]
 
 

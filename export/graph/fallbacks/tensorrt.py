@@ -16,7 +16,7 @@ import onnx_ir as ir
 from onnx_ir import Value
 
 from trtrnn.export.graph.fallbacks.builder import Builder, Values, function_attribute, inputs_of
-from trtrnn.export.graph.layers import named_attributes
+from trtrnn.export.graph.layers import CONSTANT_WEIGHTS, named_attributes
 from trtrnn.export.graph.queries import TENSORRT_DOMAIN
 from trtrnn.native import DOMAIN, DOMAIN_VERSION, Op
 
@@ -68,7 +68,9 @@ def make_tensorrt_function(
             always, lambda: choose(variants, 0), lambda: [inputs["input"]] * len(op.outputs)
         )
     outputs = dict(zip((port.name for port in op.outputs), results, strict=True))
-    attributes = map(function_attribute, [*(spec.name for spec in op.attributes), *flags])
+    attributes = map(
+        function_attribute, [*(spec.name for spec in op.attributes), CONSTANT_WEIGHTS, *flags]
+    )
     opsets = {"": opset, DOMAIN: DOMAIN_VERSION}
     return g.function(TENSORRT_DOMAIN, op.name, list(inputs.values()), outputs, attributes, opsets)
 

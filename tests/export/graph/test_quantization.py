@@ -1,5 +1,7 @@
 """`quantize` and `precision` narrow a file, say by how much, and verify it."""
 
+import itertools
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -21,6 +23,8 @@ from tests.support.exporting import (
 from tests.support.stock import StockModel
 from tests.support.text_models import write
 from trtrnn.export import MismatchError, build_engine, load, rewrite, to_onnx
+from trtrnn.export.graph.layers import layer_nodes
+from trtrnn.export.graph.storage import read_model
 
 # Each type has the most that its weights may take, and the range of its error.
 LIMITS = {"int8": (0.27, 1e-3, 3e-2), "fp16": (0.51, 1e-5, 1e-3)}
@@ -254,16 +258,30 @@ def test_precision_leaves_a_quantized_layer_as_it_is(stock, tmp_path):
     assert (custom_op_types(path), len(weights_of(path, TensorProto.INT8))) == (["LstmLayer"], 3)
 
 
-def test_a_weight_that_two_branches_share_counts_once_before_and_twice_after(tmp_path):
-    branches = ", ".join(
-        f"{s}_branch = {s} () => (float[] {s}_y) {{ {s}_y = GRU<hidden_size=4>(x, W, R) }}"
-        for s in ("then", "else")
+@pytest.mark.parametrize("quantize", [None, "fp16", "int8"])
+def test_a_weight_that_two_branches_share_is_stored_once(tmp_path, quantize):
+    def branch(side, nodes):
+        return f"{side}_branch = {side} () => (float[] {nodes.split()[0]}) {{ {nodes} }}"
+
+    forward, reverse = (
+        f'{way} = GRU<hidden_size=64, direction="{way}">(x, W, R)' for way in ("forward", "reverse")
     )
-    graph = f"g (float[T, N, 4] x, bool on) => (float[] y) {{ y = If<{branches}>(on) }}"
-    path = write(tmp_path / "m.onnx", graph, W=(1, 12, 4), R=(1, 12, 4))
-    done = rewrite(path, path, quantize="fp16").quantization
-    # The rest is the biases, which are equal and so count once before, and one number for a scale.
-    assert (done.bytes_before, done.bytes_after) == (4 * (96 + 13), 2 * (2 * 96 + 4 * 25))
+    inner = f"z = If<{branch('then', forward)}, {branch('else', reverse)}>(on)"
+    outer = f"y = If<{branch('then', inner)}, {branch('else', 'w = Unsqueeze(x, one)')}>(any)"
+    graph = f"g (float[T, N, 64] x, bool on, bool any) => (float[T, 1, N, 64] y) {{ {outer} }}"
+    source = write(tmp_path / "a.onnx", graph, W=(1, 192, 64), R=(1, 192, 64), one=np.array([1]))
+    rewrite(source, target := tmp_path / "b.onnx", quantize=quantize, verify=False)
+
+    model = read_model(target)
+    first, second = layer_nodes(model)
+    assert first.inputs[1:4:2] == second.inputs[1:4:2]
+    assert first.inputs[1].graph not in (model.graph, first.graph, second.graph)
+    assert [node.attributes["constant_weights"].value for node in (first, second)] == [1, 1]
+    onnx.checker.check_model(target, full_check=True)
+    x = np.random.default_rng(0).standard_normal((2, 3, 64), "f") / 20
+    for on, native in itertools.product([True, False], repeat=2):
+        inputs = {"x": x, "on": np.array(on), "any": np.array(True)}
+        assert error_against(source, target, inputs, native=native) < (0.1 if quantize else 1e-5)
 
 
 def test_precision_reaches_the_layers_in_branches(tmp_path):
