@@ -17,7 +17,7 @@ struct Widening {
     using Weight = W;
     using S = State<W>;
     using Register = typename Vec<S>::Values;
-    static constexpr int kSpareRegisters = 0;
+    static constexpr int kSpareRegisters = 0, kRowLimit = kBlockRows;
 
     static TRTRNN_INLINE Register start(const Product<W>& product, const S*, int64_t column) {
         return product.bias ? load(product.bias + column).values : Register{};
@@ -32,12 +32,43 @@ struct Widening {
     }
 };
 
+#if defined(__AVX512VL__) && TRTRNN_VECTOR_BYTES == 64
+// Zen 4 widens float16 faster in two halves than in one vector, and with one row that is all that
+// takes time. The results are the same.
+struct WideningInHalves : Widening<Half> {
+    struct Register {
+        Native<float, 8> low, high;
+    };
+    static constexpr int kRowLimit = 1;
+
+    static TRTRNN_INLINE Register start(const Product<Half>& product, const float*,
+                                        int64_t column) {
+        if (!product.bias) return {_mm256_setzero_ps(), _mm256_setzero_ps()};
+        return {_mm256_loadu_ps(product.bias + column), _mm256_loadu_ps(product.bias + column + 8)};
+    }
+    static TRTRNN_INLINE Register weights(const Half* from) {
+        return {_mm256_cvtph_ps(__m128i(read<8>(&from[0].bits))),
+                _mm256_cvtph_ps(__m128i(read<8>(&from[8].bits)))};
+    }
+    static TRTRNN_INLINE Register input(const float* row, int64_t j) {
+        return {_mm256_set1_ps(row[j]), _mm256_set1_ps(row[j])};
+    }
+    static TRTRNN_INLINE Register add(Register sum, Register weights, Register input) {
+        return {sum.low + weights.low * input.low, sum.high + weights.high * input.high};
+    }
+    static TRTRNN_INLINE Floats finish(Register sum, const Product<Half>&, const float*, int64_t) {
+        return Floats::Values(_mm512_insertf32x8(_mm512_castps256_ps512(sum.low), sum.high, 1));
+    }
+};
+#endif
+
 // This arithmetic multiplies bytes exactly, and scales the sums afterwards.
 template <class Dot>
 struct Quantized {
     using Weight = int8_t;
     using Register = Words;
     static constexpr int kSpareRegisters = std::is_same_v<Dot, PairedDot> ? 2 : 0;
+    static constexpr int kRowLimit = kBlockRows;
 
     static TRTRNN_INLINE const QuantizedRow& header(const float* row) {
         return *reinterpret_cast<const QuantizedRow*>(row);
@@ -85,7 +116,7 @@ constexpr int most_panels(int rows) {
 }
 
 template <class A>
-constexpr int kMostRows = most_panels<A>(kBlockRows) ? kBlockRows : 4;
+constexpr int kMostRows = std::min(most_panels<A>(kBlockRows) ? kBlockRows : 4, A::kRowLimit);
 
 // Returns the number of steps in the micro-kernel's loop.
 template <class W>
@@ -123,10 +154,10 @@ TRTRNN_INLINE void multiply_block(const Product<typename A::Weight>& product, in
             A::start(product, rows + i / kColumns * pitch, first_column + i % kColumns * N);
     const auto column = [&](int c) __attribute__((always_inline)) {
         const Register loaded = A::weights(weights + c / 2 * panel_size + c % 2 * kStep);
-        return kRows > 1 ? pinned(loaded) : loaded;
+        if constexpr (kRows > 1) return pinned(loaded);
+        return loaded;
     };
-    TRTRNN_UNROLL_TWICE
-    for (int64_t j = 0; j < depth; ++j, weights += 2 * kStep) {
+    const auto step = [&](int64_t j) __attribute__((always_inline)) {
         // The operands of which there are fewer stay in registers, and the others pass by them.
         if constexpr (kRows < kColumns) {
             Register inputs[kRows];
@@ -157,6 +188,14 @@ TRTRNN_INLINE void multiply_block(const Product<typename A::Weight>& product, in
             for (int p = 0; p < kPanels; ++p)
                 __builtin_prefetch(weights + p * panel_size + kBytesAhead / sizeof(W));
         }
+        weights += 2 * kStep;
+    };
+    // If a loop with assembly is unrolled, GCC copies the sums and spills them.
+    if constexpr (std::is_same_v<A, Quantized<ExactDot>>) {
+        for (int64_t j = 0; j < depth; ++j) step(j);
+    } else {
+        TRTRNN_UNROLL_TWICE
+        for (int64_t j = 0; j < depth; ++j) step(j);
     }
 
     TRTRNN_UNROLL
@@ -236,6 +275,11 @@ void multiply_in_blocks(const Product<typename A::Weight>& product) {
 template <class W>
 void multiply(const Product<W>& product) {
     using namespace micro_kernel;
+#if defined(__AVX512VL__) && TRTRNN_VECTOR_BYTES == 64
+    if constexpr (std::is_same_v<W, Half>)
+        if (product.row_count == 1 && __builtin_cpu_is("amdfam19h"))
+            return multiply_in_blocks<WideningInHalves>(product);
+#endif
     if constexpr (!std::is_same_v<W, int8_t>) {
         multiply_in_blocks<Widening<W>>(product);
     } else if (has_exact_dot()) {
