@@ -63,6 +63,8 @@ private:
     static constexpr bool kInPairs = Cell::kMemoryBound && Cell::kPackable &&
                                      Cell::kParameterGradients == 0 &&
                                      std::same_as<typename Traits::Constants, NoConstants<Vec<S>>>;
+    // On Zen 4, a memory-bound cell's long steps push each other out of L1 before they are used.
+    static constexpr int kCache = Cell::kMemoryBound && kVectorBytes == 64 ? kIntoL2 : kIntoL1;
 
 public:
     static constexpr int64_t kMaxVectors =
@@ -94,7 +96,7 @@ public:
             };
             const auto step_from = [&]<class L>(L lanes, Coord coord, auto before,
                                                 const auto& constants, auto& sums) {
-                const Prefetcher<S, sizeof(typename L::Real) / kVectorBytes> prefetcher;
+                const Prefetcher<S, sizeof(typename L::Real) / kVectorBytes, kCache> prefetcher;
                 cell.fetch(prefetcher, coord, next);
                 if constexpr (kStores) cell.store_zeros(prefetcher, coord, next);
                 const auto step = cell.prepare(constants, cell.fetch(lanes, coord, t));

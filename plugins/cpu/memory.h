@@ -32,9 +32,13 @@ TRTRNN_INLINE void write(T* to, Native<T, N> values) {
 
 constexpr int kLineBytes = 64;
 
-template <class T>
+// These are the locality arguments of __builtin_prefetch that select a cache.
+constexpr int kIntoL1 = 3, kIntoL2 = 2;
+
+template <int kCache = kIntoL1, class T>
 TRTRNN_INLINE void prefetch(const T* from, int64_t count) {
-    for (int64_t i = 0; i < count; i += kLineBytes / sizeof(T)) __builtin_prefetch(from + i);
+    for (int64_t i = 0; i < count; i += kLineBytes / sizeof(T))
+        __builtin_prefetch(from + i, 0, kCache);
     // Without this, GCC deletes a caller that does nothing but prefetch.
     asm volatile("");
 }

@@ -7,27 +7,27 @@
 namespace trtrnn::cpu {
 inline namespace TRTRNN_LEVEL {
 
-template <class S, int kVectors = 1>
+template <class S, int kVectors, int kCache = kIntoL1>
 struct Prefetcher {
     using Real = Vec<S>;
     static constexpr int N = kVectors * Real::kLanes;
 
     template <class T>
     TRTRNN_INLINE Real load(const T* from) const {
-        prefetch(from, N);
+        prefetch<kCache>(from, N);
         return 0;
     }
 
     template <class T>
     TRTRNN_INLINE void store(T* to, Real) const {
-        prefetch(to, N);
+        prefetch<kCache>(to, N);
     }
 
     // `unzip` and `zip` prefetch the smallest possible number of planes, because a loop of fixed
     // length saves more than a missed cache line costs.
     template <class T, int M>
     TRTRNN_INLINE void unzip(const T* from, int, Real (&)[M]) const {
-        prefetch(from, M * N);
+        prefetch<kCache>(from, M * N);
     }
 
     template <class T>
@@ -37,7 +37,7 @@ struct Prefetcher {
 
     template <class T, int M>
     TRTRNN_INLINE void zip(T* to, int, const Real (&)[M]) const {
-        prefetch(to, (M - 1) * N);
+        prefetch<kCache>(to, (M - 1) * N);
     }
 };
 

@@ -132,8 +132,6 @@ TRTRNN_INLINE int64_t panel_bytes(const Product<W>& product) {
 // With few rows, 32-bit weights are prefetched into L1 this many bytes before they are used.
 // Narrower ones take long enough to widen or to multiply for the hardware to keep up.
 constexpr int kBytesAhead = 1024;
-// This is the locality argument of __builtin_prefetch that selects L2.
-constexpr int kIntoL2 = 2;
 
 // Multiplies kRows rows by kPanels panels, with all the sums in registers.
 template <class A, int kRows, int kPanels>

@@ -68,7 +68,7 @@ def train_layers(module: nn.RNNBase, x: Any, hx: Any) -> tuple[Tensor, Any] | No
     )
     # The caller must be free to change the output in place, and to detach it, which no view allows.
     # The gradient of Elman's activation needs its result, so that is copied.
-    return (h if kind in _GATES else h.clone()).unsqueeze_(time_axis), state
+    return h.unsqueeze_(time_axis) if kind in _GATES else torch.stack([h], time_axis), state
 
 
 def _is_plain_training(x: Any, rank: int) -> bool:
