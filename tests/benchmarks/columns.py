@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+import torch._functorch.config
 from onnx import TensorProto, helper, numpy_helper
 
 import trtrnn
