@@ -4,13 +4,15 @@ import contextlib
 import gc
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 import pytest
 import torch
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 from tests.support import plugin_bindings
+from trtrnn.export.graph.layer_splitting import split_layers
+from trtrnn.export.graph.storage import read_model
 from trtrnn.export.runtime.tensorrt.backend import tensorrt
 from trtrnn.export.runtime.tensorrt.plugin import make_creator
 from trtrnn.native import DOMAIN
@@ -122,9 +124,12 @@ def run_with_plugins(path, inputs, device, trt):
         # PyTorch's default stream is stream 0.
         return tuple(y.cpu().numpy() for y in enqueue(op, given, tensors, 0, trt))
 
-    model = onnx.load(path)
-    nodes = [type(f.name, (OpRun,), {"op_domain": DOMAIN, "_run": run}) for f in model.functions]
-    del model.functions[:]
+    split_layers(split := read_model(path))  # The builder does this too.
+    split.functions.clear()
+    model = ir.to_proto(split)
+    nodes = [
+        type(op, (OpRun,), {"op_domain": DOMAIN, "_run": run}) for op in launcher.core().plugins
+    ]
     evaluator = ReferenceEvaluator(model, new_ops=nodes)
     feed = {name: x.numpy() for name, x in zip(evaluator.input_names, inputs, strict=True)}
     return list(map(torch.tensor, evaluator.run(None, feed))), enqueued
