@@ -119,6 +119,7 @@ def test_the_ends_of_the_ranges_in_the_metadata(fresh, wheel, versions):
     (fresh.folder / "tests").symlink_to(ROOT / "tests")
     tests = [
         "nn/test_recurrent",
+        "export/pytorch/test_layers",
         "export/pytorch/test_models",
         "export/pytorch/test_options",
         "export/graph/test_rewrite",

@@ -24,6 +24,11 @@ def _as_integer(g: Builder, flag: Value) -> Value:
     return g("Cast", flag, to=int(ir.DataType.INT64))
 
 
+def _with_rank(g: Builder, x: Value, rank: int) -> Value:
+    """Restate a rank that a computed shape hides. Older releases of ONNX Runtime's Scan need it."""
+    return g("Reshape", x, g.ints(*[0] * rank))
+
+
 def _widened(g: Builder, inputs: Mapping[str, Value]) -> dict[str, Value]:
     """Return the weights in the type of the input. Only those in int8 have scales."""
     if g.literals.get("weight_type") == _INT8:  # TensorRT lets no other operator read bytes.
@@ -57,7 +62,8 @@ def _operands(g: Builder, inputs: Mapping[str, Value], x: Value) -> tuple[Value,
     """Return the product of x and the input weights, and the recurrence's other inputs."""
     weights = _widened(g, inputs)
     product = g("MatMul", x, g("Transpose", weights["weight_ih"], perm=[1, 0]))
-    return product, {**inputs, **weights, "pad": _mask(g, inputs["padding"], inputs["input"])}
+    pad = _mask(g, inputs["padding"], inputs["input"])
+    return _with_rank(g, product, 3), {**inputs, **weights, "pad": _with_rank(g, pad, 2)}
 
 
 def _dense_output(g: Builder, y: Value, h: Value) -> Value:
@@ -123,7 +129,8 @@ def sru_layer(g: Builder, **inputs: Value) -> Values:
     v_step = g("Expand", g.number(0, like=x), g("Concat", leading, size, axis=0))
     width = g("Concat", g.ints(1), g("Div", size, g.ints(2)), axis=0)
     ones = g("Expand", g.number(1, like=x), width)
-    operands |= {"u": u, "x": skip, "v_step": v_step, "dropout_mask": ones}
+    operands |= {"u": u, "x": _with_rank(g, skip, 3), "v_step": _with_rank(g, v_step, 3)}
+    operands["dropout_mask"] = _with_rank(g, ones, 2)
     h, c = g.call(core().nodes["SruRecurrence"], operands, {"per_step_v": 0})
     return *g.swap_leading_axes(g.attribute("output_layout"), h), c
 
