@@ -67,7 +67,7 @@ def test_rewrite_reports_the_size_and_the_error_that_the_file_has(stock, tmp_pat
     assert (sizes.weights, sizes.layers, sizes.skipped) == (quantize, done.replaced, {})
     assert sizes.bytes_before == pytest.approx(stock.stat().st_size, rel=0.01)
     assert sizes.bytes_after <= most * sizes.bytes_before
-    assert target.stat().st_size < sizes.bytes_after + 60_000  # The rest is the functions.
+    assert onnx.load(target).graph.ByteSize() == pytest.approx(sizes.bytes_after, abs=4000)
     errors = [error_against(stock, target, x, native=native) for native in (True, False)]
     assert done.error == pytest.approx(max(errors), rel=0.01)
     assert least_error < done.error < most_error <= done.tolerance
