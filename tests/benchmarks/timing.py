@@ -99,17 +99,17 @@ def time_on_gpu(function, device, counts_host):
 
 
 def run(benchmark, rounds, gpu=None):
-    on_gpu = partial(time_on_gpu, device=gpu, counts_host=benchmark.counts_host)
-    sample, limit = on_gpu if gpu else time_on_cpu, benchmark.limit
+    limit = benchmark.limit
     functions = [benchmark.ours, *benchmark.peers.values(), *([limit.function] if limit else [])]
-    if not gpu:
+    if gpu:
+        sample = partial(time_on_gpu, device=gpu, counts_host=benchmark.counts_host)
+    else:
         torch.set_num_threads(benchmark.threads)
-    if benchmark.threads == 1:
-        finer = FINER if time_on_cpu(benchmark.ours) < SAMPLE_SECONDS / 2 else 1
-        sample, rounds = (
-            partial(time_on_cpu, pause=0, seconds=SAMPLE_SECONDS / finer),
-            rounds * finer,
-        )
+        sample = time_on_cpu
+        if benchmark.threads == 1:
+            finer = FINER if time_on_cpu(benchmark.ours) < SAMPLE_SECONDS / 2 else 1
+            sample = partial(time_on_cpu, pause=0, seconds=SAMPLE_SECONDS / finer)
+            rounds *= finer
     times = [list(map(sample, functions)) for _ in range(rounds)]
     ours, *others = map(list, zip(*times, strict=True))
     least = limit and [limit.scale * seconds for seconds in others.pop()]
