@@ -49,10 +49,12 @@ endfunction()
 
 file(GLOB cell_headers CONFIGURE_DEPENDS "${TRTRNN_PLUGINS}/cells/*.h")
 trtrnn_generate_kernels(TRTRNN_CPU_SOURCES TRTRNN_CUDA_SOURCES ${cell_headers})
-foreach(source layer_weights product quantized_row)
+foreach(source layer_weights product quantized_row
+               program/instructions program/matrices program/run)
   list(APPEND TRTRNN_CPU_SOURCES "${TRTRNN_PLUGINS}/cpu/${source}.cpp")
 endforeach()
-list(APPEND TRTRNN_CUDA_SOURCES "${TRTRNN_PLUGINS}/cuda/version.cu")
+list(APPEND TRTRNN_CUDA_SOURCES "${TRTRNN_PLUGINS}/cuda/program.cu"
+                                "${TRTRNN_PLUGINS}/cuda/version.cu")
 
 # Adds one build of the CPU kernels to a library. Further arguments are compiler flags. Add the
 # lowest level first: of an inline function that several levels emit, the linker keeps the first.

@@ -84,6 +84,18 @@ public:
 
     int32_t weight_type() const { return weight_type_; }
 
+    // An op may keep one object here with what it derives from the attributes. All the plans and
+    // clones of a handle share it.
+    template <class T>
+    const T& keep(T derived) {
+        kept_ = std::make_shared<T>(std::move(derived));
+        return kept<T>();
+    }
+    template <class T>
+    const T& kept() const {
+        return *static_cast<const T*>(kept_.get());
+    }
+
     // Declares the element type of the ports that have TRTRNN_ROLE_WEIGHT.
     void weight_type(int32_t dtype) { weight_type_ = dtype; }
     // Returns an axis that is as long as axis number `axis` of `input`.
@@ -110,6 +122,7 @@ private:
     int32_t weight_type_ = TRTRNN_FLOAT32;
     std::array<std::span<const int64_t>, kMaxAttributes> attributes_;
     std::unique_ptr<int64_t[]> copied_values_;
+    std::shared_ptr<const void> kept_;
     std::array<trtrnn_rule, kMaxPorts> rules_{};
     Key axis_keys_[kMaxPorts][TRTRNN_MAX_RANK];  // set only up to each rule's rank
 };

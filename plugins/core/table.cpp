@@ -34,6 +34,9 @@ static std::vector<const Op*> all_ops() {
     TRTRNN_ADD(Op, kElmanLayer);
     TRTRNN_ADD(Op, kSruLayer);
     TRTRNN_ADD(Op, kQrnnLayer);
+    TRTRNN_ADD(Op, kCellRecurrence);
+    TRTRNN_ADD(Op, kCellLayer);
+    TRTRNN_ADD(Op, kCellSequences);
     return ops;
 }
 

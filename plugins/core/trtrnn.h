@@ -249,8 +249,9 @@ TRTRNN_API trtrnn_status trtrnn_handle_run(const trtrnn_handle* handle, void* co
 
 /* Writes the name of the schedule, or kernel strategy, that a run would use, and runs nothing. On
  * the CPU it is "cpu". On the calling thread's current GPU it is "one_block", "polling",
- * "stepwise", "pipeline", "prefetch", "scan" or "tile", or "none" if there is nothing to do. Later
- * versions may add names. The string lasts as long as the library. */
+ * "stepwise", "pipeline", "prefetch", "scan", "tile", "program_rows", "program_columns" or
+ * "program_stepwise", or "none" if there is nothing to do. Later versions may add names. The string
+ * lasts as long as the library. */
 TRTRNN_API trtrnn_status trtrnn_handle_schedule(const trtrnn_handle* handle, const char** name,
                                                 trtrnn_error* error);
 
