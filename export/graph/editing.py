@@ -24,6 +24,12 @@ from trtrnn.export.graph.queries import (
 # Expand is left out, since storing its result could make the file much larger.
 _FOLDED_OPS = LAYOUT_OPS - {"Expand"} | {"Cast"}
 
+# These operators are random, or have subgraphs that may read any value.
+_UNFOLDED_OPS = {
+    *("Bernoulli", "Dropout", "Multinomial", "If", "Loop", "Scan", "SequenceMap"),
+    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+}
+
 
 class Editor:
     """Adds nodes and weights to a model, under names that it does not have yet.
@@ -93,6 +99,39 @@ class Editor:
                 return None
             arrays[str(operand.name)] = array
         return evaluate_node(node, arrays, self._opset)[0]
+
+    def compute(self, value: ir.Value) -> NDArray[Any] | None:
+        """Return the elements of a value that is any function of weights alone, or else None."""
+        nodes = _constant_ancestors(value)
+        if nodes is None:
+            return None
+        arrays: dict[ir.Value, NDArray[Any] | None] = {}
+        for node in nodes:
+            inputs = {str(v.name): arrays.get(v, constant(v)) for v in node.inputs if v}
+            try:
+                with np.errstate(all="ignore"):
+                    results = evaluate_node(node, inputs, self._opset)
+            except (NotImplementedError, RuntimeError):  # ONNX's evaluator lacks a few operators.
+                return None
+            arrays.update(zip(node.outputs, results, strict=False))
+        return arrays.get(value, constant(value))
+
+
+def _constant_ancestors(value: ir.Value) -> list[ir.Node] | None:
+    """Return the nodes that compute a value, in order, or None if a run can change it."""
+    order: dict[ir.Node, None] = {}
+    stack = [(value, False)]
+    while stack:
+        value, is_ready = stack.pop()
+        if (node := value.producer()) in order or constant(value) is not None:
+            continue
+        if node is None or node.domain or node.op_type in _UNFOLDED_OPS:
+            return None
+        if is_ready:
+            order[node] = None
+        else:
+            stack += [(value, True), *((operand, False) for operand in node.inputs if operand)]
+    return list(order)
 
 
 def fingerprint(array: NDArray[Any]) -> object:

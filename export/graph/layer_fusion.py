@@ -3,6 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
+from trtrnn.export.graph.cell_layers import fuse_cell, split_cell
+from trtrnn.export.graph.cell_nodes import has_work_to_hoist, is_cell
 from trtrnn.export.graph.editing import Editor, remove, replace, rewire
 from trtrnn.export.graph.layer_neighbours import absorb_neighbours
 from trtrnn.export.graph.layers import (
@@ -22,12 +24,17 @@ from trtrnn.native import DOMAIN, core
 
 
 def fuse_layers(model: ir.Model) -> dict[str, str]:
-    """Make a layer node of each recurrence that can be one. Return why each other cannot."""
+    """Make a layer node of each recurrence that can be one. Return why each other cannot.
+
+    A cell that cannot is split, so that its products leave its loop.
+    """
     g, reasons = Editor(model), {}
     for node in list(model.graph.all_nodes()):
         op = core().plugins.get(node.op_type) if node.domain == DOMAIN else None
-        if op and layer_for(op) and (reason := _fuse(g, node)):
+        if op and layer_for(op) and (reason := (fuse_cell if is_cell(node) else _fuse)(g, node)):
             reasons[node.name or node.op_type] = reason
+            if has_work_to_hoist(node):
+                split_cell(g, node)
     share_weights(model)
     return reasons
 

@@ -7,6 +7,8 @@ attributes call for.
 import numpy as np
 import onnx_ir as ir
 
+from trtrnn.export.graph.cell_layers import split_cell
+from trtrnn.export.graph.cell_nodes import has_work_to_hoist, is_cell
 from trtrnn.export.graph.declarations import declared_shape
 from trtrnn.export.graph.editing import Editor, remove, replace
 from trtrnn.export.graph.layers import (
@@ -26,9 +28,14 @@ from trtrnn.native import WEIGHT_TYPES, DType, core
 _BOTH_DIRECTIONS = 2
 
 
+def nodes_to_split(model: ir.Model) -> list[ir.Node]:
+    """Return the layer nodes, and the cells whose loops hold products that can leave them."""
+    return [*layer_nodes(model), *filter(has_work_to_hoist, model.graph.all_nodes())]
+
+
 def split_layers(model: ir.Model) -> bool:
-    """Split every layer node, with its weights widened to float32. Return whether there was one."""
-    g, nodes = Editor(model), layer_nodes(model)
+    """Split those nodes, with narrow weights widened to float32. Return whether there was one."""
+    g, nodes = Editor(model), nodes_to_split(model)
     for node in nodes:
         split_layer(g, node)
     return bool(nodes)
@@ -36,6 +43,10 @@ def split_layers(model: ir.Model) -> bool:
 
 def split_layer(g: Editor, node: ir.Node) -> None:
     """Replace a layer node with standard nodes and a recurrence, which takes its name."""
+    (split_cell if is_cell(node) else _split)(g, node)
+
+
+def _split(g: Editor, node: ir.Node) -> None:
     op = recurrence_of(core().layers[node.op_type])
     inputs, attributes = named_inputs(node), named_attributes(node)
     directions = 2 if attributes["direction"] == _BOTH_DIRECTIONS else 1

@@ -62,11 +62,11 @@ def named_inputs(node: ir.Node) -> dict[str, ir.Value]:
 
 
 def named_attributes(node: ir.Node) -> dict[str, int]:
-    """Return the attributes of a layer or a recurrence, with the defaults of those it omits."""
+    """Return the integer attributes of one of trtrnn's nodes, with defaults for those it omits."""
     return {
         spec.name: node.attributes[spec.name].as_int() if spec.name in node.attributes else default
         for spec in core().nodes[node.op_type].attributes
-        if isinstance(default := spec.default or 0, int)
+        if not spec.is_list and isinstance(default := spec.default or 0, int)
     }
 
 

@@ -1,6 +1,6 @@
 """Storing the weights of layer nodes in int8 or float16."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from trtrnn.cell.program import Matrix
+from trtrnn.export.graph.cell_nodes import is_cell, program_of
 from trtrnn.export.graph.editing import Editor, fingerprint, rewire
 from trtrnn.export.graph.layers import (
     layer_nodes,
@@ -19,13 +21,14 @@ from trtrnn.export.graph.layers import (
     weights_among,
 )
 from trtrnn.export.graph.precision import rounded
-from trtrnn.export.graph.queries import constant
+from trtrnn.export.graph.queries import attributes_of, constant
 from trtrnn.export.graph.weight_sharing import share_weights
 from trtrnn.native import WEIGHT_TYPES, DType, core
 
 QUANTIZATIONS = {"int8": DType.INT8, "fp16": DType.FLOAT16}
 
 _LARGEST_BYTE = 127
+_NO_LAYER = "The model has no LSTM, GRU, RNN, SRU or QRNN layer, and no scan."
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ def quantize_layers(model: ir.Model, kind: str, others: Mapping[str, str]) -> Qu
             done.append(node)
     if not done:
         causes = [f"{name!r} cannot be quantized, since {why}." for name, why in skipped.items()]
-        found = " ".join(causes[:3]) or "The model has no LSTM, GRU, RNN, SRU or QRNN layer."
+        found = " ".join(causes[:3]) or _NO_LAYER
         raise ValueError(f"quantize={kind!r} found no layer to store in that type. {found}")
     share_weights(model)
     # A small array that was copied into several branches was one array in the source.
@@ -79,13 +82,16 @@ def _parameters(node: ir.Node) -> dict[ir.Value, NDArray[Any]]:
 
 def _quantize(g: Editor, node: ir.Node, dtype: DType) -> str | None:
     """Narrow one layer's weights, or return why they stay."""
-    inputs, attributes = named_inputs(node), named_attributes(node)
-    present = WEIGHT_TYPES[attributes["weight_type"]]
+    inputs, present = named_inputs(node), WEIGHT_TYPES[named_attributes(node)["weight_type"]]
     if present in (dtype, DType.INT8):
         return None if present == dtype else "its weights are in int8 already"
-    attributes["weight_type"] = WEIGHT_TYPES.index(dtype)
+    matrices = program_of(node).matrices if is_cell(node) else None
+    if matrices == ():
+        return "its cell has no matrix"
+    op, weight_type = core().layers[node.op_type], WEIGHT_TYPES.index(dtype)
+    given = zip(op.attributes, attributes_of(node, op), strict=True)
     try:
-        core().layers[node.op_type].rules(tuple(attributes.values()))
+        op.rules(tuple(weight_type if spec.name == "weight_type" else v for spec, v in given))
     except ValueError as error:
         return str(error).partition(": ")[2]
     arrays: dict[str, NDArray[Any]] = {}
@@ -94,13 +100,14 @@ def _quantize(g: Editor, node: ir.Node, dtype: DType) -> str | None:
             return "its weights are inputs of the graph, or are computed in it"
         label = f"{name} of {node.name!r}"
         if dtype == DType.INT8:
-            arrays[name], arrays[scale_of(name)] = _in_bytes(weight, label)
+            pair = _flat_in_bytes(weight, matrices, label) if matrices else _in_bytes(weight, label)
+            arrays[name], arrays[scale_of(name)] = pair
         else:
             arrays[name] = rounded(weight, ir.DataType.FLOAT16, label)
     g.before(node)
     for name, array in arrays.items():
         rewire(node, port_index(node, name), g.shared_weight(array, name))
-    set_attribute(node, "weight_type", attributes["weight_type"])
+    set_attribute(node, "weight_type", weight_type)
     return None
 
 
@@ -112,3 +119,18 @@ def _in_bytes(weight: NDArray[Any], label: str) -> tuple[NDArray[np.int8], NDArr
     # The lower bound serves a row of zeros, and keeps the scales from being denormal.
     scales = np.maximum(np.abs(weight).max(1) / _LARGEST_BYTE, np.finfo(np.float32).tiny)
     return np.rint(weight / scales[:, None]).astype(np.int8), scales.astype(np.float32)
+
+
+def _flat_in_bytes(
+    flat: NDArray[Any], matrices: Sequence[Matrix], label: str
+) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
+    """Do what `_in_bytes` does for a cell's matrices, with a scale for each of their outputs."""
+    weights, scales = [], []
+    parts = np.split(flat, np.cumsum([matrix.size for matrix in matrices])[:-1])
+    for matrix, part in zip(matrices, parts, strict=True):
+        order = (0, 2, 1) if matrix.transposed else (0, 1, 2)
+        rows = part.reshape(matrix.shape).transpose(order)
+        narrow, factors = _in_bytes(rows.reshape(-1, matrix.inputs), label)
+        weights.append(narrow.reshape(rows.shape).transpose(order).ravel())
+        scales.append(factors)
+    return np.concatenate(weights), np.concatenate(scales)

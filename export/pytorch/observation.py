@@ -120,7 +120,10 @@ def _torch_extent(name: str, args: Sequence[Any]) -> Extent:
 
 
 def _node_extent(func: Any, args: Sequence[Any]) -> list[Extent]:
-    op = core().nodes.get(func.overloadpacket.__name__.title().replace("_", ""))
+    name = func.overloadpacket.__name__
+    if name == "cell_sequences":  # A scan runs as this op, which is no node.
+        return [Extent(*args[0].shape[:2])]
+    op = core().nodes.get(name.title().replace("_", ""))
     if op is None:
         return []
     attributes = tuple(tuple(a) if isinstance(a, list) else a for a in args[len(op.inputs) :])

@@ -15,7 +15,10 @@ import torch
 from onnx_ir.passes.common import RemoveUnusedOpsetsPass
 from torch import Tensor, nn
 
-from trtrnn.export.graph.editing import Editor
+from trtrnn.export.graph.cell_layers import expand_cell
+from trtrnn.export.graph.cell_nodes import is_cell
+from trtrnn.export.graph.editing import Editor, make_names_unique
+from trtrnn.export.graph.fallbacks.attach import attach_functions
 from trtrnn.export.graph.queries import is_onnx_op
 from trtrnn.export.graph.stock import STOCK, Stock
 from trtrnn.nn import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
@@ -23,7 +26,15 @@ from trtrnn.nn import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 
 def lower(model: ir.Model) -> None:
     """Replace trtrnn's nodes with their fallback functions, which must be attached already."""
-    if model.functions:
+    has_functions = bool(model.functions)
+    # A cell's function would bring along the branches of the other cells.
+    if cells := list(filter(is_cell, model.graph.all_nodes())):
+        editor = Editor(model)
+        for node in cells:
+            expand_cell(editor, node)
+        make_names_unique(model)
+        attach_functions(model)
+    if has_functions:
         # This inlines them, and removes the branches that their attributes rule out.
         onnxscript.optimizer.optimize(model)
     editor = Editor(model)

@@ -26,9 +26,14 @@ class Builder:
 
     `g("Add", a, b)` appends a node and returns its output. No value states its type, so that one
     function serves float16, bfloat16, float32 and float64.
+
+    TensorRT confuses a function's values with outer ones of the same name. So if the nodes are for
+    the function of an `op`, their names differ from the graph's, and a layer's from those of the
+    recurrence that it calls.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, op: Op | None = None) -> None:
+        self._prefix = "" if op is None else "l." if op.is_layer else "r."
         self.nodes: list[ir.Node] = []
         self.literals: Mapping[str, int] = {}
         """The attributes of the calling node that are known, and so are written as numbers."""
@@ -59,6 +64,14 @@ class Builder:
         )
         self.nodes[-1].domain = DOMAIN
         return outputs
+
+    def add(self, node: ir.Node) -> Values:
+        """Append a node that was made elsewhere, name it and its outputs, and return those."""
+        for value in node.outputs:
+            value.name = self._name(node.op_type)
+        node.name = node.outputs[0].name
+        self.nodes.append(node)
+        return node.outputs
 
     def ints(self, *values: int) -> Value:
         """Return a constant int64 vector."""
@@ -172,6 +185,20 @@ class Builder:
             scan_output_directions=[int(reverse)] * (len(body.outputs) - len(states)),
         )
 
+    def move_invariants(self, inputs: Values, outer: list[ir.Node]) -> None:
+        """Move to `outer` the nodes of this loop's body that do not depend on its inputs.
+
+        A constant stays if only the body reads it, since each outer value costs time at each step.
+        """
+        varying, staying = set(inputs), set()
+        for node in self.nodes:
+            if not varying.isdisjoint(node.inputs):
+                varying.update(node.outputs)
+                staying.add(node)
+        staying |= {n for n in self.nodes if not n.inputs and staying.issuperset(n.successors())}
+        outer += [node for node in self.nodes if node not in staying]
+        self.nodes[:] = [node for node in self.nodes if node in staying]
+
     def function(
         self,
         domain: str,
@@ -204,7 +231,7 @@ class Builder:
         return ir.Graph(inputs, outputs, nodes=nodes, name=self._name("graph"))
 
     def _name(self, hint: str) -> str:
-        return f"{hint.lower()}_{next(self._count)}"
+        return f"{self._prefix}{hint.lower()}_{next(self._count)}"
 
 
 def function_attribute(name: str, default: int | tuple[int, ...] | None = None) -> ir.Attr:
@@ -224,9 +251,16 @@ def make_function(
     op: Op, body: Callable[..., Values], opset: int, more_attributes: Iterable[str]
 ) -> ir.Function:
     """Build an op's function. `body` takes a builder and the inputs by name, and gives outputs."""
-    g, inputs = Builder(), inputs_of(op)
-    outputs = dict(zip((port.name for port in op.outputs), body(g, **inputs), strict=True))
+    g, inputs = Builder(op), inputs_of(op)
+    return function_of(g, op, list(inputs.values()), body(g, **inputs), more_attributes, opset)
+
+
+def function_of(
+    g: Builder, op: Op, inputs: Values, results: Values, more_attributes: Iterable[str], opset: int
+) -> ir.Function:
+    """Return an op's function, of the nodes that the builder holds."""
+    outputs = dict(zip((port.name for port in op.outputs), results, strict=True))
     attributes = [function_attribute(spec.name, spec.default) for spec in op.attributes]
     attributes += map(function_attribute, more_attributes)
     opsets = {"": opset} | ({DOMAIN: DOMAIN_VERSION} if op.is_layer else {})
-    return g.function(DOMAIN, op.name, list(inputs.values()), outputs, attributes, opsets)
+    return g.function(DOMAIN, op.name, inputs, outputs, attributes, opsets)

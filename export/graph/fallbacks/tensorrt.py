@@ -9,36 +9,69 @@ ONNX Runtime crashes on such nested branches. It never sees them, since the func
 that no node uses. TensorRT ignores domains, and takes the first function with the node's name.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 from onnx_ir import Value
 
-from trtrnn.export.graph.fallbacks.builder import Builder, Values, function_attribute, inputs_of
+from trtrnn.export.graph.fallbacks.builder import Branch, Builder, Values, function_of, inputs_of
 from trtrnn.export.graph.layers import CONSTANT_WEIGHTS, named_attributes
 from trtrnn.export.graph.queries import TENSORRT_DOMAIN
-from trtrnn.native import DOMAIN, DOMAIN_VERSION, Op
+from trtrnn.native import Op
 
 _FLAG = "variant_bit_"
+_EDITED = "the_node_was_edited_so_call_trtrnn_export_finalize"
 
 Variant = Mapping[str, int]
+_T = TypeVar("_T")
 
 
-def mark_variants(nodes: Sequence[ir.Node]) -> tuple[list[Variant], list[str]]:
-    """Give each node the bits of its variant's index. Return the variants and the flags' names."""
-    own = [named_attributes(node) for node in nodes]
-    for attributes in own:
-        del attributes["input_size"]  # No function reads this.
-    variants: list[Variant] = [each for i, each in enumerate(own) if each not in own[:i]]
+def variant_of(layer: ir.Node) -> Variant:
+    attributes = named_attributes(layer)
+    del attributes["input_size"]  # No function reads this.
+    return attributes
+
+
+def mark_variants(nodes: Sequence[ir.Node], own: Sequence[_T]) -> tuple[list[_T], list[str]]:
+    """Give each node the bits of its own variant's index. Return the variants and flags' names."""
+    variants = [each for i, each in enumerate(own) if each not in own[:i]]
     flags = [f"{_FLAG}{bit}" for bit in range((len(variants) - 1).bit_length())]
-    for node, attributes in zip(nodes, own, strict=True):
+    for node, variant in zip(nodes, own, strict=True):
         for name in [name for name in node.attributes if name.startswith(_FLAG)]:
             del node.attributes[name]
         for bit, name in enumerate(flags):
-            is_set = np.array(variants.index(attributes) >> bit & 1, bool)
+            is_set = np.array(variants.index(variant) >> bit & 1, bool)
             node.attributes[name] = ir.AttrTensor(name, ir.tensor(is_set))
     return variants, flags
+
+
+def variant_index(g: Builder, bits: Values) -> Value:
+    index = g("Constant", value_int=0)
+    for bit in reversed(bits):
+        index = g("Add", g("Add", index, index), g("Cast", bit, to=int(ir.DataType.INT64)))
+    return index
+
+
+def choose_variant(g: Builder, bits: Values, bodies: Sequence[Branch], *, idle: Values) -> Values:
+    """Return the results of the body whose index has these bits, each written in a subgraph.
+
+    `idle` are the results of the branch that is never taken, which a single body needs beside it.
+    """
+
+    def choose(among: Sequence[Branch], bit: int) -> Values:
+        if len(among) == 1:
+            return among[0]()
+        return g.branch(
+            bits[bit], lambda: choose(among[1::2], bit + 1), lambda: choose(among[::2], bit + 1)
+        )
+
+    if bits:
+        return choose(bodies, 0)
+    return g.branch(g("Constant", value=ir.tensor(np.array(True))), bodies[0], lambda: idle)
 
 
 def make_tensorrt_function(
@@ -48,42 +81,33 @@ def make_tensorrt_function(
     variants: Sequence[Variant],
     flags: Sequence[str],
 ) -> ir.Function:
-    g, inputs = Builder(), inputs_of(op)
+    g, inputs = Builder(op), inputs_of(op)
     bits = [g.attribute(name, ir.AttributeType.TENSOR) for name in flags]
-    operands = inputs | {"padding": _checked(g, inputs["padding"], variants, bits)}
+    table = np.array([list(variant.values()) for variant in variants], np.int64)
+    actual = g("Concat", *(g("Unsqueeze", g.attribute(n), g.ints(0)) for n in variants[0]), axis=0)
+    padding = checked(g, inputs["padding"], distance(g, actual, table, bits))
+    operands = inputs | {"padding": padding}
 
-    def choose(among: Sequence[Variant], bit: int) -> Values:
-        if len(among) > 1:
-            return g.branch(
-                bits[bit], lambda: choose(among[1::2], bit + 1), lambda: choose(among[::2], bit + 1)
-            )
-        g.literals = among[0]
+    def body_for(variant: Variant) -> Values:
+        g.literals = variant
         return body(g, **operands)
 
-    if bits:
-        results = choose(variants, 0)
-    else:  # A single variant needs a subgraph too.
-        always = g("Constant", value=ir.tensor(np.array(True)))
-        results = g.branch(
-            always, lambda: choose(variants, 0), lambda: [inputs["input"]] * len(op.outputs)
-        )
-    outputs = dict(zip((port.name for port in op.outputs), results, strict=True))
-    attributes = map(
-        function_attribute, [*(spec.name for spec in op.attributes), CONSTANT_WEIGHTS, *flags]
-    )
-    opsets = {"": opset, DOMAIN: DOMAIN_VERSION}
-    return g.function(TENSORRT_DOMAIN, op.name, list(inputs.values()), outputs, attributes, opsets)
+    bodies = [functools.partial(body_for, variant) for variant in variants]
+    results = choose_variant(g, bits, bodies, idle=[inputs["input"]] * len(op.outputs))
+    function = function_of(g, op, list(inputs.values()), results, [CONSTANT_WEIGHTS, *flags], opset)
+    function.domain = TENSORRT_DOMAIN
+    return function
 
 
-def _checked(g: Builder, x: Value, variants: Sequence[Variant], bits: Values) -> Value:
-    """Return the integers x, through a node that fails if the attributes were edited since."""
-    index = g("Constant", value_int=0)
-    for bit in reversed(bits):
-        index = g("Add", g("Add", index, index), g("Cast", bit, to=int(ir.DataType.INT64)))
-    table = np.array([list(variant.values()) for variant in variants], np.int64)
-    flagged = g("Gather", g("Constant", value=ir.tensor(table)), index)
-    actual = g("Concat", *(g("Unsqueeze", g.attribute(n), g.ints(0)) for n in variants[0]), axis=0)
-    distance = g("ReduceSum", g("Abs", g("Sub", actual, flagged)))
-    zero = g("Reshape", g.ints(0), g("Add", g.ints(1), distance))
-    g.nodes[-1].name = "the_node_was_edited_so_call_trtrnn_export_finalize"
-    return g("Add", x, g("CastLike", zero, x))
+def distance(g: Builder, actual: Value, table: NDArray[np.int64], bits: Values) -> Value:
+    """Return a vector of one integer, which is 0 if the flags select a row that equals `actual`."""
+    flagged = g("Gather", g("Constant", value=ir.tensor(table)), variant_index(g, bits))
+    return g("ReduceSum", g("Abs", g("Sub", actual, flagged)))
+
+
+def checked(g: Builder, x: Value, difference: Value) -> Value:
+    """Return x, through a node that fails unless the `distance` of the node's attributes is 0."""
+    zero = g("Reshape", g.ints(0), g("Add", g.ints(1), g("Min", difference, g.ints(1))))
+    g.nodes[-1].name = f"{_EDITED}_{zero.name}"
+    # The sum hides a wrong shape from the Add, whose failure would say less.
+    return g("Add", x, g("CastLike", g("ReduceSum", zero), x))

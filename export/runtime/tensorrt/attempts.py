@@ -21,8 +21,7 @@ from trtrnn.export.graph.control_flow import enclosing_nodes
 from trtrnn.export.graph.declarations import declare_outputs
 from trtrnn.export.graph.editing import inline_functions, make_names_unique
 from trtrnn.export.graph.fallbacks.attach import attach_functions
-from trtrnn.export.graph.layer_splitting import split_layers
-from trtrnn.export.graph.layers import layer_nodes
+from trtrnn.export.graph.layer_splitting import nodes_to_split, split_layers
 from trtrnn.export.graph.opset import upgraded
 from trtrnn.export.graph.queries import (
     all_nodes,
@@ -137,7 +136,7 @@ class Attempts(Generic[_Built]):
 
     def _plain_candidates(self, kept: Mapping[str, str]) -> Iterator[Candidate]:
         """Yield the candidates that are not rewritten, starting with the source if possible."""
-        has_layers = bool(layer_nodes(read_outline(self.source)))
+        has_layers = bool(nodes_to_split(read_outline(self.source)))
         if not (self.constants or has_layers or _has_inner_nodes(self.source)):
             yield Candidate(self.source, kept)
             if self._folded == self.source:

@@ -20,6 +20,7 @@ from trtrnn.export.tools.cli.output import print_engine, print_json, print_table
 from trtrnn.native import DOMAIN
 
 _STANDARD_DOMAINS = ("", "ai.onnx.ml")
+_LONGEST_LIST = 16  # The table gives only the length of a longer one, such as a cell's program.
 
 
 def inspect(file: ModelFile, plugins: PluginOption = None, as_json: JsonFlag = False) -> None:
@@ -75,6 +76,11 @@ def _attributes(node: ir.Node) -> dict[str, Any]:
     }
 
 
+def _shown(value: Any) -> Any:
+    is_long = isinstance(value, list) and len(value) > _LONGEST_LIST
+    return f"[{len(value)} numbers]" if is_long else value
+
+
 def print_onnx(report: dict[str, Any]) -> None:
     say(f"{report['path']}: opset {report['opset']}, {report['size']:,} bytes")
     print_tensors(report)
@@ -85,7 +91,7 @@ def print_onnx(report: dict[str, Any]) -> None:
             [
                 (
                     f"{node['domain']}::{node['op']}",
-                    " ".join(f"{name}={value}" for name, value in node["attributes"].items()),
+                    " ".join(f"{name}={_shown(v)}" for name, v in node["attributes"].items()),
                     "yes" if node["fallback"] else "no",
                 )
                 for node in nodes

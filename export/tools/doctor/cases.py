@@ -8,9 +8,11 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from trtrnn.cell.encoding import encode
 from trtrnn.export.base.specs import Arrays
 from trtrnn.export.graph.fallbacks.attach import attach_functions
 from trtrnn.export.graph.opset import IR_VERSION, OPSET
+from trtrnn.export.tools.doctor.cells import dense_cell, elementwise_cell
 from trtrnn.native import DOMAIN, DOMAIN_VERSION, Attributes, AttributeSpec, DType, Op, Rule, core
 
 # Each variant is a hidden size, and the value of all other attributes. Between them they reach each
@@ -51,6 +53,8 @@ def is_in_int8(case: Case) -> bool:
 
 def _attributes(op: Op, hidden: int, option: int) -> Attributes:
     def value(spec: AttributeSpec) -> int | tuple[int, ...]:
+        if spec.name == "program":
+            return encode((elementwise_cell if option and not op.is_layer else dense_cell)(hidden))
         wanted = hidden if spec.name in ("hidden_size", "input_size") else option
         return (2, 1, 3) if spec.is_list else min(max(wanted, spec.min), spec.max)
 
@@ -92,7 +96,8 @@ def _random_input(
     elif port.startswith("scale_"):
         values = random.uniform(0.3, 0.7, shape) / 127 / math.sqrt(shapes[0][2])
     elif port.startswith("weight"):
-        values = random.uniform(-0.7, 0.7, shape) / math.sqrt(shape[-1])
+        inputs = shape[-1] if len(shape) > 1 else shapes[0][2]  # A cell's matrices are flat.
+        values = random.uniform(-0.7, 0.7, shape) / math.sqrt(inputs)
     else:
         values = random.uniform(-0.5, 1, shape)
     return values.astype(ir.DataType(dtype).numpy())

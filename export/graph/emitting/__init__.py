@@ -1,0 +1,1 @@
+"""Writing a cell's program as standard ONNX operators."""
