@@ -60,6 +60,7 @@ fuzz: .venv/.requirements
 	cmake --build build/simt --target fuzz
 	build/simt/fuzz plan $(SEED) $$((100 * $(TRIALS)))
 	build/simt/fuzz run $(SEED) $(TRIALS)
+	build/simt/fuzz programs $(SEED) $(TRIALS)
 
 lint: install
 	$(BIN)/ruff check

@@ -31,6 +31,12 @@ def test_whatever_is_planned_runs_within_its_bounds():
     assert events(fuzz("run", 0, 500)) >= {f"ran {name}" for name in core().ops}
 
 
+def test_valid_and_mutated_programs_are_refused_or_run_within_their_bounds():
+    reached = events(fuzz("programs", 0, 600))
+    assert reached >= {"refused the attributes", "ran CellLayer in int8"}
+    assert reached >= {"ran CellRecurrence", "ran CellLayer", "ran CellSequences"}
+
+
 def test_defaults_and_long_lists_are_refused_or_run_within_their_bounds():
     reached = events(fuzz("run", 0, 1000, program="fuzz_extra_op"))
     assert reached >= {"used a default", "accepted a long list", "ran AddPattern"}

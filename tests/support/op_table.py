@@ -1,6 +1,10 @@
 """Values for an op's attributes, from the ranges that the op table gives."""
 
+from tests.support.programs import lstm
+from trtrnn.cell.encoding import encode
+
 EXAMPLE_LIST = (2, 1, 3)
+EXAMPLE_PROGRAM = encode(lstm(5, 7))
 
 
 def is_size(spec):
@@ -9,6 +13,8 @@ def is_size(spec):
 
 
 def usual_value(spec):
+    if spec.name == "program":
+        return EXAMPLE_PROGRAM
     # A size that must be positive starts at 7, which leaves room for smaller ones.
     return EXAMPLE_LIST if spec.is_list else 7 if is_size(spec) and spec.min else spec.min
 

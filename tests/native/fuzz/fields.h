@@ -24,19 +24,18 @@ auto unless_refused(Ask ask) -> std::optional<decltype(ask())> {
 
 // The fields are gone when this returns, so a plugin that kept a pointer to them is caught.
 inline std::optional<trtrnn::Plugin> through_fields(Draw& draw, const trtrnn_op& op,
-                                                    std::span<const trtrnn_attribute> attributes) {
+                                                    const Attributes& attributes) {
     std::vector<Buffer> storage;
     std::vector<trtrnn::Field> fields;
-    for (const trtrnn_attribute& attribute : attributes) {
+    for (const std::vector<int64_t>& list : attributes.lists) {
         const int32_t type = draw.spoiled(draw.pick({trtrnn::kInt64Field, trtrnn::kInt32Field}));
         // A field of any other type gets one byte for each value, which is the least it can have.
         const size_t width = type == trtrnn::kInt64Field ? 8 : type == trtrnn::kInt32Field ? 4 : 1;
-        const int length = std::min(attribute.count, kLongestList);
+        const int length = attributes.count(int(fields.size()));
         char* const data = storage.emplace_back(std::max(length, 0) * width, draw.below(8)).data();
-        for (int i = 0; i < length; ++i)
-            std::memcpy(data + i * width, &attribute.values[i % TRTRNN_MAX_RANK], width);
+        for (int i = 0; i < length; ++i) std::memcpy(data + i * width, &list[i], width);
         const char* const name =
-            op.attributes[draw.spoiled(fields.size()) % attributes.size()].name;
+            op.attributes[draw.spoiled(fields.size()) % op.attribute_count].name;
         fields.push_back({draw.or_null(name), draw.or_null(data), type, length});
     }
     return unless_refused([&] { return trtrnn::Plugin(op, fields); });

@@ -17,16 +17,11 @@ using Handle =
 
 // Returns null if the core refuses. The values are freed before this returns, so AddressSanitizer
 // catches a handle that kept a pointer to them.
-inline Handle create_handle(const trtrnn_node& node, int32_t device) {
-    std::vector<std::vector<int64_t>> storage;
+inline Handle create_handle(const trtrnn_node& node, const Attributes& attributes, int32_t device) {
+    const std::vector<std::vector<int64_t>> storage = attributes.lists;
     std::vector<trtrnn_attribute_view> views;
-    for (int i = 0; i < std::min(node.attribute_count, node.op->attribute_count); ++i) {
-        const trtrnn_attribute& attribute = node.attributes[i];
-        const int32_t count = std::min(attribute.count, kLongestList);
-        auto& values = storage.emplace_back(std::max(count, 0));
-        for (int v = 0; v < count; ++v) values[v] = attribute.values[v % TRTRNN_MAX_RANK];
-        views.push_back({count, values.data()});
-    }
+    for (int i = 0; i < std::min(node.attribute_count, node.op->attribute_count); ++i)
+        views.push_back({attributes.count(i), storage[i].data()});
     trtrnn_handle* made = nullptr;
     const bool accepted =
         accepts(trtrnn_handle_create, node.op, views.data(), node.attribute_count, device, &made);

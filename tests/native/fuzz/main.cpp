@@ -1,7 +1,8 @@
 // Checks that for any arguments, the core either refuses with a message or stays within bounds.
 //
-//   fuzz plan FIRST_SEED COUNT    tries attributes, plugin fields and tensor descriptors
-//   fuzz run FIRST_SEED COUNT     also runs the kernels on the small problems that are accepted
+//   fuzz plan FIRST_SEED COUNT        tries attributes, plugin fields and tensor descriptors
+//   fuzz run FIRST_SEED COUNT         also runs the kernels on the small problems that are accepted
+//   fuzz programs FIRST_SEED COUNT    does the same for only the ops that run a program
 #include <csignal>
 #include <map>
 #include <sstream>
@@ -24,7 +25,7 @@ namespace {
 
 // Counts each outcome and each kernel launch, which shows what the trials reach.
 std::map<std::string, int64_t> tally;
-char how_to_repeat[64];
+char how_to_repeat[80];
 
 void count_launches() {
     constexpr std::string_view kNamespace = "cuda::";
@@ -42,17 +43,17 @@ bool has_long_list(const trtrnn_node& node) {
 
 // Gives one random problem to the functions with and without a handle, which must agree on it.
 // Returns how far the trial got.
-std::string trial(Draw draw, bool may_run) {
-    const trtrnn_op& op = draw_op(draw);
+std::string trial(Draw draw, bool may_run, bool only_programs) {
+    const trtrnn_op& op = draw_op(draw, only_programs);
     const auto attributes = draw_attributes(draw, op);
     const bool is_plugin = op.is_node == TRTRNN_PLUGIN_NODE;
     auto plugin = is_plugin ? through_fields(draw, op, attributes) : std::nullopt;
     if (is_plugin) ++tally[plugin ? "accepted the fields" : "refused the fields"];
 
-    const trtrnn_node node{&op, attributes.data(), draw_attribute_count(draw, op)};
+    const trtrnn_node node{&op, attributes.starts.data(), draw_attribute_count(draw, op)};
     const bool prefers_cpu = op.is_node == TRTRNN_LAYER_NODE && !draw.one_in(8);
     const int32_t device = prefers_cpu ? TRTRNN_CPU : draw.pick({TRTRNN_CPU, TRTRNN_CUDA});
-    Handle handle = create_handle(node, device);
+    Handle handle = create_handle(node, attributes, device);
     const bool needs_handle = handle && has_long_list(node);
     std::vector<trtrnn_rule> rules(op.input_count + op.output_count);
     const int32_t ports = int32_t(rules.size());
@@ -65,12 +66,12 @@ std::string trial(Draw draw, bool may_run) {
     }
     if (node.attribute_count < op.attribute_count) ++tally["used a default"];
 
-    auto tensors = draw_inputs(draw, op, rules, weight_type_of(op, attributes));
+    auto tensors = draw_inputs(draw, op, rules, weight_type_of(op, attributes.starts));
     if (plugin) check_plugin(draw, *plugin, tensors);
     tensors.resize(rules.size());
     const trtrnn_problem problem{node, tensors.data(), draw.spoiled(op.input_count),
                                  draw.spoiled(op.output_count), draw.spoiled(device)};
-    if (problem.device != device) handle = create_handle(node, problem.device);
+    if (problem.device != device) handle = create_handle(node, attributes, problem.device);
     if (handle && draw.one_in(4)) plan_something_else(draw, handle.get(), op);
     size_t workspace_bytes = 0;
     const bool planned =
@@ -88,6 +89,7 @@ std::string trial(Draw draw, bool may_run) {
     if (!planned) return "refused the descriptors";
     expect(workspace_bytes <= PTRDIFF_MAX, "a workspace's size does not wrap");
     if (!may_run || !is_small(op, tensors, workspace_bytes)) return "planned";
+    if (runs_program(op) && !can_run(attributes.lists[0], tensors[0])) return "planned";
 
     if (!needs_handle && draw.one_in(2)) handle.reset();
     run(draw, std::move(handle), problem, tensors, workspace_bytes);
@@ -102,8 +104,8 @@ std::string trial(Draw draw, bool may_run) {
 int main(int count, char** arguments) {
     using namespace fuzz;
     const std::string mode = count == 4 ? arguments[1] : "";
-    if (mode != "plan" && mode != "run") {
-        std::fputs("Usage: fuzz plan|run FIRST_SEED COUNT\n", stderr);
+    if (mode != "plan" && mode != "run" && mode != "programs") {
+        std::fputs("Usage: fuzz plan|run|programs FIRST_SEED COUNT\n", stderr);
         return 2;
     }
     std::signal(SIGABRT, [](int) { std::fputs(how_to_repeat, stderr); });
@@ -111,7 +113,7 @@ int main(int count, char** arguments) {
     for (long seed = first; seed < end; ++seed) {
         std::snprintf(how_to_repeat, sizeof how_to_repeat, "To repeat: fuzz %s %ld 1\n",
                       mode.c_str(), seed);
-        ++tally[trial(Draw(seed), mode == "run")];
+        ++tally[trial(Draw(seed), mode != "plan", mode == "programs")];
     }
     for (const auto& [event, times] : tally) std::printf("%9ld %s\n", times, event.c_str());
 }

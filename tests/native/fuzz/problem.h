@@ -8,23 +8,47 @@
 
 #include "core/trtrnn.h"
 #include "draw.h"
+#include "programs.h"
 
 namespace fuzz {
 
-// Wherever a trial builds a list of more than TRTRNN_MAX_RANK values, it repeats those of the
-// trtrnn_attribute, up to this length.
 constexpr int32_t kLongestList = 3000;
 
-inline const trtrnn_op& draw_op(Draw& draw) {
-    int count = 0;
-    while (trtrnn_op_at(count)) ++count;
-    return *trtrnn_op_at(draw.below(count));
+// A trtrnn_attribute holds only the start of a long list, so `lists` has each attribute in full.
+struct Attributes {
+    std::vector<trtrnn_attribute> starts;
+    std::vector<std::vector<int64_t>> lists;
+
+    // A negative count stays as it is, for the core to refuse.
+    int32_t count(int i) const { return std::min(starts[i].count, int32_t(lists[i].size())); }
+};
+
+inline bool is_program(const trtrnn_attribute_spec& spec) {
+    return spec.name == std::string_view("program");
 }
 
-inline std::vector<trtrnn_attribute> draw_attributes(Draw& draw, const trtrnn_op& op) {
-    std::vector<trtrnn_attribute> attributes;
+inline bool runs_program(const trtrnn_op& op) {
+    return op.attribute_count > 0 && is_program(op.attributes[0]);
+}
+
+inline const trtrnn_op& draw_op(Draw& draw, bool only_programs) {
+    std::vector<const trtrnn_op*> ops;
+    for (int i = 0; const trtrnn_op* op = trtrnn_op_at(i); ++i)
+        if (!only_programs || runs_program(*op)) ops.push_back(op);
+    return *ops[draw.below(int(ops.size()))];
+}
+
+inline Attributes draw_attributes(Draw& draw, const trtrnn_op& op) {
+    Attributes attributes;
     for (const auto& spec : std::span(op.attributes, op.attribute_count)) {
-        trtrnn_attribute& attribute = attributes.emplace_back();
+        trtrnn_attribute& attribute = attributes.starts.emplace_back();
+        std::vector<int64_t>& list = attributes.lists.emplace_back();
+        if (is_program(spec)) {
+            list = draw_program(draw);
+            attribute.count = int32_t(list.size());
+            std::copy_n(list.begin(), std::min(attribute.count, TRTRNN_MAX_RANK), attribute.values);
+            continue;
+        }
         const int count = spec.is_list ? 1 + draw.below(draw.pick({3, TRTRNN_MAX_RANK})) : 1;
         const bool is_long = spec.is_list == TRTRNN_LONG_LIST && draw.one_in(2);
         attribute.count = draw.spoiled(is_long ? 1 + draw.below(kLongestList) : count);
@@ -36,6 +60,8 @@ inline std::vector<trtrnn_attribute> draw_attributes(Draw& draw, const trtrnn_op
                                      : draw.size();
             value = draw.spoiled(value);
         }
+        for (int i = 0; i < std::min(attribute.count, kLongestList); ++i)
+            list.push_back(attribute.values[i % TRTRNN_MAX_RANK]);
     }
     return attributes;
 }

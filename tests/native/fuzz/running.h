@@ -8,6 +8,7 @@
 
 #include "buffer.h"
 #include "controls.h"
+#include "core/program/program.h"
 #include "core/types.h"
 #include "draw.h"
 #include "expect.h"
@@ -34,6 +35,20 @@ inline bool is_small(const trtrnn_op& op, std::span<const trtrnn_tensor> tensors
         if (std::string_view(op.inputs[i].name).starts_with("weight"))
             products += elements(tensors[i]) * uses;
     return all <= kMostElements && products <= kMostProducts;
+}
+
+// Returns whether an accepted program is quick on this first input, and has no NaN among its
+// numbers, which could pass for memory that was never written.
+inline bool can_run(std::span<const int64_t> words, const trtrnn_tensor& first) {
+    const trtrnn::program::Program program = trtrnn::program::decode(words);
+    double work = 0;
+    for (const trtrnn::program::Value& value : program.values)
+        for (const trtrnn::program::View& view : value.views)
+            work += value.op == trtrnn::program::Opcode::product
+                        ? double(value.width) * view.inner / 4
+                        : view.size();
+    return work * double(first.shape[0]) * double(first.shape[1]) <= kMostProducts &&
+           std::ranges::none_of(program.number_values, [](double x) { return x != x; });
 }
 
 // With values near 1e-3 no recurrence grows, so a NaN can only be memory that was never written.
