@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn.utils import rnn
 
 from trtrnn.export.pytorch.redirection import redirected
-from trtrnn.nn.padding import TracedLengths, checked_lengths, padding_mask, traced_lengths
+from trtrnn.nn.padding import TracedLengths, traced_lengths
+from trtrnn.ops.lengths import checked_lengths, padding_mask
 
 
 def _pack(

@@ -90,28 +90,27 @@ def _for_others(g: Builder, op: Op, cells: Sequence[Cell], bits: Values, inputs:
     ONNX Runtime may crash if it folds an If around a loop, and then another around that one. So
     only a layer's Ifs can be folded, and they follow each other.
     """
-    if not bits:
+    if len(distinct := list(dict.fromkeys(cells))) == 1:
         return _body(g, op, cells[0], inputs)
     x, weight, *others, h0 = inputs
-    size, index = g("Size", x), variant_index(g, bits)  # Unlike a Shape, a Size is never folded.
-    is_taken = [g("Equal", index, g("Constant", value_int=i)) for i in range(len(cells))]
-
-    def unknown() -> Values:
-        return [g("CastLike", g("Unsqueeze", size, g.ints(0)), h0)]
+    own = g("Gather", g.ints(*map(distinct.index, cells)), variant_index(g, bits))
+    is_taken = [g("Equal", own, g("Constant", value_int=i)) for i in range(len(distinct))]
 
     def body(cell: Cell, weight: Value) -> Values:
         return _body(g, op, cell, _fitted(g, op, cell, [x, weight, *others, h0]))
 
+    if op.is_layer:
+        results: Values = [x, h0]
+        for flag, cell in zip(is_taken, distinct, strict=True):
+            results = g.branch(flag, partial(body, cell, weight), partial(list, results))
+        return results
+    size = g("Size", x)  # Unlike its Shape, this is not folded for fixed axes.
+    always = g("GreaterOrEqual", size, g("Constant", value_int=0))
     # An idle branch gets a weight that is no constant, or it would fold and keep its own matrices.
-    weights = [g.branch(flag, lambda: [weight], unknown)[0] for flag in is_taken]
+    unknown = g("CastLike", g("Unsqueeze", size, g.ints(0)), h0)
+    weights = [g.branch(flag, lambda: [weight], lambda: [unknown])[0] for flag in is_taken]
     bodies = [partial(body, *pair) for pair in zip(cells, weights, strict=True)]
-    results: Values = [x, h0]
-    if not op.is_layer:
-        always = g("GreaterOrEqual", size, g("Constant", value_int=0))
-        return choose_variant(g, [g("And", bit, always) for bit in bits], bodies, idle=results)
-    for flag, taken in zip(is_taken, bodies, strict=True):
-        results = g.branch(flag, taken, partial(list, results))
-    return results
+    return choose_variant(g, [g("And", bit, always) for bit in bits], bodies, idle=())
 
 
 def _fitted(g: Builder, op: Op, cell: Cell, inputs: Values) -> list[Value]:
@@ -119,7 +118,9 @@ def _fitted(g: Builder, op: Op, cell: Cell, inputs: Values) -> list[Value]:
     rules, _ = op.rules(cell[: len(op.attributes)])
     fitted = []
     for x, rule in zip(inputs, rules, strict=True):
-        missing = g("Sub", g.ints(rule.axes[-1].factor), g("Shape", x, start=-1))
+        # ONNX Runtime folds a Shape only where it has inferred one, but any constant's Size.
+        width = g("Size", x) if len(rule.axes) == 1 else g("Shape", x, start=-1)
+        missing = g("Sub", g.ints(rule.axes[-1].factor), width)
         pads = g("Concat", g.ints(*[0] * (2 * len(rule.axes) - 1)), missing, axis=0)
         fitted.append(g("Pad", x, pads))
     return fitted

@@ -33,6 +33,10 @@ def scanned(g: Builder, cell: Cell, x: Value, weight: Value, constants: Value, h
         emitter.give_joined(program.constants, lambda: constants, has_all_rows=False)
         emitter.run(loop.instructions)
         results = list(map(emitter.result, [*loop.next_states, *loop.outputs]))
+        if loop.sequences[0] not in loop.values:
+            # TensorRT-RTX 1.7 fails on a loop that reads no sequence, so this one pretends to.
+            element = sliced(g, inputs[count], 0, 1)
+            results[0] = g("Where", g("Less", element, element), element, results[0])
         g.move_invariants(inputs, around)
         return results
 

@@ -21,7 +21,7 @@ from onnx_ir import Value
 from trtrnn.export.graph.fallbacks.builder import Branch, Builder, Values, function_of, inputs_of
 from trtrnn.export.graph.layers import CONSTANT_WEIGHTS, named_attributes
 from trtrnn.export.graph.queries import TENSORRT_DOMAIN
-from trtrnn.native import Op
+from trtrnn.native import WEIGHT_TYPES, DType, Op
 
 _FLAG = "variant_bit_"
 _EDITED = "the_node_was_edited_so_call_trtrnn_export_finalize"
@@ -37,16 +37,27 @@ def variant_of(layer: ir.Node) -> Variant:
 
 
 def mark_variants(nodes: Sequence[ir.Node], own: Sequence[_T]) -> tuple[list[_T], list[str]]:
-    """Give each node the bits of its own variant's index. Return the variants and flags' names."""
-    variants = [each for i, each in enumerate(own) if each not in own[:i]]
-    flags = [f"{_FLAG}{bit}" for bit in range((len(variants) - 1).bit_length())]
-    for node, variant in zip(nodes, own, strict=True):
+    """Give each node the bits of its own variant's index. Return the variants and flags' names.
+
+    A node in int8 shares its index with no other, since the parser refuses to read a
+    DequantizeLinear twice.
+    """
+    keys = [
+        (each, node if _is_in_int8(node) else None) for node, each in zip(nodes, own, strict=True)
+    ]
+    distinct = [key for i, key in enumerate(keys) if key not in keys[:i]]
+    flags = [f"{_FLAG}{bit}" for bit in range((len(distinct) - 1).bit_length())]
+    for node, key in zip(nodes, keys, strict=True):
         for name in [name for name in node.attributes if name.startswith(_FLAG)]:
             del node.attributes[name]
         for bit, name in enumerate(flags):
-            is_set = np.array(variants.index(variant) >> bit & 1, bool)
+            is_set = np.array(distinct.index(key) >> bit & 1, bool)
             node.attributes[name] = ir.AttrTensor(name, ir.tensor(is_set))
-    return variants, flags
+    return [variant for variant, _ in distinct], flags
+
+
+def _is_in_int8(node: ir.Node) -> bool:
+    return WEIGHT_TYPES[named_attributes(node).get("weight_type", 0)] == DType.INT8
 
 
 def variant_index(g: Builder, bits: Values) -> Value:

@@ -17,13 +17,14 @@ from tests.support.exporting import (
     set_attribute,
 )
 from tests.support.op_table import usual_value
+from tests.support.parser import parsed_by_tensorrt
 from tests.support.stock import StockModel
 from tests.support.text_models import write
 from trtrnn.export import build_engine, load, rewrite, to_onnx
 from trtrnn.export.graph.layer_splitting import split_layers
 from trtrnn.export.graph.storage import read_model
 from trtrnn.export.runtime.onnxruntime import OnnxRunner
-from trtrnn.export.runtime.tensorrt.backend import errors, tensorrt
+from trtrnn.export.runtime.tensorrt.backend import errors
 from trtrnn.export.tools.doctor.cases import as_model, make_case
 from trtrnn.native import DType, core
 
@@ -186,17 +187,6 @@ def test_an_unknown_device_is_refused():
         trtrnn.export.register_ops(options)
 
 
-def parsed_by_tensorrt(path):
-    """Parse a file as a user's own program does, and return TensorRT's objects."""
-    trtrnn.export.register_plugins(trt := tensorrt("rtx"))
-    builder = trt.Builder(errors(trt).logger)
-    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-    parser = trt.OnnxParser(network, errors(trt).logger)
-    parser.parse_from_file(str(path))
-    errors(trt).take()
-    return trt, builder, network, parser
-
-
 @pytest.mark.parametrize(
     ("layer", "quantize"),
     [("stock", None), ("stock", "fp16"), ("LSTM", "int8"), ("SRU", "int8"), ("QRNN", None)],
@@ -208,7 +198,7 @@ def test_tensorrts_own_parser_builds_the_plugin_inside_the_function(tmp_path, la
         rewrite(stock.save(path), path, quantize=quantize)
     else:
         options = {} if layer == "SRU" else {"batch_first": True}
-        model = getattr(trtrnn.nn, layer)(4, 5, 2, bidirectional=True, **options)
+        model = getattr(trtrnn.nn, layer)(4, 5, 3, bidirectional=True, **options)
         to_onnx(model, torch.randn(7, 3, 4), path, quantize=quantize, verify=False)
     runner = load(path)
     specs = [spec.with_sizes({"time": 7, "batch": 3}) for spec in runner.inputs]

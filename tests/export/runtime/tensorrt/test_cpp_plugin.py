@@ -41,7 +41,7 @@ def test_it_stores_the_python_plugins_fields_and_matches_float64(
     with reference_only():
         expected = case.op(**converted(arguments, torch.float64))
 
-    def launch(op, inputs, attributes, device):
+    def launch(op, inputs, attributes, device, given):
         inputs = [tensor.contiguous() for tensor in node_inputs(op, inputs, attributes)]
         specs = [TensorType(launcher.core_type(op, 0, t.dtype), tuple(t.shape)) for t in inputs]
         outputs = [
