@@ -9,10 +9,11 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from trtrnn.nn.padding import Lengths, checked_lengths, padding_mask, zero_padding
+from trtrnn.nn.padding import zero_padding
 from trtrnn.nn.qrnn_checkpoints import read_layout
 from trtrnn.ops.arguments import Arguments, cast, check_rank, check_rates, check_sizes, state_type
 from trtrnn.ops.layer_calls import run_qrnn
+from trtrnn.ops.lengths import Lengths, checked_lengths, padding_mask
 
 State = Tensor | tuple[Tensor, ...]
 

@@ -12,9 +12,9 @@ from torch.nn.functional import linear
 from torch.nn.utils.rnn import PackedSequence
 
 from trtrnn.nn.dense_forward import allow_compiling, run_cell, run_layers
-from trtrnn.nn.padding import Lengths
 from trtrnn.ops.input_product import input_product
 from trtrnn.ops.layer_calls import run_elman, run_gru, run_lstm
+from trtrnn.ops.lengths import Lengths
 
 Input = Tensor | PackedSequence
 
@@ -74,14 +74,18 @@ class _Compilable(nn.RNNBase):
 class LSTM(nn.LSTM, _Compilable, _Lstm):
     """A drop-in replacement for `torch.nn.LSTM`, with the same arguments and checkpoints.
 
-    `forward(input, hx=None, lengths=None)` also takes the length of each row of a padded batch,
-    as an alternative to packing it.
+    `forward(input, hx=None, lengths=None, resets=None)` also takes the length of each row of a
+    padded batch, as an alternative to packing it, and a mask of the steps that start an episode.
     """
 
     def forward(
-        self, input: Input, hx: tuple[Tensor, Tensor] | None = None, lengths: Lengths | None = None
+        self,
+        input: Input,
+        hx: tuple[Tensor, Tensor] | None = None,
+        lengths: Lengths | None = None,
+        resets: Tensor | None = None,
     ) -> tuple[Any, tuple[Tensor, Tensor]]:
-        return run_layers(self, self._layer, input, hx, lengths)
+        return run_layers(self, self._layer, input, hx, lengths, resets)
 
     @classmethod
     def from_packed(cls, weight: Tensor, input_size: int) -> Self:
@@ -134,8 +138,8 @@ def _swap_last_gates(weight: Tensor) -> Tensor:
 class GRU(nn.GRU, _Compilable, _Gru):
     """A drop-in replacement for `torch.nn.GRU`, with the same arguments and checkpoints.
 
-    `forward(input, hx=None, lengths=None)` also takes the length of each row of a padded batch,
-    as an alternative to packing it.
+    `forward(input, hx=None, lengths=None, resets=None)` also takes the length of each row of a
+    padded batch, as an alternative to packing it, and a mask of the steps that start an episode.
 
     Args:
         linear_before_reset: False applies the reset gate to h before its product, as ONNX's
@@ -147,9 +151,13 @@ class GRU(nn.GRU, _Compilable, _Gru):
         self.linear_before_reset = linear_before_reset
 
     def forward(
-        self, input: Input, hx: Tensor | None = None, lengths: Lengths | None = None
+        self,
+        input: Input,
+        hx: Tensor | None = None,
+        lengths: Lengths | None = None,
+        resets: Tensor | None = None,
     ) -> tuple[Any, Tensor]:
-        return run_layers(self, self._layer, input, hx, lengths)
+        return run_layers(self, self._layer, input, hx, lengths, resets)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (
@@ -160,8 +168,8 @@ class GRU(nn.GRU, _Compilable, _Gru):
 class RNN(nn.RNN, _Compilable, _Elman):
     """A drop-in replacement for `torch.nn.RNN`, whose `nonlinearity` may also be "identity".
 
-    `forward(input, hx=None, lengths=None)` also takes the length of each row of a padded batch,
-    as an alternative to packing it.
+    `forward(input, hx=None, lengths=None, resets=None)` also takes the length of each row of a
+    padded batch, as an alternative to packing it, and a mask of the steps that start an episode.
     """
 
     def __init__(
@@ -183,9 +191,13 @@ class RNN(nn.RNN, _Compilable, _Elman):
         self.nonlinearity = nonlinearity
 
     def forward(
-        self, input: Input, hx: Tensor | None = None, lengths: Lengths | None = None
+        self,
+        input: Input,
+        hx: Tensor | None = None,
+        lengths: Lengths | None = None,
+        resets: Tensor | None = None,
     ) -> tuple[Any, Tensor]:
-        return run_layers(self, self._layer, input, hx, lengths)
+        return run_layers(self, self._layer, input, hx, lengths, resets)
 
 
 class LSTMCell(nn.LSTMCell, _Lstm):

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from trtrnn.nn._sru_cell import SRUCell, run_checked
-from trtrnn.nn.padding import padding_mask, traced_lengths, zero_padding
+from trtrnn.nn.padding import traced_lengths, zero_padding
 from trtrnn.nn.states import returned_state
 from trtrnn.ops.arguments import Arguments, check_rank, check_rates, check_sizes
+from trtrnn.ops.lengths import padding_mask
 from trtrnn.ops.tracers import is_traced
 
 Batch = TypeVar("Batch", Tensor, PackedSequence)

@@ -1,5 +1,6 @@
 """The forward pass of LSTM, GRU and RNN, and that of their cells."""
 
+import functools
 import importlib
 import typing
 from collections.abc import Callable, Sequence
@@ -16,9 +17,11 @@ from trtrnn.nn.handover import (
     run_layers_in_torch,
     run_padded_in_torch,
 )
-from trtrnn.nn.padding import Lengths, checked_lengths, padding_mask, traced_lengths, zero_padding
+from trtrnn.nn.padding import traced_lengths, zero_padding
+from trtrnn.nn.resets import checked_resets, layer_with_resets
 from trtrnn.nn.states import reorder_states, result_types, returned_state, state_depth
 from trtrnn.ops.arguments import Arguments, cast, check_rank
+from trtrnn.ops.lengths import Lengths, checked_lengths, padding_mask
 
 # This runs one layer: (x, weight_ih, weight_hh, bias_ih, bias_hh, *states, ...) -> (y, *states).
 Layer = Callable[..., Sequence[Tensor]]
@@ -37,9 +40,14 @@ def run_layers(
     input: Tensor | PackedSequence,
     hx: Any,
     lengths: Lengths | None,
+    resets: Tensor | None = None,
 ) -> tuple[Any, Any]:
     """Check a call of an LSTM, GRU or RNN, and return the output and state as torch.nn does."""
-    if lengths is None and (result := train_layers(module, input, hx)) is not None:
+    if (
+        lengths is None
+        and resets is None
+        and (result := train_layers(module, input, hx)) is not None
+    ):
         return result
     name = type(module).__name__
     if not isinstance(input, PackedSequence):
@@ -48,9 +56,10 @@ def run_layers(
             states = _checked_states(
                 given, module, hx, (state_depth(module),), "layers * directions"
             )
-            y, finals = _run_padded(
-                given, module, op, input[:, None], [s[:, None] for s in states], lengths
-            )
+            x, states = input[:, None], [state[:, None] for state in states]
+            if resets is not None:
+                resets = given.mask("resets", resets, "time", input.shape[:1])[:, None]
+            y, finals = _run_padded(given, module, op, x, states, lengths, resets)
             types = result_types(module, input, hx)
             return cast(y[:, 0], types[0]), _as_hx([final[:, 0] for final in finals], types)
         if rank != 3:
@@ -60,11 +69,15 @@ def run_layers(
         states = _checked_states(
             given, module, hx, (state_depth(module), x.shape[1]), "layers * directions, batch"
         )
-        y, finals = _run_padded(given, module, op, x, states, lengths)
+        if resets is not None:
+            resets = checked_resets(name, resets, x, module.batch_first)
+        y, finals = _run_padded(given, module, op, x, states, lengths, resets)
         types = result_types(module, input, hx)
         y = cast(y, types[0])
         return y.transpose(0, 1) if module.batch_first else y, _as_hx(finals, types)
 
+    if resets is not None:
+        raise ValueError(f"{name}: resets needs a padded batch and lengths, not a PackedSequence")
     if lengths is not None:
         raise ValueError(f"{name}: lengths must be None with a PackedSequence, which has its own")
     if torch.compiler.is_dynamo_compiling() and traced_lengths(input) is None:
@@ -142,13 +155,16 @@ def _run_padded(
     x: Tensor,
     states: Sequence[Tensor],
     lengths: Lengths | None,
+    resets: Tensor | None,
 ) -> tuple[Tensor, Sequence[Tensor]]:
     """Run the layers on an input of shape (time, batch, size), on our kernels or PyTorch's."""
     _check_input_size(given, module, x)
     steps, batch, _ = x.shape
     if lengths is not None:
         lengths = checked_lengths(given.caller, lengths, steps, batch)
-    if hands_over(module, x, states, steps, batch, lengths):
+    if resets is not None:
+        op = functools.partial(layer_with_resets, module, resets)
+    elif hands_over(module, x, states, steps, batch, lengths):
         given.check_parameter("the layer", typing.cast(Tensor, module.weight_ih_l0))
         return run_padded_in_torch(module, x, states, lengths)
     return _run_on_kernels(given, module, op, x, states, lengths)

@@ -9,8 +9,20 @@ from trtrnn.ops._forget_mult import forget_mult
 from trtrnn.ops._gru import gru
 from trtrnn.ops._lstm import lstm
 from trtrnn.ops._qrnn import qrnn
+from trtrnn.ops._scan import describe_scan, scan
 from trtrnn.ops._sru import sru
 from trtrnn.ops._tile import tile
 from trtrnn.ops.schedules import record_schedules
 
-__all__ = ["elman", "forget_mult", "gru", "lstm", "qrnn", "record_schedules", "sru", "tile"]
+__all__ = [
+    "describe_scan",
+    "elman",
+    "forget_mult",
+    "gru",
+    "lstm",
+    "qrnn",
+    "record_schedules",
+    "scan",
+    "sru",
+    "tile",
+]

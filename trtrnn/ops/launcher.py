@@ -4,7 +4,7 @@ import ctypes
 import functools
 import math
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -23,6 +23,9 @@ from trtrnn.native import (
 from trtrnn.ops.schedules import OPEN_RECORDS, record
 
 Inputs = Sequence[Tensor | None]
+# These are some of an op's outputs, by their positions.
+Outputs = Mapping[int, Tensor]
+_NO_OUTPUTS: Outputs = {}
 
 TORCH_TYPES: dict[int, torch.dtype] = {dtype: getattr(torch, dtype.name.lower()) for dtype in DType}
 _CORE_TYPES = {torch_type: dtype for dtype, torch_type in TORCH_TYPES.items()}
@@ -63,11 +66,16 @@ def launch(name: str, inputs: Inputs, attributes: Attributes) -> list[Tensor]:
     return launch_unchecked(name, inputs, attributes)
 
 
-def launch_unchecked(name: str, inputs: Inputs, attributes: Attributes) -> list[Tensor]:
-    """Run an op as `launch` does, on inputs that are known to be on one device."""
+def launch_unchecked(
+    name: str, inputs: Inputs, attributes: Attributes, given: Outputs = _NO_OUTPUTS
+) -> list[Tensor]:
+    """Run an op as `launch` does, on inputs that are known to be on one device.
+
+    The outputs in `given` are written to those tensors, which must fit, instead of new ones.
+    """
     first = inputs[0]
     assert first is not None
-    return LAUNCHERS[device_type(first)](core().ops[name], inputs, attributes, first.device)
+    return LAUNCHERS[device_type(first)](core().ops[name], inputs, attributes, first.device, given)
 
 
 def device_type(tensor: Tensor) -> str:
@@ -75,17 +83,21 @@ def device_type(tensor: Tensor) -> str:
     return "cpu" if tensor.is_cpu else tensor.device.type
 
 
-def _on_cpu(op: Op, inputs: Inputs, attributes: Attributes, device: torch.device) -> list[Tensor]:
-    return _run(op, inputs, attributes, device, Device.CPU, _openmp(torch.get_num_threads()))
+def _on_cpu(
+    op: Op, inputs: Inputs, attributes: Attributes, device: torch.device, given: Outputs
+) -> list[Tensor]:
+    return _run(op, inputs, attributes, device, Device.CPU, _openmp(torch.get_num_threads()), given)
 
 
-def _on_cuda(op: Op, inputs: Inputs, attributes: Attributes, device: torch.device) -> list[Tensor]:
+def _on_cuda(
+    op: Op, inputs: Inputs, attributes: Attributes, device: torch.device, given: Outputs
+) -> list[Tensor]:
     with torch.cuda.device(device):
         executor = Executor(stream=torch.cuda.current_stream(device).cuda_stream)
-        return _run(op, inputs, attributes, device, Device.CUDA, executor)
+        return _run(op, inputs, attributes, device, Device.CUDA, executor, given)
 
 
-LAUNCHERS: dict[str, Callable[[Op, Inputs, Attributes, torch.device], list[Tensor]]] = {
+LAUNCHERS: dict[str, Callable[[Op, Inputs, Attributes, torch.device, Outputs], list[Tensor]]] = {
     "cpu": _on_cpu,
     "cuda": _on_cuda,
 }
@@ -118,11 +130,15 @@ def _run(
     device: torch.device,
     kind: Device,
     executor: Executor,
+    given: Outputs,
 ) -> list[Tensor]:
     signature = tuple([None if t is None else (t.dtype, t.shape) for t in inputs])
     plan, buffers, large = _plan(op, attributes, signature, kind)
     contiguous = [None if t is None else t.contiguous() for t in inputs]
-    allocated = [torch.empty(*shape, dtype=dtype, device=device) for dtype, shape in buffers]
+    allocated = [
+        given[i] if i in given else torch.empty(*shape, dtype=dtype, device=device)
+        for i, (dtype, shape) in enumerate(buffers)
+    ]
     for index in large:
         _prefer_huge_pages(allocated[index])
     *addresses, workspace = [0 if t is None else t.data_ptr() for t in (*contiguous, *allocated)]

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trtrnn.cell.pytorch.stand_ins import is_tracing
 from trtrnn.native import core
 from trtrnn.ops.dispatch import define, has_kernels, is_unobserved
 from trtrnn.ops.launcher import Inputs, launch, launch_unchecked
@@ -85,7 +86,8 @@ class Recurrence:
         """Choose how to run the call. `direct` allows it to skip the dispatcher."""
         if not direct and exporting_to_onnx():
             return emit_node(self._node.name, inputs, attributes)
-        if not has_kernels(inputs):
+        # A step that `scan` is tracing may call a cell, whose equations then join its program.
+        if not has_kernels(inputs) or (not direct and is_tracing()):
             return self._reference(*inputs, *attributes)
         if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
             train: _Operator = self._function.apply if direct else self._train

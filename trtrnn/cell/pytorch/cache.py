@@ -1,0 +1,87 @@
+"""The steps that have been traced, so that a call runs no Python of the user's."""
+
+import functools
+import types
+import warnings
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from trtrnn.cell.pytorch.compiling import Compiled, compile_step
+from trtrnn.cell.pytorch.guard import Guard, Untrackable
+from trtrnn.cell.pytorch.signature import Signature
+from trtrnn.cell.pytorch.tracing import Step
+from trtrnn.cell.pytorch.user_code import current_line
+
+T = TypeVar("T")
+
+_CACHED_KINDS = 512
+# One function or class may have this many variants with one signature, such as the layers of a
+# stack. Each that does not match costs a call some microseconds.
+_CACHED_VARIANTS = 16
+# A step that was traced this often probably reads a number that changes with each call.
+_TRACES_BEFORE_WARNING = 4 * _CACHED_VARIANTS
+
+
+class _Variant(NamedTuple, Generic[T]):
+    guard: Guard
+    batch: int | None
+    per_row: list[int]
+    """The positions of the tensors whose first axis must be the batch."""
+    result: T
+
+
+@dataclass
+class _Variants(Generic[T]):
+    # This is replaced and never changed, so other threads may be reading it.
+    latest_first: tuple[_Variant[T], ...] = field(default=())
+    traces: int = 0
+
+
+class StepCache(Generic[T]):
+    """Keeps what `finish` makes of each compiled step."""
+
+    def __init__(self, finish: Callable[[Compiled], T]) -> None:
+        self._finish = finish
+        self._variants: Callable[..., _Variants[T]] = functools.lru_cache(_CACHED_KINDS)(
+            lambda *key: _Variants()
+        )
+
+    def __call__(self, step: Step, signature: Signature, batch: int) -> tuple[T, list[Tensor]]:
+        """Return the result for this step, and the tensors that it closes over."""
+        variants = self._variants(_kind_of(step), signature, torch.get_default_dtype())
+        for guard, only_batch, per_row, result in variants.latest_first:
+            fits = only_batch is None or only_batch == batch
+            if fits and (tensors := guard.tensors(step)) is not None:  # noqa: SIM102
+                if not per_row or all(tensors[i].shape[:1] == (batch,) for i in per_row):
+                    return result, tensors
+
+        compiled = compile_step(step, signature, batch)
+        result, tensors = self._finish(compiled), compiled.trace.closure.originals
+        try:
+            guard = Guard(step, compiled.trace.calls, tensors, compiled.per_row)
+        except Untrackable as error:
+            _warn(f"is traced again at every call, since it reads {error}")
+            return result, tensors
+        per_row = [i for i, tensor in enumerate(tensors) if id(tensor) in compiled.per_row]
+        variant = _Variant(guard, compiled.batch, per_row, result)
+        variants.latest_first = (variant, *variants.latest_first)[:_CACHED_VARIANTS]
+        variants.traces += 1
+        if variants.traces == _TRACES_BEFORE_WARNING:
+            _warn(
+                f"has been traced {variants.traces} times, since Python values that it reads keep "
+                "changing. Keep such numbers in tensors"
+            )
+        return result, tensors
+
+
+def _kind_of(step: Any) -> Hashable:
+    """Return what stays the same when a closure or a bound method is made anew."""
+    return step.__code__ if isinstance(step, types.FunctionType | types.MethodType) else type(step)
+
+
+def _warn(problem: str) -> None:
+    warnings.warn(f"scan: the step of the call at {current_line()} {problem}.", stacklevel=4)

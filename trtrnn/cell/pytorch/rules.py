@@ -1,0 +1,230 @@
+"""How ATen's operators become instructions. Any operator not named here is decomposed by PyTorch.
+
+The tables are keyed by name, which serves all overloads and the operators of `torch.ops.prims`.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from trtrnn.cell.builder import Elements, to_last_axis
+from trtrnn.cell.errors import Refusal
+from trtrnn.cell.program import Op
+from trtrnn.cell.pytorch.lowering import Lowering
+
+# Whole exponents up to this size are multiplied out, which is faster and keeps the base's sign.
+_LARGEST_MULTIPLIED_POWER = 16
+
+
+def _is(op: Op) -> Callable[..., Elements]:
+    return lambda f, *operands: f(op, *operands)
+
+
+def _same(f: Lowering, x: Tensor, *_: Any, **__: Any) -> Elements:
+    return f.elements(x)
+
+
+def _negative(f: Lowering, x: Any) -> Elements:
+    return f(Op.MUL, x, -1)
+
+
+def _not(f: Lowering, x: Any) -> Elements:
+    return f(Op.EQUAL, x, 0)
+
+
+def _truth(f: Lowering, x: Any) -> Elements:
+    return f.elements(x) if getattr(x, "dtype", None) is torch.bool else f(Op.WHERE, x, 1, 0)
+
+
+def _logical(op: Op) -> Callable[..., Elements]:
+    return lambda f, a, b: f(op, _truth(f, a), _truth(f, b))
+
+
+def _trunc(f: Lowering, x: Any) -> Elements:
+    whole = f(Op.FLOOR, f(Op.ABS, x))
+    return f(Op.WHERE, f(Op.LESS, x, 0), _negative(f, whole), whole)
+
+
+def _round(f: Lowering, x: Any, decimals: int = 0) -> Elements:
+    """Round halves to even, as PyTorch does."""
+    x = f(Op.MUL, x, 10.0**decimals)
+    rest = f(Op.SUB, x, low := f(Op.FLOOR, x))
+    is_odd = f(Op.LESS, f(Op.FLOOR, half := f(Op.MUL, low, 0.5)), half)
+    up = f(Op.WHERE, f(Op.EQUAL, rest, 0.5), is_odd, f(Op.LESS, 0.5, rest))
+    return f(Op.DIV, f(Op.ADD, low, up), 10.0**decimals)
+
+
+def _divide(f: Lowering, a: Any, b: Any, rounding_mode: str | None = None) -> Elements:
+    ratio = f(Op.DIV, a, b)
+    if rounding_mode is None:
+        return ratio
+    return f(Op.FLOOR, ratio) if rounding_mode == "floor" else _trunc(f, ratio)
+
+
+def _remainder(mode: str) -> Callable[..., Elements]:
+    return lambda f, a, b: f(Op.SUB, a, f(Op.MUL, _divide(f, a, b, mode), b))
+
+
+def _power(f: Lowering, x: Any, y: Any) -> Elements:
+    if isinstance(y, int | float) and abs(y) <= _LARGEST_MULTIPLIED_POWER and (2 * y) % 1 == 0:
+        if y < 0:
+            return f(Op.DIV, 1, _power(f, x, -y))
+        if y in (0, 0.5, 1):
+            return f(Op.SQRT, x) if y == 0.5 else f(Op.WHERE, x, 1, 1) if y == 0 else f.elements(x)
+        return f(Op.MUL, _power(f, x, half := y // 2 or 1), _power(f, x, y - half))
+    if isinstance(x, int | float) and x > 0:
+        return f(Op.EXP, f(Op.MUL, y, math.log(x)))
+    size = f(Op.EXP, f(Op.MUL, y, f(Op.LOG, f(Op.ABS, x))))
+    # A negative base gives NaN, unless the exponent is whole.
+    parity = _remainder("floor")(f, y, 2)
+    sign = f(Op.WHERE, parity, f(Op.WHERE, f(Op.EQUAL, parity, 1), -1, math.nan), 1)
+    return f(Op.WHERE, y, f(Op.MUL, size, f(Op.WHERE, f(Op.LESS, x, 0), sign, 1)), 1)
+
+
+def _log1p(f: Lowering, x: Any) -> Elements:
+    """Correct log(1 + x) for the rounding of the sum, where x is small enough for it to matter."""
+    plain = f(Op.LOG, total := f(Op.ADD, x, 1))
+    error = f(Op.DIV, f(Op.SUB, f(Op.SUB, total, 1), x), total)
+    return f(Op.WHERE, f(Op.LESS, f(Op.ABS, x), 0.5), f(Op.SUB, plain, error), plain)
+
+
+def _expm1(f: Lowering, x: Any) -> Elements:
+    return f(Op.MUL, f(Op.TANH, f(Op.MUL, x, 0.5)), f(Op.ADD, f(Op.EXP, x), 1))
+
+
+def _cosh(f: Lowering, x: Any) -> Elements:
+    return f(Op.MUL, f(Op.ADD, f(Op.EXP, x), f(Op.EXP, _negative(f, x))), 0.5)
+
+
+def _clamp(f: Lowering, x: Any, min: Any = None, max: Any = None) -> Elements:
+    x = f.elements(x) if min is None else f(Op.MAXIMUM, x, min)
+    return x if max is None else f(Op.MINIMUM, x, max)
+
+
+def converted(f: Lowering, x: Any, dtype: torch.dtype | None = None, **_: Any) -> Elements:
+    """Convert a tensor. A program keeps all floating-point types at its own precision."""
+    if dtype is torch.bool:
+        return _truth(f, x)
+    drops_fraction = dtype and not dtype.is_floating_point and x.is_floating_point()
+    return _trunc(f, x) if drops_fraction else f.elements(x)
+
+
+# These take the lowering and the operator's arguments, and return the result's elements.
+ELEMENTWISE: dict[str, Callable[..., Elements]] = {
+    **{
+        op.name.lower(): _is(op)
+        for op in Op
+        if Op.EXP <= op <= Op.ABS or op in (Op.MUL, Op.MAXIMUM, Op.MINIMUM, Op.WHERE)
+    },
+    **dict.fromkeys(["clone", "alias_copy", "lift_fresh_copy"], _same),
+    **dict.fromkeys(["_to_copy", "convert_element_type"], converted),
+    **dict.fromkeys(["sign", "sgn"], lambda f, x: f(Op.SUB, f(Op.LESS, 0, x), f(Op.LESS, x, 0))),
+    "add": lambda f, a, b, alpha=1: f(Op.ADD, a, f(Op.MUL, b, alpha)),
+    "sub": lambda f, a, b, alpha=1: f(Op.SUB, a, f(Op.MUL, b, alpha)),
+    "rsub": lambda f, a, b, alpha=1: f(Op.SUB, b, f(Op.MUL, a, alpha)),
+    "div": _divide,
+    "floor_divide": lambda f, a, b: _divide(f, a, b, "floor"),
+    "remainder": _remainder("floor"),
+    "fmod": _remainder("trunc"),
+    "neg": _negative,
+    "reciprocal": lambda f, x: f(Op.DIV, 1, x),
+    "rsqrt": lambda f, x: _power(f, x, -0.5),
+    "pow": _power,
+    "exp2": lambda f, x: _power(f, 2, x),
+    "expm1": _expm1,
+    "log1p": _log1p,
+    "log2": lambda f, x: f(Op.DIV, f(Op.LOG, x), math.log(2)),
+    "log10": lambda f, x: f(Op.DIV, f(Op.LOG, x), math.log(10)),
+    "tan": lambda f, x: f(Op.DIV, f(Op.SIN, x), f(Op.COS, x)),
+    "cosh": _cosh,
+    "sinh": lambda f, x: f(Op.MUL, f(Op.TANH, x), _cosh(f, x)),
+    "erfc": lambda f, x: f(Op.SUB, 1, f(Op.ERF, x)),
+    "ceil": lambda f, x: _negative(f, f(Op.FLOOR, _negative(f, x))),
+    "trunc": _trunc,
+    "round": _round,
+    "relu": lambda f, x: _clamp(f, x, 0),
+    **dict.fromkeys(["clamp", "clamp_min"], _clamp),
+    "hardtanh": lambda f, x, low=-1, high=1: _clamp(f, x, low, high),
+    "clamp_max": lambda f, x, high: _clamp(f, x, None, high),
+    "masked_fill": lambda f, x, mask, value: f(Op.WHERE, mask, value, x),
+    "lt": _is(Op.LESS),
+    "le": _is(Op.LESS_EQUAL),
+    "eq": _is(Op.EQUAL),
+    "gt": lambda f, a, b: f(Op.LESS, b, a),
+    "ge": lambda f, a, b: f(Op.LESS_EQUAL, b, a),
+    "ne": lambda f, a, b: _not(f, f(Op.EQUAL, a, b)),
+    "isnan": lambda f, x: _not(f, f(Op.EQUAL, x, x)),
+    "logical_not": _not,
+    "logical_and": _logical(Op.MUL),
+    "logical_or": _logical(Op.MAXIMUM),
+    "logical_xor": lambda f, a, b: f(Op.ABS, _logical(Op.SUB)(f, a, b)),
+    "sigmoid_backward": _is(Op.SIGMOID_GRAD),
+    "tanh_backward": _is(Op.TANH_GRAD),
+    "copy": lambda f, target, source, *_: converted(f, source, target.dtype),
+    "fill": lambda f, _, value: f.elements(value),
+    "zero": lambda f, _: f.number(0),
+}
+
+# On booleans these are the operators that they map to. On integers the bitwise ones have no rule.
+ON_BOOLEANS = {
+    **{f"bitwise_{name}": f"logical_{name}" for name in ("not", "and", "or", "xor")},
+    "add": "logical_or",
+}
+
+
+def _axes(x: Tensor, dim: int | Sequence[int] | None) -> list[int]:
+    return [dim] if isinstance(dim, int) else list(dim or range(x.dim()))
+
+
+def _sum(f: Lowering, result: Tensor, x: Tensor, dim: Any = None, *_: Any, **__: Any) -> Any:
+    return f.sum(x, _axes(x, dim), result)
+
+
+def _amax(f: Lowering, result: Tensor, x: Tensor, dim: Any = None, *_: Any, **__: Any) -> Any:
+    return f.reduce(Op.MAX, to_last_axis(f.elements(x), _axes(x, dim))).reshape(result.shape)
+
+
+# These take the result too. They return None for a gradient that is summed over the batch.
+REDUCTIONS: dict[str, Callable[..., Elements | None]] = {
+    "sum": _sum,
+    "amax": _amax,
+    **dict.fromkeys(["mm", "bmm"], lambda f, result, a, b: f.matmul(a, b, result)),
+}
+
+# These only move elements or add zeros, so they are run on the elements themselves.
+MOVES = {
+    *("cat", "stack", "flip", "roll", "repeat", "tril", "triu", "diag_embed", "constant_pad_nd"),
+    *("slice_backward", "select_backward", "diagonal_backward", "slice_scatter", "select_scatter"),
+    *("reflection_pad1d", "replication_pad1d"),
+}
+# So are these, whose tensors after the first are indices.
+SELECTIONS = {"index", "index_select", "gather", "take"}
+
+LOWERED = {*ELEMENTWISE, *REDUCTIONS, *MOVES, *SELECTIONS}
+
+
+def moved(f: Lowering, func: Any, name: str, args: Sequence[Any], kwargs: Any) -> Elements:
+    def as_data(tensor: Tensor) -> Tensor:
+        return torch.from_numpy(np.array(f.elements(tensor)))
+
+    if name in SELECTIONS:
+        args = as_data(args[0]), *args[1:]
+    elif name == "constant_pad_nd":
+        args = as_data(args[0]), args[1], int(f.number(args[2] if len(args) > 2 else 0))
+    else:
+        args = pytree.tree_map_only(Tensor, as_data, args)
+    return np.asarray(func(*args, **kwargs))
+
+
+def check_indices(f: Lowering, indices: Any) -> None:
+    for index in pytree.tree_leaves(indices):
+        if isinstance(index, Tensor) and (f.has_rows(index) or f.weights.is_computed(index)):
+            raise Refusal(
+                "indexes by a tensor whose values may change. Index by a list, or use "
+                "torch.where, or look the values up for the whole sequence beforehand"
+            )

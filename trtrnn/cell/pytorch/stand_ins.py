@@ -1,0 +1,183 @@
+"""Running a step apart from its caller, on small CPU tensors in place of those it closes over."""
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.autograd.function import _SingleLevelFunction
+from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
+
+from trtrnn.cell.errors import Refusal
+from trtrnn.cell.program import Value, ancestors
+from trtrnn.cell.pytorch.recorder import READS_VALUES, Recorder
+from trtrnn.cell.pytorch.user_code import current_line
+from trtrnn.cell.pytorch.weights import storage_of
+
+# Tracing replaces a method of autograd's, so only one thread traces at a time.
+_LOCK = threading.RLock()
+
+_READS_MEMORY = {"tolist", "numpy", "__array__", "__dlpack__"}
+_MATMULS = {"matmul", "__matmul__", "mm"}
+
+
+@contextlib.contextmanager
+def isolated(*, training: bool, autocast: torch.dtype | None) -> Iterator[None]:
+    """Within this block nothing that the caller has entered sees or changes an operator."""
+    with _LOCK, contextlib.ExitStack() as stack:
+        for _ in range(torch._C._len_torch_function_stack()):
+            stack.callback(_push_mode, _pop_mode())  # type: ignore[no-untyped-call]
+        while hooks := torch._C._autograd._top_saved_tensors_default_hooks(True):
+            torch._C._autograd._pop_saved_tensors_default_hooks()
+            stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
+        stack.enter_context(_disable_current_modes())
+        stack.enter_context(torch.inference_mode(mode=False))
+        stack.enter_context(torch.set_grad_enabled(training))
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
+        stack.enter_context(torch.autocast("cpu", autocast, bool(autocast), cache_enabled=False))
+        yield
+
+
+def is_tracing() -> bool:
+    """Return whether this thread is tracing a step."""
+    return not torch.compiler.is_dynamo_compiling() and _active() is not None
+
+
+def _active() -> "StandIns | None":
+    modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    return next((mode for mode in modes if isinstance(mode, StandIns)), None)
+
+
+def fixed(size: Any) -> Any:
+    """Return a symbolic size as the number that it stands for, without constraining it."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+class StandIns(TorchFunctionMode):
+    """Replaces each tensor from outside the step, before autograd sees it.
+
+    It also rewrites two kinds of products, whose gradients would otherwise be slow.
+    """
+
+    def __init__(self, recorder: Recorder, per_row: Collection[int], *, training: bool) -> None:
+        super().__init__()
+        self.originals: list[Tensor] = []
+        self.stand_ins: list[Tensor] = []
+        self.inputs: list[Value | fx.Node] = []
+        """What each is to the program: a constant of each row, or an input of `Weights`."""
+        self.states: set[Value] = set()
+        self._recorder, self._per_row, self._training = recorder, per_row, training
+        self._by_id: dict[int, Tensor] = {}
+        self._joined: dict[int, tuple[Tensor, int, Sequence[Tensor]]] = {}
+        self._random = torch.Generator().manual_seed(0)
+
+    @property
+    def shared_inputs(self) -> list[fx.Node]:
+        return [each for each in self.inputs if isinstance(each, fx.Node)]
+
+    def row_input(
+        self, shape: Sequence[int], dtype: torch.dtype, grad: bool
+    ) -> tuple[Tensor, Value]:
+        """Return a new (batch, *shape) input of the program."""
+        lowering = self._recorder.lowering
+        tensor = self._recorder.keep(torch.ones(lowering.batch, *shape, dtype=dtype))
+        return tensor.requires_grad_(grad and self._training), lowering.add_input(tensor)
+
+    @contextlib.contextmanager
+    def replacing(self) -> Iterator[None]:
+        """Enter this mode and the recorder. The arguments of `Function.apply` are replaced too."""
+
+        def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+            if mode := _active():
+                with torch._C.DisableTorchFunction():
+                    args = mode._replaced(args)
+            return super(_SingleLevelFunction, function).apply(*args, **kwargs)  # type: ignore[misc]
+
+        _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
+        try:
+            with self._recorder, self:
+                yield
+        finally:
+            del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = self._replaced((args, kwargs or {}))
+        name, f = getattr(func, "__name__", ""), self._recorder.lowering
+        if name in _READS_MEMORY and (f.has_rows(args[0]) or f.weights.is_computed(args[0])):
+            self._recorder.failure = f"Tensor.{name}", current_line()
+            raise Refusal(READS_VALUES)
+        if not kwargs and (rewritten := self._product(name, *args)) is not None:
+            return rewritten
+        result = func(*args, **kwargs)
+        if name in ("cat", "concat", "concatenate", "hstack") and args:
+            self._joined[id(result)] = result, result._version, list(args[0])
+        return result
+
+    def _replaced(self, tree: Any) -> Any:
+        return pytree.tree_map(
+            lambda x: self._stand_in(x) if isinstance(x, Tensor) else fixed(x), tree
+        )
+
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        if type(tensor) is Tensor and storage_of(tensor) in self._recorder.made:
+            return tensor
+        if id(tensor) not in self._by_id:
+            with _disable_current_modes():
+                self._by_id[id(tensor)] = made = self._new_stand_in(tensor)
+            self.originals.append(tensor)
+            self.stand_ins.append(made)
+        return self._by_id[id(tensor)]
+
+    def _new_stand_in(self, tensor: Tensor) -> Tensor:
+        shape = [fixed(size) for size in tensor.shape]
+        if id(tensor) in self._per_row:
+            made, value = self.row_input(shape[1:], tensor.dtype, tensor.requires_grad)
+            self._recorder.lowering.weights.freeze(made)
+            self.inputs.append(value)
+            return made
+        # Random values show whether two elements are equal by construction, and not by chance.
+        made = torch.rand(shape, generator=self._random, dtype=torch.float32)
+        made = self._recorder.keep(
+            made < 0.5 if tensor.dtype is torch.bool else made.to(tensor.dtype)
+        )
+        self.inputs.append(self._recorder.lowering.weights.add_input(made, "tensor"))
+        return made.requires_grad_(tensor.requires_grad and self._training)
+
+    def _product(self, name: str, *args: Any) -> Tensor | None:
+        """Return the result of a call of `linear` or `matmul` that is better computed otherwise."""
+        f = self._recorder.lowering
+        if name not in _MATMULS and name != "linear":
+            return None
+        a, b, *bias = args
+        if f.has_rows(a) == f.has_rows(b) or min(a.dim(), b.dim()) < 2:
+            return None
+        if name != "linear" and (b.dim() > 2 or (a.dim() > 2 and f.has_rows(b))):
+            # matmul would expand the weights along the batch, and give each row its own gradient.
+            return torch.einsum("...ij,...jk->...ik", a, b)
+        weight = b.t() if name == "linear" else b
+        if f.has_rows(b) or len(parts := self._by_dependence(a)) < 2 or a.shape[-1] != len(weight):
+            return None
+        # Of `cat([x, h]) @ W`, the part for x can then run before the loop.
+        blocks = weight.split([part.shape[-1] for part in parts])
+        terms = [*map(torch.matmul, parts, blocks), *(x for x in bias if x is not None)]
+        return sum(terms[1:], terms[0]).to(terms[0].dtype)
+
+    def _by_dependence(self, x: Tensor) -> list[Tensor]:
+        """Split a tensor that `cat` made on its last axis, into runs that read a state or none."""
+        _, version, parts = self._joined.get(id(x), (x, -1, ()))
+        if version != x._version or any(part.shape[:-1] != x.shape[:-1] for part in parts):
+            return [x]
+        runs = itertools.groupby((part.to(x.dtype) for part in parts), self._reads_a_state)
+        return [torch.cat(list(run), -1) for _, run in runs]
+
+    def _reads_a_state(self, tensor: Tensor) -> bool:
+        f = self._recorder.lowering
+        sources = f.owners(f.elements(tensor)) if f.has_rows(tensor) else []
+        return not self.states.isdisjoint(ancestors(sources))

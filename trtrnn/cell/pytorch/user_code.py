@@ -1,0 +1,72 @@
+"""Watching the Python code of a step: which line is running, and which names it may have read."""
+
+import contextlib
+import inspect
+import sys
+import traceback
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+from torch import nn
+
+_LIBRARIES = frozenset({"torch", "trtrnn", "numpy", "sympy", *sys.stdlib_module_names})
+# The layers of these packages keep their settings in attributes, as a user's do.
+_LAYERS = ("torch.nn.modules.", "torch.nn.utils.", "torch.ao.", "trtrnn.nn.")
+_MODULE_BASE = "torch.nn.modules.module"
+
+
+def is_library(module_name: object) -> bool:
+    return str(module_name).partition(".")[0] in _LIBRARIES
+
+
+def current_line() -> str:
+    """Return the innermost line of the user's code on this thread's stack, as file:number."""
+    for frame, number in traceback.walk_stack(inspect.currentframe()):
+        if not is_library(frame.f_globals.get("__name__")):
+            return f"{frame.f_code.co_filename}:{number}"
+    return "an unknown line"
+
+
+class Calls:
+    """What the functions that ran could read, apart from their arguments and closures."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+        """The names of attributes and globals in their code, and its strings."""
+        self.globals: dict[int, tuple[dict[str, Any], set[str]]] = {}
+        """The globals of the user's functions, with the names in their code."""
+        self.reads_any_attribute = False
+        self.modules: dict[int, tuple[nn.Module, dict[str, Any], dict[str, Any]]] = {}
+        """Each module whose method ran, with its attributes and buffers from before that."""
+        self._seen: set[CodeType] = set()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        previous = sys.gettrace()
+        sys.settrace(self._on_call)
+        try:
+            yield
+        finally:
+            sys.settrace(previous)
+
+    def _on_call(self, frame: FrameType, event: str, argument: object) -> None:
+        code, home = frame.f_code, str(frame.f_globals.get("__name__"))
+        is_users = not is_library(home)
+        if not (is_users or home.startswith(_LAYERS)):
+            return
+        owner = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+        if isinstance(owner, nn.Module) and id(owner) not in self.modules:
+            attributes = vars(owner)
+            self.modules[id(owner)] = owner, dict(attributes), dict(attributes.get("_buffers", {}))
+        if home == _MODULE_BASE:
+            return
+        if is_users:
+            _, names = self.globals.setdefault(id(frame.f_globals), (frame.f_globals, set()))
+            names.update(code.co_names)
+        if code not in self._seen:
+            self._seen.add(code)
+            self.names.update(code.co_names, (c for c in code.co_consts if isinstance(c, str)))
+            self.reads_any_attribute |= not {"getattr", "vars", "__dict__"}.isdisjoint(
+                code.co_names
+            )
