@@ -28,6 +28,7 @@ LAYERS = {
     "LSTM-projected": partial(nn.LSTM, SIZE, 5, proj_size=3),
     "GRU": partial(nn.GRU, SIZE, 5, 2),
     "RNN": partial(nn.RNN, SIZE, 5),
+    "LayerNormLSTM": partial(nn.LayerNormLSTM, SIZE, 5, 2, bidirectional=True),
 }
 each_layer = pytest.mark.parametrize("make", LAYERS.values(), ids=LAYERS)
 
@@ -160,7 +161,7 @@ def test_training_goes_on_after_inference_mode(make):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_forked_loader_workers_run_the_layers_after_their_parent():
-    layers = [make(16, 128) for make in (nn.SRU, nn.QRNN, nn.LSTM, nn.GRU, nn.RNN)]
+    layers = [make(16, 128) for make in (nn.SRU, nn.QRNN, nn.LSTM, nn.GRU, nn.RNN, nn.SLSTM)]
 
     @torch.no_grad()
     def features(x):

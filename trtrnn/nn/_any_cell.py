@@ -47,6 +47,9 @@ class Recurrent(nn.Module):
     ) -> None:
         super().__init__()
         name, directions = type(self).__name__, 2 if bidirectional else 1
+        if not callable(cell):
+            kind = type(cell).__name__
+            raise TypeError(f"{name}: cell must be a module, a class or a function, got {kind}")
         check_sizes(name, num_layers=num_layers)
         check_rates(name, dropout=dropout)
         self.num_layers, self.bidirectional = num_layers, bidirectional

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from trtrnn.cell.pytorch.cache import StepCache
-from trtrnn.cell.pytorch.compiling import compile_step
+from trtrnn.cell.pytorch.compiling import compile_step, compile_symbolic_step
 from trtrnn.cell.pytorch.description import describe_trace
 from trtrnn.cell.pytorch.signature import Leaf, Signature, flatten
-from trtrnn.cell.pytorch.stand_ins import fixed
 from trtrnn.ops.arguments import cast, check_tensor, under_autocast
 from trtrnn.ops.dispatch import has_kernels
 from trtrnn.ops.lengths import Lengths, checked_lengths, padding_mask
 from trtrnn.ops.onnx_nodes import exporting_to_onnx
+from trtrnn.ops.scan_capture import captured_scan
 from trtrnn.ops.scan_kernel import ScanKernel
 from trtrnn.ops.tracers import is_traced
 
@@ -51,13 +51,12 @@ def scan(
         The final state, and the outputs of all steps as (time, batch, ...).
     """
     if torch.compiler.is_dynamo_compiling():
-        return torch.compiler.disable(scan)(  # type: ignore[no-any-return]
-            step, init, xs, reverse=reverse, lengths=lengths, resets=resets
-        )
+        options = {"reverse": reverse, "lengths": lengths, "resets": resets}
+        return captured_scan(step, init, xs, options)  # type: ignore[no-any-return]
     call = _checked_call(step, init, xs, lengths, resets)
     signature, (steps, batch) = call.signature, call.inputs[0].shape[:2]
     if is_traced():  # Comparing symbolic sizes with a cached call's would fix them.
-        compiled = compile_step(step, signature, fixed(batch))
+        compiled = compile_symbolic_step(step, signature, batch)
         kernel, closed_over = ScanKernel(compiled), compiled.trace.closure.originals
     else:
         kernel, closed_over = _KERNELS(step, signature, batch)

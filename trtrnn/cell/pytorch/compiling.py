@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from trtrnn.cell.encoding import encode
@@ -53,6 +54,19 @@ def compile_step(step: Step, signature: Signature, batch: int) -> Compiled:
         except _Failure as failure:
             error = _explained(step, failure)
     raise error
+
+
+def compile_symbolic_step(step: Step, signature: Signature, batch: Any) -> Compiled:
+    """Compile a step for another tracer, and tell that tracer which sizes the program fixes."""
+    symbol = batch.node.expr if isinstance(batch, torch.SymInt) else None
+    compiled = compile_step(step, signature._replace(batch_symbol=symbol), fixed(batch))
+    if compiled.batch is not None:
+        torch._check(batch == compiled.batch)
+    for tensor in compiled.trace.closure.originals:
+        for axis, size in enumerate(tensor.shape):
+            is_batch = axis == 0 and id(tensor) in compiled.per_row
+            torch._check(size == (batch if is_batch else fixed(size)))
+    return compiled
 
 
 class _Unsteady(DependsOnBatch):

@@ -72,3 +72,5 @@ class Signature(NamedTuple):
     autocast: torch.dtype | None
     device: torch.device
     exporting: bool
+    batch_symbol: Any = None
+    """What stands for the batch in the symbolic sizes of a compiler or an exporter."""

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from trtrnn.cell.errors import Refusal
 from trtrnn.cell.program import Value, ancestors
 from trtrnn.cell.pytorch.recorder import READS_VALUES, Recorder
+from trtrnn.cell.pytorch.signature import Signature
 from trtrnn.cell.pytorch.user_code import current_line
 from trtrnn.cell.pytorch.weights import storage_of
 
@@ -64,14 +65,15 @@ class StandIns(TorchFunctionMode):
     It also rewrites two kinds of products, whose gradients would otherwise be slow.
     """
 
-    def __init__(self, recorder: Recorder, per_row: Collection[int], *, training: bool) -> None:
+    def __init__(self, recorder: Recorder, per_row: Collection[int], signature: Signature) -> None:
         super().__init__()
         self.originals: list[Tensor] = []
         self.stand_ins: list[Tensor] = []
         self.inputs: list[Value | fx.Node] = []
         """What each is to the program: a constant of each row, or an input of `Weights`."""
         self.states: set[Value] = set()
-        self._recorder, self._per_row, self._training = recorder, per_row, training
+        self._recorder, self._per_row, self._training = recorder, per_row, signature.training
+        self._batch_symbol = signature.batch_symbol
         self._by_id: dict[int, Tensor] = {}
         self._joined: dict[int, tuple[Tensor, int, Sequence[Tensor]]] = {}
         self._random = torch.Generator().manual_seed(0)
@@ -122,8 +124,15 @@ class StandIns(TorchFunctionMode):
 
     def _replaced(self, tree: Any) -> Any:
         return pytree.tree_map(
-            lambda x: self._stand_in(x) if isinstance(x, Tensor) else fixed(x), tree
+            lambda x: self._stand_in(x) if isinstance(x, Tensor) else self._number(x), tree
         )
+
+    def _number(self, x: Any) -> Any:
+        """Replace a symbolic number. Converting one tells its tracer that the program fixes it."""
+        if isinstance(x, torch.SymInt):
+            size = x.node.expr.xreplace({self._batch_symbol: self._recorder.lowering.batch})
+            return int(x if getattr(size, "free_symbols", None) else size)
+        return float(x) if isinstance(x, torch.SymFloat) else x
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
         if type(tensor) is Tensor and storage_of(tensor) in self._recorder.made:

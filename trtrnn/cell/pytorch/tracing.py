@@ -42,7 +42,7 @@ class Trace:
         self.signature, self.calls = signature, Calls()
         self.lowering = Lowering(batch, transposes=not signature.exporting)
         self.recorder = Recorder(self.lowering)
-        self.closure = StandIns(self.recorder, per_row, training=signature.training)
+        self.closure = StandIns(self.recorder, per_row, signature)
         self.gradients: Gradients | None = None
 
     def run(self, step: Step) -> None:
