@@ -36,11 +36,9 @@ def eager_loop(step, init, xs, *, reverse=False, lengths=None, resets=None):
 def results_and_gradients(run, leaves):
     results = run()
     generator = torch.Generator().manual_seed(1)
-    terms = [
-        (y * torch.randn(y.shape, generator=generator).to(y.dtype)).sum()
-        for y in tensors_of(results)
-        if y.requires_grad
-    ]
+    ys = tensors_of(results)
+    terms = [(y * torch.randn(y.shape, generator=generator).to(y.dtype)).sum() for y in ys]
+    terms = [term for term in terms if term.requires_grad]
     if not (terms and leaves):
         return results, []
     return results, torch.autograd.grad(sum(terms), leaves, materialize_grads=True)

@@ -7,6 +7,8 @@ from torch.nn import functional as F
 
 from tests.cell.loops import assert_same_as_loop, random
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*has been traced 64 times")
+
 WIDTH = 12
 
 
@@ -130,7 +132,9 @@ def test_an_operator_on_the_state_matches_the_loop(name):
         y = OPERATORS[name](h + x, weight)
         return y.tanh(), y
 
-    assert_same_as_loop(step, random(4, WIDTH), random(3, 4, WIDTH), [weight])
+    # PyTorch's gradient of hardsigmoid rounds 1 / 6 to float32.
+    tolerance = 1e-7 if name == "hardsigmoid" else 1e-9
+    assert_same_as_loop(step, random(4, WIDTH), random(3, 4, WIDTH), [weight], tolerance)
 
 
 @pytest.mark.parametrize("name", [*OPERATORS][::5])

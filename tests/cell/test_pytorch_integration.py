@@ -77,6 +77,15 @@ def test_a_step_that_breaks_the_graph_still_runs_or_is_refused():
         compiled(x, True)
 
 
+def test_a_refusal_under_compilation_has_the_users_line():
+    def step(h, x):
+        return (h + x).sort().values, h
+
+    compiled = torch.compile(lambda x: scan(step, x[0], x), backend="aot_eager")
+    with pytest.raises(Exception, match=f"sort at {__file__}:{step.__code__.co_firstlineno + 1}"):
+        compiled(torch.ones(5, 4, 2))
+
+
 def test_an_exported_program_runs_at_other_sizes():
     model, (time, batch) = Model(Lstm), torch.export.dims("time", "batch")
     example = torch.randn(5, 4, 24).double(), torch.tensor([5, 3, 0, 1])

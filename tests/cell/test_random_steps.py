@@ -1,11 +1,12 @@
 """Steps that are put together at random have the results and gradients of autograd, in float64."""
 
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.cell.loops import assert_same_as_loop, random
 from tests.cell.test_operators import OPERATORS, WIDTH
+from tests.ops.test_properties import examples
 
 COMBINATIONS = torch.add, torch.sub, torch.mul, lambda a, b: torch.cat([a[:, 5:], b[:, :5]], 1)
 PRODUCTS = lambda v, w: v @ w, lambda v, w: v @ w.T
@@ -20,7 +21,7 @@ lines = st.tuples(
 )
 
 
-@settings(max_examples=25, deadline=None)
+@examples
 @given(
     st.lists(lines, min_size=2, max_size=7),
     st.lists(earlier, min_size=4, max_size=4),

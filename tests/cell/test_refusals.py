@@ -19,7 +19,7 @@ TRAINING_NORM, DROPOUT = nn.BatchNorm1d(6, track_running_stats=False), nn.Dropou
 REFUSED = {
     "sort": (lambda v: v.sort().values, "aten.sort", "an operator that programs lack"),
     "convolution": (lambda v: F.conv1d(v[:, None], WEIGHT[:1, :1, None])[:, 0], "conv", "lack"),
-    "if": (lambda v: v if v.sum(1)[0] > 0 else -v, "_local_scalar_dense", "branches on a tensor"),
+    "if": (lambda v: v if v.sum() > 0 else -v, "_local_scalar_dense", "branches on a tensor"),
     "if on a weight": (lambda v: v if WEIGHT.sum() > 0 else -v, "scalar", "branches on a tensor"),
     "item": (lambda v: v * WEIGHT[0, 0].item(), "scalar", "needs them in Python"),
     "tolist": (lambda v: v * v.tolist()[0][0], "Tensor.tolist", "needs them in Python"),

@@ -80,7 +80,7 @@ def test_states_inputs_and_outputs_may_be_nested():
         fast, slow = state["pair"]
         fast = (fast * x["gain"][:, None, None] + x["frames"][0]).tanh()
         slow = torch.where(x["frames"][2], slow, slow + fast.sum((1, 2)))
-        new = {"count": state["count"] + 1, "pair": Pair(fast, slow), "none": None}
+        new = {"pair": Pair(fast, slow), "count": state["count"] + 1, "none": None}
         return new, (fast.mT, {"late": state["count"] > 2, "none": None}, [slow])
 
     init = {"pair": Pair(random(4, 2, 3), random(4)), "none": None, "count": torch.arange(4)}

@@ -134,10 +134,12 @@ def test_a_ready_cell_is_used_and_its_copies_have_their_own_parameters():
 
 
 def test_dropout_is_drawn_between_layers_in_training_alone():
-    ours, theirs = pair("GRU", num_layers=2, dropout=1.0)
+    ours, theirs = pair("GRU", num_layers=2, dropout=0.5)
     x = random(4, 3, 5)
     for training in (True, False):
-        torch.testing.assert_close(ours.train(training)(x), theirs.train(training)(x))
+        with torch.random.fork_rng():
+            expected = theirs.train(training)(x)
+        torch.testing.assert_close(ours.train(training)(x), expected)
 
 
 def test_it_compiles_whole_after_pickling():

@@ -133,7 +133,8 @@ class SLSTMCell(_Cell):
         h, c, n, m = (part.unflatten(1, (len(self.recurrent), -1)) for part in state)
         mixed = torch.einsum("bhi,hoi->bho", h, self.recurrent)
         i, f, z, o = (self.input(x).view_as(mixed) + mixed).chunk(4, -1)
-        f = logsigmoid(f) + m
+        # At the start there is nothing to forget, and the stabilizer must follow i, or n stays 0.
+        f = (logsigmoid(f) + m).masked_fill(n == 0, -torch.inf)
         m = torch.maximum(f, i)
         i, f = (i - m).exp(), (f - m).exp()
         c, n = f * c + i * z.tanh(), f * n + i

@@ -59,37 +59,35 @@ def _over_time(traced: Any) -> Callable[..., Any]:
 
     if not isinstance(traced, fx.GraphModule):  # The step broke the graph.
         return lambda step, init, xs, options: scan(step, init, xs, **options)
-    if "scanning" not in traced.meta:
-        traced.meta["scanning"] = _with_scan(traced, scan)
-    scanning: Callable[..., Any] = traced.meta["scanning"]
-    return scanning
-
-
-def _with_scan(traced: fx.GraphModule, scan: Callable[..., Any]) -> Callable[..., Any]:
-    """Return the graph as a function in which a scan replaces the marks and all between them."""
     *nodes, output = traced.graph.nodes
     first, last = ([node.target for node in nodes].index(mark) for mark in (_begin, _end))
-    before, begin, between, end = nodes[:first], nodes[first], nodes[first + 1 : last], nodes[last]
-    inputs = traced.graph.find_nodes(op="placeholder")
-    read = [n for n in before if n.users.keys() & between or n in pytree.tree_leaves(end.args[:2])]
-    arguments = _part_of(traced, inputs, before, (read, begin.args, begin.kwargs))
-    step = _part_of(traced, [*read, begin], between, end.args[:2])
-    results = _part_of(traced, [*inputs, end], nodes[last:], output.args[0])
+    begin, end = nodes[first], nodes[last]
+    # Dynamo passes a float that may change in a tensor. It is a number again before the step.
+    floats = [n for n in nodes if n.target == "item" and n.all_input_nodes[0].op == "placeholder"]
+    between = [node for node in nodes[first + 1 : last] if node not in floats]
+    results = end.args[:2]
+    read = {*pytree.tree_leaves(results), *(n for node in between for n in node.all_input_nodes)}
 
-    def run(*values: Any) -> Any:
-        closed_over, (init, xs), options = arguments(*values)
-        return results(*values, scan(lambda *pair: step(*closed_over, pair), init, xs, **options))
+    def run(*inputs: Any) -> Any:
+        known = dict(zip(nodes, inputs, strict=False))
+        before = [*nodes[len(inputs) : first], *floats]
+        (init, xs), options = _evaluate(traced, before, known, (begin.args, begin.kwargs))
+        closed_over = {node: value for node, value in known.items() if node in read}
+
+        def step(*frame: Any) -> Any:
+            return _evaluate(traced, between, {**closed_over, begin: frame}, results)
+
+        known[end] = scan(step, init, xs, **options)
+        return _evaluate(traced, nodes[last + 1 :], known, output.args[0])
 
     return run
 
 
-def _part_of(
-    traced: fx.GraphModule, inputs: Sequence[fx.Node], body: Sequence[fx.Node], outputs: Any
-) -> Callable[..., Any]:
-    graph = fx.Graph()
-    copies = {node: graph.placeholder(node.name) for node in inputs}
-    for node in body:
-        if node not in copies:
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.output(fx.map_arg(outputs, copies.__getitem__))
-    return fx.GraphModule(traced, graph).forward
+def _evaluate(
+    traced: fx.GraphModule, nodes: Sequence[fx.Node], known: dict[fx.Node, Any], results: Any
+) -> Any:
+    interpreter = fx.Interpreter(traced, garbage_collect_values=False)
+    interpreter.env = known
+    for node in nodes:
+        known[node] = interpreter.run_node(node)
+    return fx.map_arg(results, known.__getitem__)

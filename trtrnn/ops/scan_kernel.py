@@ -120,7 +120,8 @@ class _Backward:
         known.update(zip(self._cotangents, cotangents[:-count], strict=True))
         states = [cast(d, dtype) for d in cotangents[-count:]]
         if self._sums:
-            states.append(states[0].new_zeros(len(states[0]), sum(v.width for v in self._sums)))
+            width = sum(value.width for value in self._sums)
+            states.append(states[0].new_zeros(states[0].shape[0], width))
         is_last_use = not torch._C._autograd._get_current_graph_task_keep_graph()
         spare = self._private if is_last_use else ()
         finals = apart(

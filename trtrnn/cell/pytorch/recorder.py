@@ -1,6 +1,8 @@
 """The dispatch mode that sees each operator of a step, and lowers it or refuses it."""
 
 import functools
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +12,13 @@ from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trtrnn.cell.builder import Elements
-from trtrnn.cell.errors import Refusal
+from trtrnn.cell.errors import MixesRows, Refusal
 from trtrnn.cell.pytorch import rules
 from trtrnn.cell.pytorch.decompositions import DECOMPOSITIONS
 from trtrnn.cell.pytorch.lowering import Lowering
 from trtrnn.cell.pytorch.user_code import current_line
 from trtrnn.cell.pytorch.weights import storage_of, tensors_in
+from trtrnn.cell.values import check_width
 
 aten = torch.ops.aten
 
@@ -44,6 +47,7 @@ class Recorder(TorchDispatchMode):
         self.failure: tuple[str, str] | None = None
         """The operator and the user's line of the last refusal."""
         self._lines: dict[int, str] = {}
+        self._mixed: tuple[str, str] | None = None
         self._depth = 0
 
     @classmethod
@@ -59,11 +63,25 @@ class Recorder(TorchDispatchMode):
         try:
             with torch._C.DisableTorchFunction():
                 return self.keep(self._run(func, args, dict(kwargs or {})))
-        except Refusal:
+        except Refusal as refusal:
             self.failure = str(func.overloadpacket), self._line()
-            raise
+            if not isinstance(refusal, MixesRows) or self._depth > 1 or self.lowering.is_backward:
+                raise
+            # In `if h.sum() > 0` the branch is the real cause, so the step may go on to show it.
+            self._mixed = self._mixed or self.failure
+            with torch._C.DisableTorchFunction():
+                result = self.keep(func(*args, **kwargs or {}))
+            for tensor in tensors_in(result):
+                self.lowering.weights.add_input(tensor, "mixed", writable=True)
+            return result
         finally:
             self._depth -= 1
+
+    def check_rows(self) -> None:
+        """Refuse the step if an operator has mixed the rows."""
+        if self._mixed:
+            self.failure = self._mixed
+            raise MixesRows
 
     def keep(self, result: Any) -> Any:
         for tensor in tensors_in(result):
@@ -116,6 +134,10 @@ class Recorder(TorchDispatchMode):
             rules.check_indices(f, args[1:])
         if name not in rules.LOWERED:
             return self._decompose(func, name, args, kwargs)
+        # The limit is checked first, since running the operator could exhaust the memory.
+        shapes = [t.shape for t in tensors_in(args) if name in rules.ELEMENTWISE or f.has_rows(t)]
+        size = _broadcast_size(shapes) if name in rules.ELEMENTWISE else max(map(math.prod, shapes))
+        check_width(size // f.batch)
         result = func(*args, **kwargs)
         if result.is_complex():
             raise Refusal(_COMPLEX)
@@ -159,6 +181,10 @@ class Recorder(TorchDispatchMode):
         result = self.keep(self._run(functional, args, kwargs))
         f.write(target, rules.converted(f, result, target.dtype))
         return target
+
+
+def _broadcast_size(shapes: Sequence[torch.Size]) -> int:
+    return math.prod(map(max, itertools.zip_longest(*map(reversed, shapes), fillvalue=1)))
 
 
 def _reads_values(func: Any, name: str) -> bool:

@@ -121,6 +121,7 @@ class Trace:
             structure.nest([state.clone() for state in states]),
             self.signature.sequence_structure.nest([x.clone() for x in xs]),
         )
+        self.recorder.check_rows()
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise Refusal(f"must return a pair (state, output), and returns {_kind(result)}")
         try:

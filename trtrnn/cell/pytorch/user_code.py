@@ -2,13 +2,14 @@
 
 import contextlib
 import inspect
+import re
 import sys
 import traceback
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-from torch import nn
+from torch import fx, nn
 
 _LIBRARIES = frozenset({"torch", "trtrnn", "numpy", "sympy", *sys.stdlib_module_names})
 # The layers of these packages keep their settings in attributes, as a user's do.
@@ -25,6 +26,11 @@ def current_line() -> str:
     for frame, number in traceback.walk_stack(inspect.currentframe()):
         if not is_library(frame.f_globals.get("__name__")):
             return f"{frame.f_code.co_filename}:{number}"
+        # Under torch.compile the step is a graph, whose nodes remember where they came from.
+        if frame.f_code is fx.Interpreter.run_node.__code__:
+            places = re.findall(r'File "(.*)", line (\d+)', frame.f_locals["n"].stack_trace or "")
+            if places:
+                return ":".join(places[-1])
     return "an unknown line"
 
 
