@@ -18,6 +18,21 @@ TRTRNN_INLINE Layout& shared_memory() {
     return layout;
 }
 
+// Returns the shared memory that the launch asked for, which is not initialized.
+template <class S>
+TRTRNN_INLINE S* dynamic_shared_memory() {
+    extern __shared__ uint4 words[];
+    return reinterpret_cast<S*>(words);
+}
+
+TRTRNN_INLINE void prefetch_global(const void* address) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(address)));
+}
+
+// The compiler never fuses these products into the sum that follows.
+TRTRNN_INLINE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+TRTRNN_INLINE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
+
 TRTRNN_INLINE float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;

@@ -9,6 +9,8 @@ add_compile_definitions(TRTRNN_WITH_CUDA TRTRNN_QUICK_BUILD)
 set(CMAKE_CXX_VISIBILITY_PRESET default)
 set(CMAKE_ENABLE_EXPORTS ON)
 set_source_files_properties(${TRTRNN_CUDA_SOURCES} PROPERTIES LANGUAGE CXX)
+# The interpreter shares no kernel with the cells, so an edit to either leaves the other compiled.
+set_source_files_properties(${TRTRNN_PLUGINS}/cuda/program.cu PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_library(emulator OBJECT hardware.cpp runtime.cpp scheduler.cpp)
 target_compile_options(emulator PRIVATE -O2 -g1 -fcf-protection=none)

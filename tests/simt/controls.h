@@ -8,6 +8,9 @@ extern "C" {
 // for the compute capability `target`, such as 75.
 void simt_reset(int multiprocessors, int occupancy, int granted, int target, unsigned first_seed);
 
+// Changes a multiprocessor's shared memory from an H100's 228 KB, until the next reset.
+void simt_set_shared_memory(int bytes);
+
 // Makes `device` current, and returns the device that was current before.
 int simt_set_device(int device);
 

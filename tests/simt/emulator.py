@@ -30,14 +30,24 @@ class Emulator:
     DEFAULT_BUILD = "plain"
 
     def __init__(
-        self, name=None, *, multiprocessors=132, occupancy=1, granted=None, target=80, seed=0
+        self,
+        name=None,
+        *,
+        multiprocessors=132,
+        occupancy=1,
+        granted=None,
+        target=80,
+        seed=0,
+        shared_bytes=None,
     ):
-        """Load a build and reset its GPU. The options are those of `simt_reset` in controls.h."""
+        """Load a build and reset its GPU. controls.h describes the options."""
         self.core = emulated_core(name or self.DEFAULT_BUILD)
         self.core.library.simt_launches.restype = ctypes.c_char_p
         self.core.library.simt_reset(
             multiprocessors, occupancy, granted or multiprocessors, target, seed
         )
+        if shared_bytes is not None:
+            self.core.library.simt_set_shared_memory(shared_bytes)
         # A test can set the current stream of each emulated device here.
         self.streams = {}
 

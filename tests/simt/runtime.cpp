@@ -15,11 +15,12 @@
 namespace {
 
 // All threads share the settings, since autograd may launch from a thread of its own.
-int multiprocessors = 0, occupancy = 0, target = 0;
+int multiprocessors = 0, occupancy = 0, target = 0, shared_bytes = 0;
 // A cooperative launch gets only this many multiprocessors.
 int granted = 0;
 unsigned seed = 0;
 thread_local int current_device = 0;
+thread_local size_t dynamic_shared_bytes = 0;
 thread_local std::string last_error, launches;
 
 std::string look_up_name(const void* kernel) {
@@ -56,11 +57,15 @@ cudaError_t simt::launch(const cudaLaunchConfig_t& config, const void* kernel,
     launches += std::to_string(current_device) + " " + std::to_string(uintptr_t(config.stream)) +
                 " " + name_of(kernel) + "\n";
     const bool allowed = within(grid, {INT32_MAX, 65535, 65535}) &&
-                         within(block, {1024, 1024, 64}) && block.x * block.y * block.z <= 1024;
+                         within(block, {1024, 1024, 64}) && block.x * block.y * block.z <= 1024 &&
+                         config.dynamicSmemBytes <= size_t(std::min(shared_bytes, 48 << 10));
+    dynamic_shared_bytes = config.dynamicSmemBytes;
     last_error =
         allowed ? run_grid(grid, block, together, seed++, thread) : "invalid launch configuration";
     return last_error.empty() ? cudaSuccess : cudaErrorLaunchFailure;
 }
+
+void* simt::dynamic_shared_memory() { return shared_memory(dynamic_shared_bytes); }
 
 int simt::blocks_on_a_multiprocessor() { return occupancy; }
 
@@ -74,7 +79,7 @@ cudaError_t cudaGetDevice(int* device) {
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
-    const int values[] = {multiprocessors, true};
+    const int values[] = {multiprocessors, true, shared_bytes};
     *value = values[attribute];
     return cudaSuccess;
 }
@@ -90,9 +95,12 @@ void simt_reset(int multiprocessor_count, int blocks_on_each, int granted_count,
     occupancy = blocks_on_each;
     target = compiled_for;
     multiprocessors = multiprocessor_count;
+    shared_bytes = 228 << 10;
     seed = first_seed;
     launches.clear();
 }
+
+void simt_set_shared_memory(int bytes) { shared_bytes = bytes; }
 
 int simt_set_device(int device) { return std::exchange(current_device, device); }
 

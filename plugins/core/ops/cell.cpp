@@ -2,7 +2,6 @@
 #include "core/program/cell.h"
 
 #include "cells/layer.h"
-#include "core/program/gpu_layout.h"
 
 namespace trtrnn {
 namespace {
@@ -26,8 +25,8 @@ const Lowered& keep_cell(Rules& rules, int slots, bool is_int8 = false) {
     CpuProfile profile(for_cpu, is_int8);
     const bool is_reverse = Direction(rules.attribute("direction")) == Direction::reverse;
     return rules
-        .keep(Cell{slots, is_reverse, std::move(for_cpu), lower(decoded, Target::gpu, slots),
-                   std::move(profile)})
+        .keep(Cell{slots, is_reverse, std::move(for_cpu),
+                   gpu::Layout(lower(decoded, Target::gpu, slots)), std::move(profile)})
         .for_cpu;
 }
 
@@ -122,7 +121,8 @@ void remember_layout(Plan& plan) {
 }
 
 size_t workspace_bytes(const Plan& plan) {
-    if (plan.device() == TRTRNN_CUDA) return gpu_workspace_bytes(plan);
+    if (plan.device() == TRTRNN_CUDA)
+        return Cell::of(plan).for_gpu.workspace_bytes(Cell::batch(plan), plan.dtype());
     return plan.memo<CpuLayout>().workspace_bytes;
 }
 

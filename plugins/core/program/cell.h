@@ -3,6 +3,7 @@
 
 #include "core/op.h"
 #include "core/program/cpu_layout.h"
+#include "core/program/gpu_layout.h"
 
 namespace trtrnn::program {
 
@@ -12,7 +13,8 @@ struct Cell {
     // h0, then the outputs' slots and h.
     int slots;
     bool is_reverse;
-    Lowered for_cpu, for_gpu;
+    Lowered for_cpu;
+    gpu::Layout for_gpu;
     CpuProfile profile;
 
     static const Cell& of(const Rules& rules) { return rules.kept<Cell>(); }

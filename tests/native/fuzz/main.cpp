@@ -32,7 +32,7 @@ void count_launches() {
     std::istringstream log(simt_launches());
     for (std::string line; std::getline(log, line);) {
         const size_t name = line.find(kNamespace) + kNamespace.size();
-        ++tally["launched " + line.substr(name, line.find('<', name) - name)];
+        ++tally["launched " + line.substr(name, line.find_first_of("<(", name) - name)];
     }
 }
 

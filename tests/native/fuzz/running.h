@@ -72,6 +72,8 @@ inline void pretend_a_device(Draw& draw) {
     const int multiprocessors = draw.pick({132, 1, 5, 16});
     const int granted = draw.one_in(8) ? 2 : multiprocessors, target = draw.one_in(8) ? 75 : 80;
     simt_reset(multiprocessors, draw.pick({1, 2}), granted, target, draw.below(256));
+    // With little shared memory, small programs take the schedules of large ones.
+    if (draw.one_in(2)) simt_set_shared_memory(draw.pick({0, 64, 1024}));
 }
 
 inline std::optional<Buffer> perhaps_prepared(Draw& draw, const trtrnn_problem& problem,

@@ -41,7 +41,11 @@ enum cudaError_t {
     cudaErrorCooperativeLaunchTooLarge,
     cudaErrorNotSupported
 };
-enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount, cudaDevAttrCooperativeLaunch };
+enum cudaDeviceAttr {
+    cudaDevAttrMultiProcessorCount,
+    cudaDevAttrCooperativeLaunch,
+    cudaDevAttrMaxSharedMemoryPerMultiprocessor
+};
 enum cudaLaunchAttributeID { cudaLaunchAttributeIgnore, cudaLaunchAttributeCooperative };
 using cudaStream_t = struct CUstream_st*;
 
@@ -54,6 +58,7 @@ struct cudaLaunchAttribute {
 
 struct cudaLaunchConfig_t {
     dim3 gridDim, blockDim;
+    size_t dynamicSmemBytes;
     cudaStream_t stream;
     cudaLaunchAttribute* attrs;
     unsigned numAttrs;
@@ -79,6 +84,8 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
 
 // Returns the running block's shared memory, which starts out full of NaN.
 void* shared_memory(size_t bytes);
+// Returns the same, with the size that the launch asked for.
+void* dynamic_shared_memory();
 
 constexpr size_t kMostExchangedBytes = 48;
 
@@ -109,7 +116,8 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel) {
 }
 
 // The emulator assumes that the mask names the whole warp.
-inline uint32_t __shfl_down_sync(unsigned, uint32_t value, unsigned distance) {
+template <class T>
+T __shfl_down_sync(unsigned, T value, unsigned distance) {
     const unsigned lane = threadIdx.x % 32;
     return simt::exchange(value)[lane + distance < 32 ? lane + distance : lane];
 }

@@ -15,6 +15,22 @@ Layout& shared_memory() {
     return *static_cast<Layout*>(simt::shared_memory(sizeof(Layout)));
 }
 
+template <class S>
+S* dynamic_shared_memory() {
+    return static_cast<S*>(simt::dynamic_shared_memory());
+}
+
+// This reads the address, so that the sanitizer checks it.
+inline void prefetch_global(const void* address) {
+    [[maybe_unused]] const char byte = *static_cast<const volatile char*>(address);
+}
+
+template <class S>
+S rounded_product(S a, S b) {
+    const volatile S product = a * b;
+    return product;
+}
+
 float fast_exp2(float x);
 float fast_reciprocal(float x);
 
