@@ -146,7 +146,8 @@ gpu-sanitize: gpu-build
 	for tool in $(TOOLS); do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 			--kernel-name kns=trtrnn env $(GPU_PYTHON) -m pytest -q -m gpu tests/ops \
-			--ignore tests/ops/test_properties.py -k 'float64 and not large_sizes' || exit; \
+			tests/gpu/test_scan.py --ignore tests/ops/test_properties.py \
+			-k 'float64 and not large_sizes' || exit; \
 	done
 
 clean:

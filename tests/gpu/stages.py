@@ -47,6 +47,7 @@ STAGES = {
     "inference": benchmarks("inference"),
     "training": benchmarks("training"),
     "columns": benchmarks("columns"),
+    "scan": Stage(("tests/gpu/test_scan.py", "tests/gpu/test_speed.py::test_scan"), 1, 60),
     # The `sru` package needs time to compile its kernels.
     "sru": benchmarks("sru", 180),
 }

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.benchmarks import columns, dense, timing
+from tests.gpu import cell_benchmarks
 from tests.support.sru_package import gpu_recurrence
 
 pytestmark = pytest.mark.gpu
@@ -70,3 +71,11 @@ def test_columns(gpu, emulated, timed, sized, op, size, mode):
 def test_sru(gpu, emulated, timed, sized, shape, mode):
     peer = gpu_recurrence(compiled=not emulated)
     timed(columns.sru_kernel(sized(shape), mode, gpu, peer))
+
+
+@pytest.mark.parametrize("mode", ["inference", "training"])
+@pytest.mark.parametrize(
+    ("kind", "shape"), cell_benchmarks.CELLS, ids=lambda x: getattr(x, "__name__", str(x))
+)
+def test_scan(gpu, timed, sized, kind, shape, mode):
+    timed(cell_benchmarks.against_the_loop(kind, sized(shape), mode, gpu))

@@ -107,6 +107,10 @@ def runs_on_gpu(tensor: Tensor) -> bool:
     return LAUNCHERS.get(device_type(tensor)) is _on_cuda
 
 
+def is_gpu(device: torch.device) -> bool:
+    return LAUNCHERS.get(device.type) is _on_cuda
+
+
 @functools.lru_cache(maxsize=CACHED_CALLS)
 def gpu_schedule(
     name: str,

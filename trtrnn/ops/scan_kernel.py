@@ -13,7 +13,8 @@ from trtrnn.cell.pytorch.lowering import OuterTotal, Total
 from trtrnn.cell.pytorch.stand_ins import isolated
 from trtrnn.cell.pytorch.tracing import Gradients, Trace
 from trtrnn.ops.arguments import cast
-from trtrnn.ops.scan_pass import Pass, apart, joined
+from trtrnn.ops.launcher import is_gpu
+from trtrnn.ops.scan_pass import Pass, apart, copied_apart, joined
 
 
 class ScanKernel:
@@ -32,21 +33,20 @@ class ScanKernel:
         sources = trace.sources
         self.program = program = trace.program
         self._exporting = signature.exporting
-        self._state_widths = [state.width for state in program.states]
         self._states = [sources.index(state) for state in program.states]
         values = [(i, each) for i, each in enumerate(sources) if isinstance(each, Value)]
         self._values = [(i, value) for i, value in values if value not in program.states]
         self._first_closed_over = len(sources) - len(trace.closure.inputs)
         self._shared = [i for i, each in enumerate(sources) if isinstance(each, fx.Node)]
 
-        hoists = bool(gradients) or (signature.device.type == "cuda" and not signature.exporting)
+        hoists = bool(gradients) or (is_gpu(signature.device) and not signature.exporting)
         with isolated(training=False, autocast=None):
             forward = gradients.passes.forward if gradients else program
             self._forward = Pass(forward, trace, _kernel_type(trace), hoists=hoists)
-            self._backward = gradients and _Backward(trace, gradients, self._forward.dtype)
+            self.backward = _Backward(trace, gradients, self._forward.dtype) if gradients else None
 
     def __call__(self, inputs: Sequence[Tensor], reverse: bool) -> Sequence[Tensor]:
-        if self._backward:
+        if self.backward:
             results: Sequence[Tensor] = _Scan.apply(self, reverse, *inputs)  # type: ignore[no-untyped-call]
             return results
         return self.forward(inputs, reverse)[0]
@@ -58,10 +58,7 @@ class ScanKernel:
             states = cast(joined([inputs[i] for i in self._states]), self._forward.state_type)
             final = run(known, shared, states, reverse)
         # These are copies because truncated backpropagation detaches in place, which views refuse.
-        if len(self._states) == 1 or self._exporting:
-            finals = apart(final, self.program.states)
-        else:
-            finals = torch.split_with_sizes_copy(final, self._state_widths, 1)
+        finals = (apart if self._exporting else copied_apart)(final, self.program.states)
         return [*map(known.__getitem__, self.program.outputs), *finals], known
 
     def operands(self, inputs: Sequence[Tensor]) -> tuple[Tensors, list[Tensor]]:
@@ -162,9 +159,9 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernel: ScanKernel, reverse: bool, *inputs: Tensor) -> tuple[Tensor, ...]:
         results, known = kernel.forward(inputs, reverse)
-        assert kernel._backward is not None
+        assert kernel.backward is not None
         ctx.kernel, ctx.reverse, ctx.count = kernel, reverse, len(inputs)
-        ctx.save_for_backward(*inputs, *map(known.__getitem__, kernel._backward.saved))
+        ctx.save_for_backward(*inputs, *map(known.__getitem__, kernel.backward.saved))
         return tuple(results)
 
     @staticmethod
@@ -174,9 +171,9 @@ class _Scan(torch.autograd.Function):
         kernel, tensors = ctx.kernel, ctx.saved_tensors
         inputs = tensors[: ctx.count]
         known, shared = kernel.operands(inputs)
-        known.update(zip(kernel._backward.saved, tensors[ctx.count :], strict=True))
+        known.update(zip(kernel.backward.saved, tensors[ctx.count :], strict=True))
         with torch._C._DisableAutocast():
-            found = kernel._backward(
+            found = kernel.backward(
                 known, shared, [x.shape for x in inputs], cotangents, ctx.reverse
             )
         return None, None, *map(found.get, range(ctx.count))
