@@ -7,7 +7,8 @@ import onnx_ir as ir
 
 from trtrnn.cell.encoding import Words, decode
 from trtrnn.cell.hoisting import phases
-from trtrnn.cell.program import Program
+from trtrnn.cell.printing import describe
+from trtrnn.cell.program import Matrix, Program, Value
 from trtrnn.export.graph.queries import attributes_of
 from trtrnn.native import DOMAIN, WEIGHT_TYPES, DType, core
 
@@ -45,6 +46,19 @@ def cell_of(node: ir.Node) -> Cell:
 
 def program_of(node: ir.Node) -> Program:
     return decode(cell_of(node).words)
+
+
+def listing_of(node: ir.Node) -> str:
+    """Return the node's program as text, with its inputs named by their kind and position."""
+    program = program_of(node)
+    kinds: dict[str, Sequence[Value | Matrix]] = {
+        "x": program.sequences,
+        "state": program.states,
+        "constant": program.constants,
+        "matrix": program.matrices,
+    }
+    labels = {item: f"{kind}{i}" for kind, items in kinds.items() for i, item in enumerate(items)}
+    return describe(program, labels)
 
 
 def has_work_to_hoist(node: ir.Node) -> bool:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from trtrnn.export.graph.cell_nodes import is_cell
 from trtrnn.export.graph.data_flow import carried, operand
 from trtrnn.export.graph.queries import is_onnx_op
 from trtrnn.export.graph.stock import STOCK
@@ -44,6 +45,7 @@ def layer_of(node: ir.Node) -> Layer | None:
         ports = {port.name: value for port, value in zip(op.inputs, node.inputs, strict=False)}
         initial = [value for name, value in ports.items() if name.endswith("0")]
         if states := list(map(State, initial, node.outputs[1:])):
+            states = _parts(*states) if is_cell(node) else states
             lengths = ports.get("padding") if _is_set(node, "padding_form") else None
             return Layer(operand(node, 0), _is_set(node, "batch_first"), lengths, states, -2)
     return None
@@ -53,6 +55,24 @@ def states_of(node: ir.Node) -> list[State]:
     """Return the states of a recurrent node or of a loop. No other node has any."""
     layer = layer_of(node)
     return layer.states if layer else [State(*ends) for ends in carried(node)]
+
+
+def _parts(joined: State) -> list[State]:
+    """Return each state of a cell, if the graph joins them for its node and then splits them."""
+    join = joined.initial and joined.initial.producer()
+    while join and is_onnx_op(join, "Cast"):
+        join = join.inputs[0] and join.inputs[0].producer()
+    readers = joined.final.consumers() if joined.final else ()
+    if join and is_onnx_op(join, "Concat") and len(readers) == 1:
+        [split] = readers
+        axes = {node.attributes.get_int("axis", 0) for node in (join, split)}
+        if (
+            is_onnx_op(split, "Split")
+            and len(split.outputs) == len(join.inputs)
+            and axes <= {1, -1}
+        ):
+            return list(map(State, join.inputs, split.outputs))
+    return [joined]
 
 
 def _is_set(node: ir.Node, name: str) -> bool:

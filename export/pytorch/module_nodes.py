@@ -13,6 +13,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
+from trtrnn.cell.pytorch.stand_ins import is_tracing
 from trtrnn.export.pytorch.example import Example, tensors_by_path, with_tensors
 from trtrnn.export.pytorch.free_axes import all_axes
 from trtrnn.export.pytorch.module_functions import attach_variants
@@ -60,6 +61,8 @@ def _emit_node(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
+    if is_tracing():  # In a step of `scan` the module joins the program, which is one node.
+        return forward(*args, **kwargs)
     example = Example(module, args, kwargs)
     # This gives the outputs' shapes and types. Nothing uses its values, so its nodes are dropped.
     results = forward(*args, **kwargs)

@@ -17,6 +17,7 @@ from trtrnn.native import core
 
 _LAYERS = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _CELLS = {f"{layer}_cell" for layer in _LAYERS}
+_SCAN = "cell_sequences"  # A scan runs as this op, which is no node.
 
 
 class Extent(NamedTuple):
@@ -32,7 +33,7 @@ class Observation(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.recurrences: list[Extent] = []
-        self.packs = False
+        self.packs = self.scans = False
         self.converted: list[list[int]] = []
         """The lists and NumPy vectors that the model gave to `torch.tensor` or `as_tensor`."""
         self.code: set[CodeType] = set()
@@ -66,6 +67,7 @@ class Observation(TorchFunctionMode):
             self.recurrences.append(Extent(time, sizes[0] if sizes else 1))
         elif getattr(func, "namespace", "") == "trtrnn":
             self.recurrences += _node_extent(func, args)
+            self.scans |= func.overloadpacket.__name__ == _SCAN
         elif name == "_pack_padded_sequence":
             self.packs = True
         elif name in ("tensor", "as_tensor") and args and is_host_vector(args[0]):
@@ -121,7 +123,7 @@ def _torch_extent(name: str, args: Sequence[Any]) -> Extent:
 
 def _node_extent(func: Any, args: Sequence[Any]) -> list[Extent]:
     name = func.overloadpacket.__name__
-    if name == "cell_sequences":  # A scan runs as this op, which is no node.
+    if name == _SCAN:
         return [Extent(*args[0].shape[:2])]
     op = core().nodes.get(name.title().replace("_", ""))
     if op is None:

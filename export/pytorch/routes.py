@@ -36,6 +36,10 @@ _PACKING_ADVICE = (
     "This model packs. Give pad_packed_sequence a total_length if the code tests its result's "
     "length. On packed data, work on each row by itself, and do not read the sorted indices."
 )
+_SCAN_ADVICE = (
+    "A step of scan also fixes each size that it computes with, and each axis but the batch of a "
+    "tensor that it closes over."
+)
 
 
 class _Attempt(NamedTuple):
@@ -164,10 +168,12 @@ class RouteSearch:
         line = next((fixed_at[axis] for axis in free.rates if axis in fixed_at), None)
         if line is None and not free.unrolls:
             return f"{what}, because no route could keep it dynamic."
+        advice = f" {_SCAN_ADVICE}" if source.seen.scans else ""
         return (
             f"{what}, because the model uses that size as a Python number{at(line or '')}. "
             "A Python loop over a cell or over rows does that, and so can NumPy. Use tensors "
             "and layers that take the whole sequence, or export one step and pass the state along."
+            f"{advice}"
         )
 
     def _announce(self, attempt: _Attempt) -> str:

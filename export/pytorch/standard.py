@@ -15,6 +15,7 @@ import torch
 from onnx_ir.passes.common import RemoveUnusedOpsetsPass
 from torch import Tensor, nn
 
+from trtrnn.cell.pytorch.stand_ins import is_tracing
 from trtrnn.export.graph.cell_layers import expand_cell
 from trtrnn.export.graph.cell_nodes import is_cell
 from trtrnn.export.graph.editing import Editor, make_names_unique
@@ -50,12 +51,18 @@ def stock_layers(model: nn.Module) -> Iterator[None]:
     """Within this block, make the model's layers trace as ONNX's LSTM, GRU or RNN if they can."""
     layers = [(module, form) for module in model.modules() if (form := _stock_of(module))]
     for module, (stock, attributes) in layers:
-        vars(module)["_layer"] = functools.partial(_layer, stock, attributes, module.hidden_size)
+        emit = functools.partial(_layer, stock, attributes, module.hidden_size)
+        vars(module)["_layer"] = functools.partial(_outside_a_step, emit, module._layer)
     try:
         yield
     finally:
         for module, _ in layers:
             del vars(module)["_layer"]
+
+
+def _outside_a_step(emit: Any, usual: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Emit ONNX's operator, unless a step of `scan` calls the cell, which joins its program."""
+    return (usual if is_tracing() else emit)(*args, **kwargs)
 
 
 def _stock_of(module: Any) -> tuple[Stock, dict[str, Any]] | None:

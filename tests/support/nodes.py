@@ -19,7 +19,7 @@ from trtrnn.ops.onnx_nodes import node_inputs
 def running_as_nodes(*, native):
     """Make trtrnn.ops run in ONNX Runtime, which has neither gradients nor bfloat16."""
 
-    def launch(op, inputs, attributes, device):
+    def launch(op, inputs, attributes, device, given):
         feed = _arrays(op, inputs, attributes)
         session = open_node(op, attributes, feed, native=native)
         return [torch.from_numpy(array) for array in session.run(None, feed)]
@@ -33,9 +33,9 @@ def node_of(function, arguments):
     """Call a function of trtrnn.ops, and return the op, attributes and arrays that it runs."""
     launch, calls = launcher.LAUNCHERS["cpu"], []
 
-    def record(op, inputs, attributes, device):
+    def record(op, inputs, attributes, device, given):
         calls.append((op, attributes, _arrays(op, inputs, attributes)))
-        return launch(op, inputs, attributes, device)
+        return launch(op, inputs, attributes, device, given)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(launcher.LAUNCHERS, "cpu", record)

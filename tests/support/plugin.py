@@ -100,7 +100,7 @@ def enqueue(op, attributes, inputs, stream, trt=None):
 def through_the_plugin(emulator, function, arguments):
     """Call a function of trtrnn.ops, with the plugin running its kernel on the emulator."""
 
-    def launch(op, inputs, attributes, device):
+    def launch(op, inputs, attributes, device, given):
         inputs = [tensor.contiguous() for tensor in node_inputs(op, inputs, attributes)]
         return enqueue(emulator.core.ops[op.name], attributes, inputs, STREAM)
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from trtrnn.cell.pytorch.module_stack import restoring_module_stack
 from trtrnn.ops.tracers import is_traced
 
 Cell = Callable[[Tensor, Any], Any]
@@ -52,7 +53,8 @@ def zero_state(cell: nn.Module, x: Tensor, hidden_size: int | None) -> ZeroState
 
     def called(state: Any) -> Any:
         try:
-            return cell(frames[0], state)
+            with restoring_module_stack():
+                return cell(frames[0], state)
         except _MISUSE as error:
             causes.append(error)
             return None

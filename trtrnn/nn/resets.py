@@ -28,7 +28,9 @@ def checked_resets(caller: str, resets: Tensor, x: Tensor, batch_first: bool) ->
 
 def for_direction(resets: Tensor | None, reverse: bool) -> Tensor | None:
     """Return the steps before which a direction resets. The reverse one meets an episode's end."""
-    return resets.roll(-1, 0) if reverse and resets is not None else resets
+    if not reverse or resets is None:
+        return resets
+    return torch.cat([resets[1:], resets[:1]])  # An exported `roll` divides by the length.
 
 
 def layer_with_resets(

@@ -53,6 +53,11 @@ def scan(
     if torch.compiler.is_dynamo_compiling():
         options = {"reverse": reverse, "lengths": lengths, "resets": resets}
         return captured_scan(step, init, xs, options)  # type: ignore[no-any-return]
+    if torch._C._is_tracing():
+        raise RuntimeError(
+            "scan cannot run under torch.jit.trace or torch.onnx.export(dynamo=False). Use "
+            "torch.export.export or trtrnn.export.to_onnx."
+        )
     call = _checked_call(step, init, xs, lengths, resets)
     signature, (steps, batch) = call.signature, call.inputs[0].shape[:2]
     if is_traced():  # Comparing symbolic sizes with a cached call's would fix them.

@@ -1,13 +1,16 @@
 """The `trtrnn inspect` command, which describes an ONNX file or an engine."""
 
 import collections
+import textwrap
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import onnx_ir as ir
+import typer
 
 from trtrnn.export.base.files import existing_file
 from trtrnn.export.base.specs import TensorSpec, is_named
+from trtrnn.export.graph.cell_nodes import is_cell, listing_of
 from trtrnn.export.graph.declarations import input_specs, output_specs
 from trtrnn.export.graph.node_checks import check_nodes
 from trtrnn.export.graph.queries import all_nodes, default_opset, is_onnx_op
@@ -23,15 +26,24 @@ _STANDARD_DOMAINS = ("", "ai.onnx.ml")
 _LONGEST_LIST = 16  # The table gives only the length of a longer one, such as a cell's program.
 
 
-def inspect(file: ModelFile, plugins: PluginOption = None, as_json: JsonFlag = False) -> None:
+def inspect(
+    file: ModelFile,
+    programs: Annotated[
+        bool, typer.Option("--programs", help="List the program of each cell in an ONNX file.")
+    ] = False,
+    plugins: PluginOption = None,
+    as_json: JsonFlag = False,
+) -> None:
     """Show a model's inputs, outputs, dynamic axes and custom nodes."""
-    if is_engine(existing_file(file)):
-        (print_json if as_json else print_engine)(describe_engine(file, plugins or ()))
+    if not is_engine(existing_file(file)):
+        (print_json if as_json else print_onnx)(describe_onnx(file, programs=programs))
+    elif programs:
+        raise ValueError(f"--programs needs an ONNX file, and {file} is an engine")
     else:
-        (print_json if as_json else print_onnx)(describe_onnx(file))
+        (print_json if as_json else print_engine)(describe_engine(file, plugins or ()))
 
 
-def describe_onnx(path: Path) -> dict[str, Any]:
+def describe_onnx(path: Path, *, programs: bool = False) -> dict[str, Any]:
     """Return the report that `trtrnn inspect --json` prints for an ONNX file."""
     model = read_outline(path)
     check_nodes(model)
@@ -52,6 +64,7 @@ def describe_onnx(path: Path) -> dict[str, Any]:
                 "op": node.op_type,
                 "attributes": _attributes(node),
                 "fallback": (node.domain, node.op_type) in functions,
+                **({"listing": listing_of(node)} if programs and is_cell(node) else {}),
             }
             for node in nodes
             if node.domain not in _STANDARD_DOMAINS
@@ -102,3 +115,6 @@ def print_onnx(report: dict[str, Any]) -> None:
     if stock := report["stock_recurrent_nodes"]:
         counts = ", ".join(f"{count} {name}" for name, count in stock.items())
         say(f"Stock recurrent nodes: {counts}. `trtrnn rewrite` puts them on trtrnn's kernels.")
+    for node in nodes:
+        if "listing" in node:
+            say(f"\n{node['name'] or node['op']}:\n{textwrap.indent(node['listing'], '  ')}")

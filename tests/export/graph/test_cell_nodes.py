@@ -1,16 +1,20 @@
 """The nodes of a cell compute what the reference does with their program, on every route."""
 
 import math
+import re
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
+from tests.docs.node_tables import PAGE
 from tests.support.cell_files import CellFile, Scan
-from tests.support.commands import report
+from tests.support.commands import refusal, report
 from tests.support.commands import trtrnn as command
 from tests.support.exporting import SIZES, custom_op_types, edited, operators_run, set_attribute
 from tests.support.parser import parsed_by_tensorrt
+from tests.support.plugin import recreated
 from tests.support.programs import (
     apply,
     gated_unit,
@@ -24,7 +28,8 @@ from tests.support.programs import (
 )
 from trtrnn.cell.encoding import decode, encode
 from trtrnn.cell.program import Matrix, Op, Program, View, instruction
-from trtrnn.export import build_engine, finalize, load, rewrite
+from trtrnn.export import build_engine, finalize, load, register_ops, rewrite
+from trtrnn.native import core
 
 RANGES = {"time": (1, 3, 9), "batch": (1, 2, 4)}
 SEVERAL = (
@@ -256,3 +261,44 @@ def test_inspect_lists_a_programs_words_only_in_json(tmp_path):
     [node] = report("inspect", path)["custom_nodes"]
     assert (node["attributes"], node["fallback"]) == ({"program": [*words], "direction": 0}, True)
     assert f"program=[{len(words)} numbers]" in command("inspect", path).output
+
+
+def test_the_documented_program_computes_its_equation_and_inspect_lists_it(tmp_path):
+    block = PAGE.read_text().partition("```text\n")[2].partition("```")[0]
+    words = [
+        int(word) for line in block.splitlines() for word in re.match("[0-9 ]*", line)[0].split()
+    ]
+    path = CellFile(Scan(decode(words), shared=False)).save(tmp_path / "model.onnx")
+    edited(path, path, set_attribute("program", words))
+    x, h = np.float32(np.random.default_rng(0).normal(size=(2, 1, 4)))
+    y = load(path).run({"x_0": x[None], "h0_0": h})["y_0"]
+    np.testing.assert_allclose(y[0], np.tanh(x + 0.5 * h), rtol=1e-5)
+
+    lines = ["v0 = mul_add(state0, 0.5, x0): 4", "v1 = tanh(v0): 4", "next state0 = v1"]
+    listing = "\n    ".join(["  inside the loop:", *lines])
+    assert listing in command("inspect", path, "--programs").output
+    assert lines[0] in report("inspect", path, "--programs")["custom_nodes"][0]["listing"]
+
+
+@pytest.mark.parametrize(
+    ("position", "word", "message"),
+    [(0, 2, "its version is 2.*Upgrade trtrnn"), (-1, 999, "invalid at word .*got 999")],
+    ids=["too new", "corrupt"],
+)
+def test_every_host_and_command_says_what_is_wrong_with_a_program(
+    tmp_path, position, word, message
+):
+    path, words = finalized(CellFile(Scan(lstm(3, 5))), tmp_path), list(encode(lstm(3, 5)))
+    words[position] = word
+    edited(path, path, set_attribute("program", words))
+    for name in ("inspect", "verify", "bench"):
+        assert re.search(message, refusal(name, path)), name
+    for name in ("run", "rewrite", "build", "triton"):
+        assert re.search(message, refusal(name, path, "-o", tmp_path / "result")), name
+    register_ops(options := onnxruntime.SessionOptions())
+    with pytest.raises(Exception, match=message):
+        onnxruntime.InferenceSession(path, options)
+    with pytest.raises(ValueError, match=message):
+        recreated(core().ops["CellRecurrence"], (tuple(words), 0))
+    with pytest.raises(Exception, match="call_trtrnn_export_finalize"):
+        onnxruntime.InferenceSession(path).run(None, {"x_0": np.ones((2, 1, 3), np.float32)})

@@ -101,7 +101,8 @@ def test_the_cases_reach_every_node_and_its_native_kernel(export):
         reached |= operators_run(
             path, dict(zip(declared_shapes(path), arrays, strict=False)), native=True
         )
-    assert reached >= core().plugins.keys()
+    # A cell has programs in place of options, and tests of its own in test_cell_nodes.py.
+    assert reached >= core().plugins.keys() - {"CellRecurrence"}
 
 
 def ranges(model, path):

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from trtrnn.cell.errors import Refusal
 from trtrnn.cell.program import Value, ancestors
+from trtrnn.cell.pytorch.module_stack import restoring_module_stack
 from trtrnn.cell.pytorch.recorder import READS_VALUES, Recorder
 from trtrnn.cell.pytorch.signature import Signature
 from trtrnn.cell.pytorch.user_code import current_line
@@ -30,7 +31,7 @@ _MATMULS = {"matmul", "__matmul__", "mm"}
 @contextlib.contextmanager
 def isolated(*, training: bool, autocast: torch.dtype | None) -> Iterator[None]:
     """Within this block nothing that the caller has entered sees or changes an operator."""
-    with _LOCK, contextlib.ExitStack() as stack:
+    with _LOCK, restoring_module_stack(), contextlib.ExitStack() as stack:
         for _ in range(torch._C._len_torch_function_stack()):
             stack.callback(_push_mode, _pop_mode())  # type: ignore[no-untyped-call]
         while hooks := torch._C._autograd._top_saved_tensors_default_hooks(True):
