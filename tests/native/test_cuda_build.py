@@ -75,6 +75,13 @@ def test_no_kernel_spills_or_has_a_local_array(cell):
     assert [usage for usage in usages(report_of(cell)) if usage.stack_bytes] == []
 
 
+def test_a_programs_kernels_do_not_spill():
+    report = BUILD / "CMakeFiles" / "trtrnn.dir" / "cuda" / "program.cu.o.report"
+    assert set(re.findall(r"(\d+) bytes spill", (report / "resources.txt").read_text())) == {"0"}
+    # The library's sine and cosine keep a local array of this size for very large arguments.
+    assert max(usage.stack_bytes for usage in usages(report)) <= 40
+
+
 FAULTY = """
 extern "C" __global__ void local_array(float* x, int i) {
     float values[64];

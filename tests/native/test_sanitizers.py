@@ -35,6 +35,7 @@ def test_valid_and_mutated_programs_are_refused_or_run_within_their_bounds():
     reached = events(fuzz("programs", 0, 600))
     assert reached >= {"refused the attributes", "ran CellLayer in int8"}
     assert reached >= {"ran CellRecurrence", "ran CellLayer", "ran CellSequences"}
+    assert reached >= {f"launched program_{kernel}" for kernel in ("columns", "rows", "product")}
 
 
 def test_defaults_and_long_lists_are_refused_or_run_within_their_bounds():

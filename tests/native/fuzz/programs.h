@@ -13,7 +13,10 @@ namespace fuzz {
 
 class ProgramWriter {
 public:
-    explicit ProgramWriter(Draw& draw) : draw_(draw), is_wide_(draw.one_in(6)) {}
+    explicit ProgramWriter(Draw& draw)
+        : draw_(draw),
+          is_wide_(draw.one_in(6)),
+          gate_(draw.one_in(4) ? draw.pick({2, 3, 35}) : 0) {}
 
     std::vector<int64_t> write() {
         put({trtrnn::program::kVersion});
@@ -41,6 +44,7 @@ private:
 
     // A wide program has products that threads share, and that stay in int8.
     int size() {
+        if (gate_) return draw_.pick({gate_, gate_, gate_, gate_, 2 * gate_, 1});
         if (is_wide_ && !draw_.one_in(4)) return draw_.pick({64, 130, 230});
         return draw_.one_in(4) ? draw_.pick({16, 17, 32, 33, 48}) : 1 + draw_.below(9);
     }
@@ -76,6 +80,8 @@ private:
     // Tries other strides until the view fits, which it does when both are 0. The inner stride of a
     // product is always 1, so its value must be as wide as a line.
     void write_view(Opcode op, int value, int outer, int inner) {
+        if (const int spare = widths_[value] - inner; gate_ && spare >= 0)
+            return put({value, draw_.below(spare / gate_ + 1) * gate_, 1, inner, 0, 1});
         for (;;) {
             int across = draw_.pick({inner, inner, inner, 0, 1, inner + 1});
             int along = op == Opcode::product ? 1
@@ -93,6 +99,7 @@ private:
 
     // Returns (outer, inner), usually with as many elements as the value has.
     std::pair<int, int> shape_for(int value) {
+        if (gate_) return {1, std::min(widths_[value], gate_)};
         const int outer = draw_.pick({1, 1, 2, 3, 9, 17}), width = widths_[value];
         if (draw_.one_in(4) || width > 1000) return {outer, 1 + size() % 64};
         return width % outer ? std::pair(1, width) : std::pair(outer, width / outer);
@@ -127,8 +134,10 @@ private:
     // Returns the result's width.
     int write_instruction(bool may_read_states) {
         const int first = any_value(may_read_states);
-        if (const int width = draw_.one_in(3) ? write_product(first) : 0) return width;
-        const auto op = Opcode(draw_.below(draw_.pick({3, int(Opcode::where) + 1})));
+        if (const int width = !gate_ && draw_.one_in(3) ? write_product(first) : 0) return width;
+        const int end = int(Opcode::where) + 1;
+        const auto op =
+            Opcode(gate_ ? 3 + draw_.below(end - 3) : draw_.below(draw_.pick({3, end})));
         if (op == Opcode::join || op == Opcode::product) return write_join(may_read_states);
         const auto [outer, inner] = shape_for(first);
         put({int(op)});
@@ -161,6 +170,9 @@ private:
 
     Draw& draw_;
     const bool is_wide_;
+    // Unless this is 0, the program is elementwise on gates of this width, which a GPU may split
+    // into columns.
+    const int gate_;
     std::vector<int64_t> words_;
     std::vector<int> widths_;
     std::vector<trtrnn::program::Matrix> matrices_;
