@@ -52,6 +52,14 @@ def test_a_bad_text_is_named(tmp_path, content, message):
         read_text(tmp_path / "text")
 
 
+def test_a_new_cell_learns_and_ships(tmp_path):
+    result = run_sample("own_cell.py", "--epochs", "6", "--output", tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert float(re.search(r"accuracy: (\S+)", result.stdout)[1]) > 0.8
+    assert float(re.search(r"PyTorch by (\S+)", result.stdout)[1]) < 1e-3
+    assert "1 plugin layer" in result.stdout
+
+
 def test_the_digit_classifier_learns_and_its_file_matches(tmp_path):
     result = run_sample("digits_qrnn.py", "--epochs", "8", "--output", tmp_path)
     assert result.returncode == 0, result.stderr

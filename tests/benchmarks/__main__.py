@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from tests.benchmarks import columns, dense, published, report, serving, stress, timing
+from tests.benchmarks import cells, columns, dense, published, report, serving, stress, timing
 from tests.benchmarks.implementations import SITE
 from tests.benchmarks.publishing import publish
 from trtrnn.native import core
@@ -20,6 +20,7 @@ SUITES = {
     "published": published,
     "dense": dense,
     "columns": columns,
+    "cells": cells,
     "stress": stress,
 }
 DOCS = Path(__file__).parents[2] / "docs"
@@ -32,8 +33,6 @@ def main():
     parser.add_argument("--json", type=Path, default=Path("build/benchmark.json"))
     parser.add_argument("--publish", metavar="CPU", help="put the results in docs/ under this name")
     options = parser.parse_args()
-    if options.publish and options.only:
-        parser.error("--publish needs a whole run")
 
     warnings.filterwarnings("ignore", "Running SRU on CPU")
     torch.manual_seed(0)

@@ -3,12 +3,12 @@
 import importlib.metadata
 import json
 import re
-from statistics import median
+from statistics import geometric_mean, median
 
-from tests.benchmarks import published, report
+from tests.benchmarks import cells, published, report
 from tests.benchmarks.implementations import BUILT_IN, ITS_INT8
 
-PACKAGES = "torch", "onnxruntime", "openvino", "sru"
+PACKAGES = "torch", "onnxruntime", "openvino", "sru", "jax"
 
 # These patterns match the text of a (time, batch, hidden) shape.
 FRAME, SEQUENCE = r"\(1, 1,.*", r"\((\d\d\d+|60|77),.*"
@@ -18,6 +18,13 @@ SMALL_CELL, LARGE = r"\((32, 64|33, 1|1, 33),.*", r".*, (256|512|640)\)"
 
 GATED, DENSE = "(LSTM|GRU)", "(LSTM|GRU|RNN)"
 FASTEST = None
+
+CELL_SHAPES = {str(shape): re.escape(str(shape)) for shape in cells.SHAPES}
+TRAINED, SERVED, AS_A_STEP = (
+    ".*, scan in training",
+    ".*, scan in ONNX Runtime",
+    "LSTMCell as a step",
+)
 
 # Each row of a table has a title, patterns for the work and the shape, the threads and the peer.
 TABLES = {
@@ -41,6 +48,13 @@ TABLES = {
         ("int8, a frame, H ≥ 256", f"{GATED}, int8", LARGE_FRAME, 1, BUILT_IN),
         ("int8 LSTM, batch 1", "LSTM, int8", BATCH_OF_ONE, 1, ITS_INT8),
         ("int8 LSTM, a frame", "LSTM, int8", FRAME, 1, ITS_INT8),
+    ],
+    "cells": [
+        *((f"Training, {s}", TRAINED, p, 2, cells.LOOP) for s, p in CELL_SHAPES.items()),
+        *(("Training, all", TRAINED, ".*", 2, peer) for peer in (cells.COMPILED, cells.JAX)),
+        *((f"ONNX Runtime, {s}", SERVED, p, 1, cells.FALLBACK) for s, p in CELL_SHAPES.items()),
+        ("`LSTMCell` as a step, training", f"{AS_A_STEP}, training", ".*", 2, cells.OWN_LSTM),
+        ("the same in ONNX Runtime", f"{AS_A_STEP}, inference", ".*", 1, cells.OWN_LSTM),
     ],
     "training": [
         ("LSTM", "LSTM, training", SEQUENCE, 2, "torch.nn"),
@@ -78,17 +92,22 @@ def matching(machine, work, shape, threads):
             yield entry
 
 
-def summary_table(machines, rows):
+def summary_table(machines, rows, *, with_mean):
+    """Return a table with a column for each machine that ran any of its rows."""
+
     def cell(machine, work, shape, threads, peer):
         entries = matching(machine, work, shape, threads)
         found = [speedup(entry, peer) for entry in entries if peer in (FASTEST, *entry["speedup"])]
-        return f"{min(found):.2f} to {max(found):.2f}" if found else ""
+        mean = f", mean {geometric_mean(found):.2f}" if found and with_mean else ""
+        return f"{min(found):.2f} to {max(found):.2f}{mean}" if found else ""
 
-    cells = [
-        [title, row[-1] or "the fastest", *(cell(machine, *row) for machine in machines.values())]
-        for title, *row in rows
-    ]
-    return report.table(["Work", "Peer", *machines], cells)
+    columns = {
+        "Work": [row[0] for row in rows],
+        "Peer": [row[-1] or "the fastest" for row in rows],
+        **{name: [cell(machine, *row[1:]) for row in rows] for name, machine in machines.items()},
+    }
+    columns = {title: column for title, column in columns.items() if any(column)}
+    return report.table(list(columns), zip(*columns.values(), strict=True))
 
 
 def published_table(machine):
@@ -109,9 +128,10 @@ def plot(machines, path):
     figure = Figure((10, 9), layout="constrained")
     for axes, mode in zip(figure.subplots(1, 2), ("inference", "training"), strict=True):
         for name, machine in machines.items():
-            entries = list(matching(machine, f".*, {mode}", ".*", 1 + (mode == "training")))
-            labels = [f"{entry['work']} {entry['shape']}" for entry in entries]
-            axes.scatter(list(map(speedup, entries)), labels, 18, label=name)
+            work, threads = f"(?!{AS_A_STEP}).*, {mode}", 1 + (mode == "training")
+            if entries := list(matching(machine, work, ".*", threads)):
+                labels = [f"{entry['work']} {entry['shape']}" for entry in entries]
+                axes.scatter(list(map(speedup, entries)), labels, 18, label=name)
         axes.set(xscale="log", xlabel="speed-up over the fastest peer", title=mode.capitalize())
         axes.set_xticks([0.5, 1, 2, 5] if mode == "inference" else [0.5, 1, 2, 5, 10, 20, 50])
         axes.xaxis.set_major_formatter("{x:g}")
@@ -127,19 +147,24 @@ def plot(machines, path):
 
 
 def publish(cpu, results, docs):
-    """Replace the results of this CPU, and keep those of the others."""
+    """Replace this CPU's results for the work that ran, and keep all others."""
     data, page = docs / "performance.json", docs / "performance.md"
     machines = json.loads(data.read_text())
     installed = {d.name: d.version for d in importlib.metadata.distributions()}
+    works = {result.work for result in results}
+    kept = [e for e in machines.get(cpu, {}).get("results", ()) if e["work"] not in works]
     machines[cpu] = {
         "versions": {name: installed.get(name) for name in PACKAGES},
-        "results": list(map(record, results)),
+        "results": [*kept, *map(record, results)],
     }
     # Each list of numbers goes on one line.
     text = re.sub(r"\[[\d.,\s]*\]", lambda m: str(json.loads(m[0])), json.dumps(machines, indent=1))
     data.write_text(text + "\n")
 
-    tables = {name: summary_table(machines, rows) for name, rows in TABLES.items()}
+    tables = {
+        name: summary_table(machines, rows, with_mean=name == "cells")
+        for name, rows in TABLES.items()
+    }
     tables["published"] = published_table(next(iter(machines.values())))
     text = page.read_text()
     for name, table in tables.items():

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.benchmarks import columns, dense, report, serving, stress, timing
+from tests.benchmarks import cells, columns, dense, report, serving, stress, timing
 from tests.benchmarks.implementations import BUILT_IN, checked
 from tests.benchmarks.publishing import publish
 from tests.support.sru_package import IGNORE_ITS_WARNINGS
@@ -28,6 +28,9 @@ SHAPE = (6, 2, 8)
         partial(serving.runner, SHAPE),
         partial(dense.in_training, "GRU", SHAPE),
         partial(dense.eager_call, "RNN", SHAPE),
+        partial(cells.in_training, cells.Selective, SHAPE, with_compilers=False),
+        partial(cells.in_onnxruntime, cells.Spiking, SHAPE),
+        partial(cells.against_our_lstm, SHAPE, trains=True),
         partial(stress.denormals, "LSTM", SHAPE),
         partial(stress.length, "SRU", SHAPE),
     ],

@@ -1,5 +1,6 @@
 """A step is traced once, and again whenever anything that it reads has changed."""
 
+import collections
 import dataclasses
 import functools
 import gc
@@ -24,8 +25,11 @@ class Settings:
     leak: float = 0.1
 
 
+Scaled = collections.namedtuple("Scaled", "value")
+
+
 def helper(v):
-    return v * GAIN
+    return Scaled(v * GAIN).value
 
 
 class Model(nn.Module):

@@ -53,7 +53,7 @@ def blocks(w):
 ACTIVATIONS = """relu relu6 elu selu celu gelu silu mish softplus softsign hardtanh hardsigmoid
 hardswish leaky_relu logsigmoid tanhshrink softshrink hardshrink""".split()  # noqa: SIM905
 METHODS = """tanh sigmoid exp expm1 sin cos sinh cosh erf erfc abs neg sign floor ceil round trunc
-frac square exp2""".split()  # noqa: SIM905
+frac square exp2 atan""".split()  # noqa: SIM905
 ON_POSITIVES = ["log", "log1p", "log2", "log10", "sqrt", "rsqrt", "reciprocal"]
 
 # Each takes a (batch, WIDTH) tensor and a (WIDTH, WIDTH) weight.
@@ -104,6 +104,7 @@ OPERATORS = {
     "small_blocks": lambda v, w: (v.view(-1, 6, 1, 2) @ w[:2].view(6, 2, 2)).flatten(1),
     "expanded_weight": lambda v, w: v[:, None].bmm(w.expand(len(v), -1, -1))[:, 0],
     "row_by_row": lambda v, w: (heads(v) @ heads(v).mT @ heads(v)).flatten(1),
+    "atanh": lambda v, w: (0.9 * v.tanh()).atanh() + (1e3 * v).atan(),
     "outer": lambda v, w: (v[:, :, None] * v[:, None, :] * w).sum(1),
     "any_function_of_weights": lambda v, w: v @ torch.matrix_exp(w - w.T),
     "masked_weight": lambda v, w: v @ (w * (w.abs() > 0.1) - 0.1 * torch.eye(WIDTH)),

@@ -86,6 +86,12 @@ def test_a_refusal_under_compilation_has_the_users_line():
         compiled(torch.ones(5, 4, 2))
 
 
+def test_a_step_may_call_a_compiled_module():
+    cell, x = Joined(6).double(), random(5, 4, 6)
+    compiled = torch.compile(cell, backend="eager")
+    torch.testing.assert_close(scan(compiled, x[0], x), eager_loop(cell, x[0], x))
+
+
 def test_an_exported_program_runs_at_other_sizes():
     model, (time, batch) = Model(Lstm), torch.export.dims("time", "batch")
     example = torch.randn(5, 4, 24).double(), torch.tensor([5, 3, 0, 1])

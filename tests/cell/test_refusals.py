@@ -14,15 +14,22 @@ from trtrnn.ops import scan
 H, X = torch.zeros(4, 6), torch.ones(5, 4, 6)
 WEIGHT, ORDER, TOTAL = torch.ones(6, 6, requires_grad=True), torch.arange(6), torch.zeros(6)
 TRAINING_NORM, DROPOUT = nn.BatchNorm1d(6, track_running_stats=False), nn.Dropout()
+SCRIPT = torch.jit.CompilationUnit("def product(a, b):\n  return a.mm(b)\n")
+SPARSE = torch.eye(6).to_sparse()
 
 # Each has the operator that its error names, and the cause.
 REFUSED = {
     "sort": (lambda v: v.sort().values, "aten.sort", "an operator that programs lack"),
     "convolution": (lambda v: F.conv1d(v[:, None], WEIGHT[:1, :1, None])[:, 0], "conv", "lack"),
-    "if": (lambda v: v if v.sum() > 0 else -v, "_local_scalar_dense", "branches on a tensor"),
-    "if on a weight": (lambda v: v if WEIGHT.sum() > 0 else -v, "scalar", "branches on a tensor"),
-    "item": (lambda v: v * WEIGHT[0, 0].item(), "scalar", "needs them in Python"),
-    "tolist": (lambda v: v * v.tolist()[0][0], "Tensor.tolist", "needs them in Python"),
+    "if": (lambda v: v if v.sum() > 0 else -v, "__bool__", "branches on a tensor"),
+    "if on a weight": (lambda v: v if WEIGHT.sum() > 0 else -v, "__bool__", "branches on a tensor"),
+    "item": (lambda v: v * WEIGHT[0, 0].item(), "item", "needs them in Python"),
+    "tolist": (lambda v: v * v.tolist()[0][0], "tolist", "needs them in Python"),
+    "alpha": (lambda v: v.add(v, alpha=TOTAL[0]), "scalar", "needs them in Python"),
+    "list of tensors": (lambda v: v * torch.tensor([TOTAL[0]]), "tensor", "needs them in Python"),
+    "old constructor": (lambda v: v * torch.Tensor([TOTAL[0]]), "__float__", "needs them in"),
+    "TorchScript": (lambda v: SCRIPT.product(v, WEIGHT), "aten.mm", "weights to TorchScript"),
+    "sparse": (lambda v: v @ SPARSE, "torch.sparse_coo", "uses a sparse tensor"),
     "nonzero": (lambda v: v + len(v.nonzero()), "aten.nonzero", "for a shape"),
     "mean over rows": (lambda v: v - v.mean(0), "aten.mean", "mixes the rows"),
     "sum of all": (lambda v: v / v.sum(), "aten.sum", "mixes the rows"),
@@ -86,17 +93,40 @@ def test_a_step_that_counts_its_calls_is_refused():
         scan(step, H, X)
 
 
-def test_a_module_that_keeps_a_state_is_refused_and_left_as_it_was():
-    class Keeping(nn.Module):
-        last = None
+class Keeping(nn.Module):
+    """Adds the input of `delay` steps ago, which it keeps in attributes."""
 
-        def forward(self, h, x):
-            self.last = h + x
-            return h, x
+    def __init__(self, delay):
+        super().__init__()
+        self.delay, self.now, self.last, self.older = delay, None, None, None
 
-    with pytest.raises(ValueError, match="keeps a tensor in last"):
-        scan(module := Keeping(), H, X)
-    assert module.last is None
+    def forward(self, h, x):
+        if self.delay == 2:
+            self.older = self.last
+        if self.delay:
+            self.last = self.now
+        self.now = x
+        kept = [self.now, self.last, self.older][self.delay]
+        return h if kept is None else h + kept, h
+
+
+@pytest.mark.parametrize("delay", [1, 2])
+def test_a_module_that_keeps_a_state_is_refused_and_left_as_it_was(delay):
+    with pytest.raises(ValueError, match="keeps a tensor in now"):
+        scan(module := Keeping(delay), H, X)
+    assert (module.now, module.last, module.older) == (None, None, None)
+
+
+def test_an_attribute_that_is_only_overwritten_gets_a_warning():
+    with pytest.warns(UserWarning, match="assigns to now, which scan leaves unchanged"):
+        assert torch.equal(scan(module := Keeping(0), H, X)[0], X.sum(0))
+    assert module.now is None
+
+
+def test_a_step_that_collects_its_states_is_refused():
+    states = []
+    with pytest.raises(ValueError, match=r"keeps a tensor in states\.0"):
+        scan(lambda h, x: (h + x, states.append(h)), H, X)
 
 
 def test_the_steps_own_error_is_passed_on_and_later_calls_work():
@@ -151,5 +181,5 @@ def test_second_derivatives_and_transforms_are_refused():
 
     with pytest.raises(RuntimeError, match="gradients of gradients"):
         torch.autograd.grad(loss(x := X.clone().requires_grad_()), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="not under torch.func"):
+    with pytest.raises(RuntimeError, match=r"not under torch\.func"):
         torch.func.grad(loss)(X)

@@ -93,7 +93,7 @@ class Builder:
         by_row = np.take_along_axis(ids, order, -1).reshape(*lines.shape[:-1], self.batch, -1)
         if (by_row != by_row[..., :1, :]).any():
             raise MixesRows
-        return by_row[..., 0, :] * self._radix
+        return np.asarray(by_row[..., 0, :] * self._radix)
 
     def merge_rows(self, ids: Ids) -> Ids:
         """Return one vector for (batch, count) shared elements that differ between the rows.

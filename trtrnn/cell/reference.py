@@ -11,7 +11,7 @@ from trtrnn.cell.program import Op, Program, Value
 
 Array = NDArray[Any]
 
-_RULES: dict[Op, Callable[..., Array]] = {
+_RULES: dict[Op, Callable[..., Any]] = {
     Op.JOIN: lambda *views: np.hstack([v.reshape(len(v), math.prod(v.shape[1:])) for v in views]),
     Op.SUM: lambda a: a.sum(-1),
     Op.MAX: lambda a: a.max(-1),
@@ -66,7 +66,7 @@ def run(
             lines = value.views[0].outer // m.blocks
             product: Array = views[0].reshape(batch, m.blocks, lines, m.inputs) @ matrices[m]
             return product
-        return _RULES[value.op](*views)
+        return np.asarray(_RULES[value.op](*views))
 
     y = np.empty((steps, batch, sum(value.width for value in program.outputs)))
     h = np.broadcast_to(h0.astype(float), (batch, h0.shape[1]))

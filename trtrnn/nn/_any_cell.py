@@ -55,7 +55,7 @@ class Recurrent(nn.Module):
         self.num_layers, self.bidirectional = num_layers, bidirectional
         self.batch_first, self.dropout = batch_first, dropout
         self.input_size = input_size or getattr(cell, "input_size", None)
-        self.hidden_size: Any = hidden_size or getattr(cell, "hidden_size", None)
+        self.hidden_size = hidden_size or getattr(cell, "hidden_size", 0)
         if isinstance(cell, nn.Module):
             self._check_copies(options)
             cells = [cell, *(_fresh_copy(cell) for _ in range(num_layers * directions - 1))]

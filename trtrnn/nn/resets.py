@@ -84,7 +84,7 @@ def _update_of(module: Any) -> Callable[..., States]:
 
 def _step(
     update: Callable[..., States], parameters: Sequence[Any], states: States, x: Tensor
-) -> tuple[States, Tensor]:
+) -> tuple[list[Tensor], Tensor]:
     weight_ih, bias_ih, *recurrent = parameters
     new = update(_linear(x, weight_ih, bias_ih), *states, *recurrent)
     return [state.to(states[0].dtype) for state in new], new[0].to(x.dtype)

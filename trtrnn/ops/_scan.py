@@ -15,7 +15,7 @@ from trtrnn.ops.arguments import cast, check_tensor, under_autocast
 from trtrnn.ops.dispatch import has_kernels
 from trtrnn.ops.lengths import Lengths, checked_lengths, padding_mask
 from trtrnn.ops.onnx_nodes import exporting_to_onnx
-from trtrnn.ops.scan_capture import captured_scan
+from trtrnn.ops.scan_capture import captured
 from trtrnn.ops.scan_kernel import ScanKernel
 from trtrnn.ops.tracers import is_traced
 
@@ -51,8 +51,7 @@ def scan(
         The final state, and the outputs of all steps as (time, batch, ...).
     """
     if torch.compiler.is_dynamo_compiling():
-        options = {"reverse": reverse, "lengths": lengths, "resets": resets}
-        return captured_scan(step, init, xs, options)  # type: ignore[no-any-return]
+        return captured(scan, step, init, xs, reverse=reverse, lengths=lengths, resets=resets)
     if torch._C._is_tracing():
         raise RuntimeError(
             "scan cannot run under torch.jit.trace or torch.onnx.export(dynamo=False). Use "

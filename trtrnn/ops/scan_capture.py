@@ -16,10 +16,14 @@ from torch.utils import _pytree as pytree
 Leaves = list[Tensor | None]
 
 
-def captured_scan(step: Any, init: Any, xs: Any, options: dict[str, Any]) -> Any:
+def captured(
+    scan: Callable[..., Any], step: Any, init: Any, xs: Any, **options: Any
+) -> tuple[Any, Any]:
     """Return what `scan` does with these arguments. Only Dynamo calls this."""
     _allow_marks()
-    return dynamo_bypassing_wrapper(_over_time, _one_step, step, init, xs, options)
+    over_time = functools.partial(_over_time, scan)
+    state, ys = dynamo_bypassing_wrapper(over_time, _one_step, step, init, xs, options)
+    return state, ys
 
 
 def _allow_marks() -> None:
@@ -53,10 +57,8 @@ def _end(states: Leaves, outputs: Leaves, sequences: Leaves) -> Any:
     return pytree.tree_map_only(Tensor, fresh, (states, ys))
 
 
-def _over_time(traced: Any) -> Callable[..., Any]:
+def _over_time(scan: Callable[..., Any], traced: Any) -> Callable[..., Any]:
     """Return the function that runs in place of `_one_step`, or of the graph made from it."""
-    from trtrnn.ops._scan import scan
-
     if not isinstance(traced, fx.GraphModule):  # The step broke the graph.
         return lambda step, init, xs, options: scan(step, init, xs, **options)
     *nodes, output = traced.graph.nodes

@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 from trtrnn.cell.encoding import encode
 from trtrnn.cell.hoisting import Phases, loop_of, phases
-from trtrnn.cell.program import Program, Value
+from trtrnn.cell.program import Matrix, Program, Value
 from trtrnn.cell.pytorch.evaluation import Tensors, evaluate
 from trtrnn.cell.pytorch.tracing import Trace
 from trtrnn.native import core
@@ -38,7 +38,7 @@ class Pass:
         _OP.rules((self._words, 0))  # This checks the limits.
         self._device, f = trace.signature.device, trace.lowering
         shared = [value for value in program.constants if value in f.constants]
-        self._operands = *shared, *program.matrices
+        self._operands: list[Value | Matrix] = [*shared, *program.matrices]
         nodes = [self._flat(f.constants[value], self.state_type) for value in shared]
         nodes += [self._flat(f.matrices[matrix], None) for matrix in program.matrices]
         self._compute_operands = f.weights.function(
@@ -71,7 +71,7 @@ class Pass:
     ) -> Tensor:
         """Add the program's outputs to `known`, and return the final states, joined as `states`.
 
-        `known` has the sequences and the constants of each row. Those in `spare` may be overwritten.
+        `known` has the sequences and each row's constants. Those in `spare` may be overwritten.
         """
         loop, (before, _, after), dtype = self._loop, self._phases, self.dtype
         leading = known[self.program.sequences[0]].shape[:2]
@@ -91,8 +91,7 @@ class Pass:
         else:
             *outputs, final = _dispatch(*inputs, self._words, int(reverse))
         if len(loop.outputs) > _SLOTS:
-            widths = [value.width for value in loop.outputs[_SLOTS - 1 :]]
-            outputs[-1:] = torch.split_with_sizes_copy(outputs[-1], widths, 2)
+            outputs[-1:] = copied_apart(outputs[-1], loop.outputs[_SLOTS - 1 :])
         known.update(zip(loop.outputs, outputs, strict=False))
         if after:
             self._evaluate(after, known, leading)
@@ -143,6 +142,12 @@ def joined(tensors: Sequence[Tensor]) -> Tensor:
 def apart(tensor: Tensor, values: Sequence[Value]) -> Sequence[Tensor]:
     """Undo `joined`, given the values that the tensor holds."""
     return [tensor] if len(values) == 1 else tensor.split([value.width for value in values], -1)
+
+
+def copied_apart(tensor: Tensor, values: Sequence[Value]) -> Sequence[Tensor]:
+    """Do what `apart` does, and return no views."""
+    split: Any = torch.split_with_sizes_copy  # Its annotation says that it returns nothing.
+    return [tensor] if len(values) == 1 else split(tensor, [value.width for value in values], -1)
 
 
 def _in_slots(tensors: list[Tensor]) -> Sequence[Tensor | None]:

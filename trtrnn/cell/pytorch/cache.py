@@ -2,8 +2,7 @@
 
 import functools
 import types
-import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -14,7 +13,7 @@ from trtrnn.cell.pytorch.compiling import Compiled, compile_step
 from trtrnn.cell.pytorch.guard import Guard, Untrackable
 from trtrnn.cell.pytorch.signature import Signature
 from trtrnn.cell.pytorch.tracing import Step
-from trtrnn.cell.pytorch.user_code import current_line
+from trtrnn.cell.pytorch.user_code import warn
 
 T = TypeVar("T")
 
@@ -64,24 +63,20 @@ class StepCache(Generic[T]):
         try:
             guard = Guard(step, compiled.trace.calls, tensors, compiled.per_row)
         except Untrackable as error:
-            _warn(f"is traced again at every call, since it reads {error}")
+            warn(f"is traced again at every call, since it reads {error}")
             return result, tensors
         per_row = [i for i, tensor in enumerate(tensors) if id(tensor) in compiled.per_row]
         variant = _Variant(guard, compiled.batch, per_row, result)
         variants.latest_first = (variant, *variants.latest_first)[:_CACHED_VARIANTS]
         variants.traces += 1
         if variants.traces == _TRACES_BEFORE_WARNING:
-            _warn(
+            warn(
                 f"has been traced {variants.traces} times, since Python values that it reads keep "
                 "changing. Keep such numbers in tensors"
             )
         return result, tensors
 
 
-def _kind_of(step: Any) -> Hashable:
+def _kind_of(step: Any) -> object:
     """Return what stays the same when a closure or a bound method is made anew."""
     return step.__code__ if isinstance(step, types.FunctionType | types.MethodType) else type(step)
-
-
-def _warn(problem: str) -> None:
-    warnings.warn(f"scan: the step of the call at {current_line()} {problem}.", stacklevel=4)

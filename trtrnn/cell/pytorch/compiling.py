@@ -4,6 +4,7 @@ A step is traced twice, at two small batch sizes. If the programs are equal, the
 Otherwise the step knows the batch size as a number, and is traced for that size alone.
 """
 
+import contextlib
 import inspect
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -13,16 +14,16 @@ from torch import Tensor, nn
 
 from trtrnn.cell.encoding import encode
 from trtrnn.cell.errors import DependsOnBatch, Refusal
-from trtrnn.cell.pytorch.guard import reachable_tensors
+from trtrnn.cell.pytorch.side_effects import kept_rows, undoing_assignments
 from trtrnn.cell.pytorch.signature import Signature
 from trtrnn.cell.pytorch.stand_ins import fixed, isolated
 from trtrnn.cell.pytorch.tracing import Step, Trace
-from trtrnn.cell.pytorch.user_code import current_line, is_library
-from trtrnn.cell.pytorch.weights import storage_of
+from trtrnn.cell.pytorch.user_code import current_line, is_library, warn
 
 # Two of these are used. Neither may be the call's own batch size, so that a closed-over tensor with
 # a row for each of the batch fails to broadcast, and is noticed.
 _TRACED_BATCHES = (3, 5, 7)
+_STEP_ERRORS = Refusal, RuntimeError, ValueError, IndexError, AssertionError
 
 
 class Compiled(NamedTuple):
@@ -112,40 +113,23 @@ def _with_batch(tensors: Sequence[Tensor], batch: int, known: set[int]) -> list[
 
 
 def _trace(step: Step, signature: Signature, batch: int, per_row: set[int]) -> Trace:
-    trace = Trace(signature, batch, per_row)
+    trace, next_step = (Trace(signature, batch, per_row) for _ in range(2))
     try:
-        try:
+        with undoing_assignments(trace):
             trace.run(step)
-        finally:
-            kept = _take_back_tensors(step, trace)
-        if kept:
+            if assigned := kept_rows(step, trace):
+                with undoing_assignments(next_step), contextlib.suppress(*_STEP_ERRORS):
+                    # A step that only overwrites its attributes computes the same again.
+                    next_step.run(step)
+                    if _summary(next_step) == _summary(trace) and not kept_rows(step, trace):
+                        assigned, overwritten = [], assigned
+                        warn(f"assigns to {', '.join(overwritten)}, which scan leaves unchanged")
+        if kept := assigned or kept_rows(step, trace):
             trace.recorder.failure = None
             raise Refusal(f"keeps a tensor in {kept[0]}. Return it, as a state or as an output")
-    except (Refusal, RuntimeError, ValueError, IndexError, AssertionError) as error:
+    except _STEP_ERRORS as error:
         raise _Failure(trace, error) from None
     return trace
-
-
-def _take_back_tensors(step: Step, trace: Trace) -> list[str]:
-    """Undo the step's assignments of traced tensors to modules. Return where it kept rows.
-
-    A weight that a hook assigns, as `weight_norm` does, is harmless.
-    """
-
-    def is_traced(item: object) -> bool:
-        return type(item) is Tensor and storage_of(item) in trace.recorder.made
-
-    reached = reachable_tensors(step, trace.calls)
-    kept = [name for name, t in reached.items() if is_traced(t) and trace.lowering.has_rows(t)]
-    for module, attributes, buffers in trace.calls.modules.values():
-        for now, before in (
-            (vars(module), attributes),
-            (vars(module).get("_buffers", {}), buffers),
-        ):
-            for name in [name for name, item in now.items() if is_traced(item)]:
-                del now[name]
-                now.update({name: before[name]} if name in before else {})
-    return kept
 
 
 def _summary(trace: Trace) -> Hashable:

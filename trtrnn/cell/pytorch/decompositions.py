@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trtrnn.cell.errors import Refusal
 
-Dims = int | Sequence[int] | None
+Dims = int | list[int] | None
 
 
 def _mean(x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Tensor:

@@ -54,7 +54,7 @@ def _read(x: Tensor, view: View) -> Tensor:
         part = x.narrow(-1, view.offset, distinct.size)
     else:
         part = x.index_select(-1, torch.tensor(distinct.indices().ravel(), device=x.device))
-    return part.unflatten(-1, (outer, inner)).expand(*x.shape[:-1], view.outer, view.inner)
+    return torch.unflatten(part, -1, (outer, inner)).expand(*x.shape[:-1], view.outer, view.inner)
 
 
 def _product(

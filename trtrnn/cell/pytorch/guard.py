@@ -8,8 +8,10 @@ paths. The program holds if it finds the same types, plain values and kinds of t
 import collections
 import enum
 import functools
+import inspect
 import numbers
 import operator
+import re
 import types
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -28,7 +30,7 @@ _MOST_READ = 20_000
 _PLAIN = (
     *(type(None), type(...), numbers.Number, str, bytes, range, slice, frozenset, enum.Enum),
     *(np.generic, np.dtype, torch.dtype, torch.device, torch.Size, torch.layout, torch.finfo),
-    *(types.CodeType, types.BuiltinFunctionType, types.MethodDescriptorType, property),
+    *(types.CodeType, types.BuiltinFunctionType, types.MethodDescriptorType, re.Pattern),
     *(torch._ops.OperatorBase, torch._ops.OpOverloadPacket),
 )
 _MODULE_PARTS = ("_parameters", "_buffers", "_forward_pre_hooks", "_forward_hooks")
@@ -58,11 +60,11 @@ class Guard:
 
     def tensors(self, step: object) -> list[Tensor] | None:
         """Return this step's tensors, or None if it must be traced again."""
-        found = [step, *self._roots]
+        found: list[Any] = [step, *self._roots]
         try:
             for index, read in self._reads:
                 found += read(found[index])
-            at = found.__getitem__
+            at: Callable[[int], Any] = found.__getitem__
             if [*map(type, found)] != self._types or [*map(at, self._compared)] != self._expected:
                 return None
         except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):
@@ -130,6 +132,8 @@ class _Walk:
             self._read(index, operator.attrgetter("func", "args", "keywords"), ["", "", ""])
         elif isinstance(item, type):
             self._visit_class(index, item)
+        elif isinstance(item, torch.jit.ScriptModule):
+            self._give_up(index)
         elif isinstance(item, nn.Module):
             self._visit_module(index, item)
         else:
@@ -155,8 +159,10 @@ class _Walk:
 
     def _visit_module(self, index: int, module: nn.Module) -> None:
         """Read a module with one call, since a step may have many."""
-        named = {"training", *self._named(vars(module)), *({"forward"} & vars(module).keys())}
-        names = sorted(named - set(_MODULE_PARTS) - vars(nn.Module()).keys() | {"training"})
+        named = {*self._named(vars(module)), *({"forward"} & vars(module).keys())}
+        # The wrapper that torch.compile makes computes what the module inside it does.
+        is_compiled = "_orig_mod" in module._modules
+        names = [] if is_compiled else sorted(named - vars(nn.Module()).keys())
         children = [
             name
             for name, child in module._modules.items()
@@ -168,7 +174,7 @@ class _Walk:
         def read(m: nn.Module) -> list[Any]:
             own, parts = m.__dict__, m._modules
             before, after = m._forward_pre_hooks, m._forward_hooks
-            keys = (len(own), *m._parameters, *m._buffers, *parts, *before, *after)
+            keys = (m.training, len(own), *m._parameters, *m._buffers, *parts, *before, *after)
             return [
                 _Keys(keys),
                 *map(own.__getitem__, names),
@@ -186,8 +192,7 @@ class _Walk:
     def _visit_object(self, index: int, item: object) -> None:
         slots = [name for base in type(item).__mro__ for name in vars(base).get("__slots__", ())]
         if not (hasattr(item, "__dict__") or slots or callable(item) or type(item) is object):
-            if self._strict:
-                raise Untrackable(f"{self.labels[index]}, which is a {type(item).__name__}")
+            self._give_up(index)
             return
         own = [*getattr(item, "__dict__", ()), *(name for name in slots if hasattr(item, name))]
         if not own:
@@ -200,6 +205,11 @@ class _Walk:
             self._compare(index, lambda each: [len(getattr(each, "__dict__", ()))])
             self._read_attributes(index, self._named(own))
         self._read_class(index)
+
+    def _give_up(self, index: int) -> None:
+        if self._strict:
+            kind = type(self.found[index]).__name__
+            raise Untrackable(f"{self.labels[index]}, which is a {kind}")
 
     def _named(self, names: Iterable[str]) -> list[str]:
         """Return those of the attributes that the code may have read."""
@@ -246,7 +256,10 @@ def _is_fixed(item: object) -> bool:
         return is_library(item.__name__)
     if isinstance(item, type | types.FunctionType):
         return is_library(item.__module__) and not getattr(item, "__closure__", None)
-    return isinstance(item, _Keys)
+    # The fields of named tuples and slots are such descriptors.
+    return isinstance(item, _Keys) or (
+        inspect.isdatadescriptor(item) and is_library(type(item).__module__)
+    )
 
 
 def _is_filled(cell: types.CellType) -> bool:

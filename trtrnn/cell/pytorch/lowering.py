@@ -121,13 +121,13 @@ class Lowering(Builder):
                 product = self.product(lines, self._matrix(weight))
                 return product.swapaxes(1, 2).reshape(result.shape)
         left, right = self.elements(a), self.elements(b)
-        if self.is_backward and self.has_rows(a) and self.has_rows(b):
-            # With one row, only the kind of product tells that it is a weight's gradient.
-            if is_plain if self.batch == 1 else self._crosses_rows(left):
-                first, second = (self.first_row_of(x).transpose(2, 0, 1) for x in (left, right))
-                values = self.shared_value_of(first), self.shared_value_of(second)
-                self._add_total(result, OuterTotal(*values, result.shape))
-                return None
+        # With one row, only the kind of product tells that it is a weight's gradient.
+        sums_rows = is_plain if self.batch == 1 else self._crosses_rows(left)
+        if self.is_backward and sums_rows and self.has_rows(a) and self.has_rows(b):
+            first, second = (self.first_row_of(x).transpose(2, 0, 1) for x in (left, right))
+            values = self.shared_value_of(first), self.shared_value_of(second)
+            self._add_total(result, OuterTotal(*values, result.shape))
+            return None
         return self.sum(self.elementwise(Op.MUL, left[:, :, None], right[:, None]), [3], result)
 
     def merge_rows(self, ids: Ids) -> Ids:

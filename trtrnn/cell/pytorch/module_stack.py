@@ -14,7 +14,7 @@ def restoring_module_stack() -> Iterator[None]:
 
     It lists the modules that are running, forgets to drop one that raises, and fails later on.
     """
-    before_dispatch = torch._ops._get_dispatch_mode_pre_dispatch(_PROXY_MODE)  # type: ignore[no-untyped-call]
+    before_dispatch = torch._ops._get_dispatch_mode_pre_dispatch(_PROXY_MODE)
     mode = before_dispatch or torch._C._get_dispatch_mode(_PROXY_MODE)
     stack = getattr(getattr(mode, "tracer", None), "module_stack", {})
     depth = len(stack)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ _FACTORIES = {
 _VIEWS_BY_ANOTHER_NAME = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 
 _COMPLEX = "computes with complex tensors. Keep the real and the imaginary parts apart"
+_BYPASSES = "passes weights to TorchScript or to C++. Call the Python function or module instead"
 READS_VALUES = (
     "branches on a tensor's values, or needs them in Python or for a shape. Use torch.where, and "
     "keep numbers as tensors"
@@ -47,7 +48,7 @@ class Recorder(TorchDispatchMode):
         self.failure: tuple[str, str] | None = None
         """The operator and the user's line of the last refusal."""
         self._lines: dict[int, str] = {}
-        self._mixed: tuple[str, str] | None = None
+        self._deferred: tuple[Refusal, tuple[str, str]] | None = None
         self._depth = 0
 
     @classmethod
@@ -58,7 +59,7 @@ class Recorder(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if self._depth == 0 and not self.lowering.is_backward:
-            self._lines.setdefault(torch.autograd._get_sequence_nr() - 1, current_line())
+            self._lines.setdefault(torch._C._autograd._get_sequence_nr() - 1, current_line())
         self._depth += 1
         try:
             with torch._C.DisableTorchFunction():
@@ -68,7 +69,7 @@ class Recorder(TorchDispatchMode):
             if not isinstance(refusal, MixesRows) or self._depth > 1 or self.lowering.is_backward:
                 raise
             # In `if h.sum() > 0` the branch is the real cause, so the step may go on to show it.
-            self._mixed = self._mixed or self.failure
+            self._deferred = self._deferred or (refusal, self.failure)
             with torch._C.DisableTorchFunction():
                 result = self.keep(func(*args, **kwargs or {}))
             for tensor in tensors_in(result):
@@ -77,11 +78,11 @@ class Recorder(TorchDispatchMode):
         finally:
             self._depth -= 1
 
-    def check_rows(self) -> None:
-        """Refuse the step if an operator has mixed the rows."""
-        if self._mixed:
-            self.failure = self._mixed
-            raise MixesRows
+    def raise_deferred(self) -> None:
+        """Raise the first refusal that let the step go on, if there was one."""
+        if self._deferred:
+            refusal, self.failure = self._deferred
+            raise refusal
 
     def keep(self, result: Any) -> Any:
         for tensor in tensors_in(result):
@@ -97,6 +98,11 @@ class Recorder(TorchDispatchMode):
 
     def _run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         f, name, tensors = self.lowering, func.overloadpacket.__name__, [*tensors_in(args, kwargs)]
+        # A tensor that got here with no stand-in would become a literal. TorchScript would turn a
+        # refusal into an error of its own, so this one waits.
+        if name != "lift_fresh" and not all(storage_of(t) in self.made for t in tensors):
+            place = str(func.overloadpacket), self._line()
+            self._deferred = self._deferred or (Refusal(_BYPASSES), place)
         if kwargs.get("device") is not None:
             kwargs["device"] = torch.device("cpu")
         if torch.Tag.nondeterministic_seeded in func.tags:
@@ -181,6 +187,16 @@ class Recorder(TorchDispatchMode):
         result = self.keep(self._run(functional, args, kwargs))
         f.write(target, rules.converted(f, result, target.dtype))
         return target
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Keep a step that calls compiled code from compiling a mode's handler, and all it calls."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+hide_from_dynamo(Recorder.__torch_dispatch__)
 
 
 def _broadcast_size(shapes: Sequence[torch.Size]) -> int:

@@ -101,6 +101,17 @@ def _cosh(f: Lowering, x: Any) -> Elements:
     return f(Op.MUL, f(Op.ADD, f(Op.EXP, x), f(Op.EXP, _negative(f, x))), 0.5)
 
 
+def _atan(f: Lowering, x: Any) -> Elements:
+    """Add the sine of the remaining angle, which cubes the error. Four terms reach float64's."""
+    x = _clamp(f, x, -1e18, 1e18)
+    cosine = _power(f, f(Op.ADD, f(Op.MUL, x, x), 1), -0.5)
+    angle = sine = f(Op.MUL, x, cosine)
+    for _ in range(3):
+        rest = f(Op.SUB, f(Op.MUL, sine, f(Op.COS, angle)), f(Op.MUL, cosine, f(Op.SIN, angle)))
+        angle = f(Op.ADD, angle, rest)
+    return angle
+
+
 def _clamp(f: Lowering, x: Any, min: Any = None, max: Any = None) -> Elements:
     x = f.elements(x) if min is None else f(Op.MAXIMUM, x, min)
     return x if max is None else f(Op.MINIMUM, x, max)
@@ -141,6 +152,8 @@ ELEMENTWISE: dict[str, Callable[..., Elements]] = {
     "log2": lambda f, x: f(Op.DIV, f(Op.LOG, x), math.log(2)),
     "log10": lambda f, x: f(Op.DIV, f(Op.LOG, x), math.log(10)),
     "tan": lambda f, x: f(Op.DIV, f(Op.SIN, x), f(Op.COS, x)),
+    "atan": _atan,
+    "atanh": lambda f, x: f(Op.MUL, f(Op.SUB, _log1p(f, x), _log1p(f, _negative(f, x))), 0.5),
     "cosh": _cosh,
     "sinh": lambda f, x: f(Op.MUL, f(Op.TANH, x), _cosh(f, x)),
     "erfc": lambda f, x: f(Op.SUB, 1, f(Op.ERF, x)),
@@ -189,11 +202,16 @@ def _amax(f: Lowering, result: Tensor, x: Tensor, dim: Any = None, *_: Any, **__
     return f.reduce(Op.MAX, to_last_axis(f.elements(x), _axes(x, dim))).reshape(result.shape)
 
 
+def _matmul(f: Lowering, result: Tensor, a: Tensor, b: Tensor) -> Elements | None:
+    return f.matmul(a, b, result)
+
+
 # These take the result too. They return None for a gradient that is summed over the batch.
 REDUCTIONS: dict[str, Callable[..., Elements | None]] = {
     "sum": _sum,
     "amax": _amax,
-    **dict.fromkeys(["mm", "bmm"], lambda f, result, a, b: f.matmul(a, b, result)),
+    "mm": _matmul,
+    "bmm": _matmul,
 }
 
 # These only move elements or add zeros, so they are run on the elements themselves.

@@ -1,6 +1,7 @@
 """Running a step apart from its caller, on small CPU tensors in place of those it closes over."""
 
 import contextlib
+import functools
 import itertools
 import threading
 from collections.abc import Collection, Iterator, Sequence
@@ -16,15 +17,27 @@ from torch.utils._python_dispatch import _disable_current_modes
 from trtrnn.cell.errors import Refusal
 from trtrnn.cell.program import Value, ancestors
 from trtrnn.cell.pytorch.module_stack import restoring_module_stack
-from trtrnn.cell.pytorch.recorder import READS_VALUES, Recorder
+from trtrnn.cell.pytorch.recorder import READS_VALUES, Recorder, hide_from_dynamo
 from trtrnn.cell.pytorch.signature import Signature
 from trtrnn.cell.pytorch.user_code import current_line
-from trtrnn.cell.pytorch.weights import storage_of
+from trtrnn.cell.pytorch.weights import storage_of, tensors_in
 
 # Tracing replaces a method of autograd's, so only one thread traces at a time.
 _LOCK = threading.RLock()
 
-_READS_MEMORY = {"tolist", "numpy", "__array__", "__dlpack__"}
+# These may read a tensor's values with no operator that the recorder sees.
+_READS_MEMORY = {
+    "item",
+    "tolist",
+    "numpy",
+    "__array__",
+    "__dlpack__",
+    "__float__",
+    "__int__",
+    "__index__",
+    "__bool__",
+}
+_READS_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _MATMULS = {"matmul", "__matmul__", "mm"}
 
 
@@ -33,7 +46,7 @@ def isolated(*, training: bool, autocast: torch.dtype | None) -> Iterator[None]:
     """Within this block nothing that the caller has entered sees or changes an operator."""
     with _LOCK, restoring_module_stack(), contextlib.ExitStack() as stack:
         for _ in range(torch._C._len_torch_function_stack()):
-            stack.callback(_push_mode, _pop_mode())  # type: ignore[no-untyped-call]
+            stack.callback(_push_mode, _pop_mode())
         while hooks := torch._C._autograd._top_saved_tensors_default_hooks(True):
             torch._C._autograd._pop_saved_tensors_default_hooks()
             stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
@@ -51,7 +64,7 @@ def is_tracing() -> bool:
 
 
 def _active() -> "StandIns | None":
-    modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    modes = torch.overrides._get_current_function_mode_stack()
     return next((mode for mode in modes if isinstance(mode, StandIns)), None)
 
 
@@ -113,8 +126,10 @@ class StandIns(TorchFunctionMode):
     ) -> Any:
         args, kwargs = self._replaced((args, kwargs or {}))
         name, f = getattr(func, "__name__", ""), self._recorder.lowering
-        if name in _READS_MEMORY and (f.has_rows(args[0]) or f.weights.is_computed(args[0])):
-            self._recorder.failure = f"Tensor.{name}", current_line()
+        lists = [x for x in args if not isinstance(x, Tensor)] if name in _READS_LISTS else ()
+        read = tensors_in(args[0] if name in _READS_MEMORY else lists)
+        if any(f.has_rows(tensor) or f.weights.is_computed(tensor) for tensor in read):
+            self._recorder.failure = name, current_line()
             raise Refusal(READS_VALUES)
         if not kwargs and (rewritten := self._product(name, *args)) is not None:
             return rewritten
@@ -136,6 +151,9 @@ class StandIns(TorchFunctionMode):
         return float(x) if isinstance(x, torch.SymFloat) else x
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
+        if tensor.layout is not torch.strided:
+            self._recorder.failure = str(tensor.layout), current_line()
+            raise Refusal("uses a sparse tensor. Make it dense before the scan")
         if type(tensor) is Tensor and storage_of(tensor) in self._recorder.made:
             return tensor
         if id(tensor) not in self._by_id:
@@ -177,7 +195,8 @@ class StandIns(TorchFunctionMode):
         # Of `cat([x, h]) @ W`, the part for x can then run before the loop.
         blocks = weight.split([part.shape[-1] for part in parts])
         terms = [*map(torch.matmul, parts, blocks), *(x for x in bias if x is not None)]
-        return sum(terms[1:], terms[0]).to(terms[0].dtype)
+        total: Tensor = functools.reduce(torch.add, terms)
+        return total.to(terms[0].dtype)
 
     def _by_dependence(self, x: Tensor) -> list[Tensor]:
         """Split a tensor that `cat` made on its last axis, into runs that read a state or none."""
@@ -191,3 +210,6 @@ class StandIns(TorchFunctionMode):
         f = self._recorder.lowering
         sources = f.owners(f.elements(tensor)) if f.has_rows(tensor) else []
         return not self.states.isdisjoint(ancestors(sources))
+
+
+hide_from_dynamo(StandIns.__torch_function__)

@@ -31,7 +31,7 @@ class Gradients:
     of_sequences: dict[Value, Value] = field(default_factory=dict)
     of_rows: dict[Value | fx.Node, Value] = field(default_factory=dict)
     """These are summed over time, for the constants that each row has."""
-    of_weights: dict[Value | fx.Node, fx.Node] = field(default_factory=dict)
+    of_weights: dict[fx.Node, fx.Node] = field(default_factory=dict)
     """These follow from the totals, by the operators of `Weights`."""
 
 
@@ -69,7 +69,11 @@ class Trace:
             results or (f.values.number(0),),
         ).pruned()
         self._given = [*sequences, *states, *self.initial_states]
-        wanted = (*signature.sequences, *signature.states, *self.closure.stand_ins)
+        wanted: tuple[Leaf | Tensor, ...] = (
+            *signature.sequences,
+            *signature.states,
+            *self.closure.stand_ins,
+        )
         if signature.training and any(each.requires_grad for each in wanted):
             tensors = (*frames, *old, *initial, *self.closure.stand_ins)
             self._differentiate(dict(zip(self.sources, tensors, strict=True)), new, outputs)
@@ -121,7 +125,7 @@ class Trace:
             structure.nest([state.clone() for state in states]),
             self.signature.sequence_structure.nest([x.clone() for x in xs]),
         )
-        self.recorder.check_rows()
+        self.recorder.raise_deferred()
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise Refusal(f"must return a pair (state, output), and returns {_kind(result)}")
         try:
@@ -181,6 +185,7 @@ class Trace:
                     allow_unreachable=True,
                     accumulate_grad=False,
                 )
+            self.recorder.raise_deferred()
             found = {key: d for key, d in zip(sources, results, strict=True) if d is not None}
 
         of_sequences = {

@@ -5,6 +5,7 @@ import inspect
 import re
 import sys
 import traceback
+import warnings
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
@@ -32,6 +33,10 @@ def current_line() -> str:
             if places:
                 return ":".join(places[-1])
     return "an unknown line"
+
+
+def warn(problem: str) -> None:
+    warnings.warn(f"scan: the step of the call at {current_line()} {problem}.", stacklevel=2)
 
 
 class Calls:

@@ -73,7 +73,7 @@ class Weights:
     def contiguous_owner(self, tensor: Tensor) -> fx.Node | None:
         """Return the node of which a contiguous tensor is only a reshaped view, if there is one."""
         node = self._owners.get(storage_of(tensor))
-        owner = node and node.meta["val"]
+        owner = node.meta["val"] if node else None
         if owner is None or not owner.is_contiguous() or owner.numel() != tensor.numel():
             return None
         return node

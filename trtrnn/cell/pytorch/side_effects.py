@@ -1,0 +1,39 @@
+"""Finding the traced tensors that a step leaves behind, and taking them out of its modules."""
+
+import contextlib
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from trtrnn.cell.pytorch.guard import reachable_tensors
+from trtrnn.cell.pytorch.tracing import Step, Trace
+from trtrnn.cell.pytorch.weights import storage_of
+
+
+def kept_rows(step: Step, trace: Trace) -> list[str]:
+    """Return the paths from the step to those tensors of this trace that have rows.
+
+    Other tensors are harmless, such as the weight that the hook of `weight_norm` assigns.
+    """
+    reached = reachable_tensors(step, trace.calls).items()
+    return [path for path, t in reached if _is_from(trace, t) and trace.lowering.has_rows(t)]
+
+
+@contextlib.contextmanager
+def undoing_assignments(trace: Trace) -> Iterator[None]:
+    """On leaving, restore the attributes and buffers that hold tensors of the trace."""
+    try:
+        yield
+    finally:
+        for module, attributes, buffers in trace.calls.modules.values():
+            own = vars(module)
+            for now, before in ((own, attributes), (own.get("_buffers", {}), buffers)):
+                for name in [name for name, item in now.items() if _is_from(trace, item)]:
+                    if name in before:
+                        now[name] = before[name]
+                    else:
+                        del now[name]
+
+
+def _is_from(trace: Trace, item: object) -> bool:
+    return type(item) is Tensor and storage_of(item) in trace.recorder.made
