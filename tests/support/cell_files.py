@@ -6,7 +6,14 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from tests.support.programs import random_arrays, width_of
+from tests.support.programs import (
+    gated_unit,
+    leaky_sum,
+    lstm,
+    random_arrays,
+    selective_scan,
+    width_of,
+)
 from trtrnn.cell import reference
 from trtrnn.cell.encoding import encode
 from trtrnn.cell.program import Program
@@ -19,6 +26,15 @@ class Scan(NamedTuple):
     program: Program
     reverse: bool = False
     shared: bool = True
+
+
+# These have products in and around the loop, a second axis of state, and only elementwise work.
+UNLIKE_SCANS = (
+    Scan(lstm(3, 5)),
+    Scan(gated_unit(4, 6), reverse=True, shared=False),
+    Scan(selective_scan(3, 2), shared=False),
+    Scan(leaky_sum(5)),
+)
 
 
 class CellFile:

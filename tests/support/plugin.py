@@ -64,13 +64,22 @@ def recreated(op, attributes, trt=None):
     built = creator.create_plugin(
         "layer", trt.PluginFieldCollection(parsed), trt.TensorRTPhase.BUILD
     )
-    stored = [(f.name, f.data.tobytes(), f.type) for f in built.clone().get_fields_to_serialize()]
+    stored = [
+        (f.name, f.type.name, f.data.tolist()) for f in built.clone().get_fields_to_serialize()
+    ]
     del built
     gc.collect(1)  # The plugin is young, and a full collection takes a second.
+    return deserialized(op, stored, trt)
+
+
+def deserialized(op, stored, trt=None):
+    """Return the plugin of an engine that holds these fields, each as (name, type, values)."""
+    trt = trt or tensorrt()
     fields = [
-        trt.PluginField(name, np.frombuffer(data, np.int64), kind) for name, data, kind in stored
+        trt.PluginField(name, np.array(values, kind.lower()), getattr(trt.PluginFieldType, kind))
+        for name, kind, values in stored
     ]
-    loaded = creator.create_plugin(
+    loaded = make_creator(trt, op).create_plugin(
         "layer", trt.PluginFieldCollection(fields), trt.TensorRTPhase.RUNTIME
     )
     return loaded.attach_to_context(None)
@@ -78,13 +87,17 @@ def recreated(op, attributes, trt=None):
 
 def enqueue(op, attributes, inputs, stream, trt=None):
     """Run a recreated plugin on these CPU or GPU tensors, and return its outputs."""
-    plugin, shapes = recreated(op, attributes, trt), [tensor.shape for tensor in inputs]
+    return run_plugin(recreated(op, attributes, trt), op.rules(attributes)[1], inputs, stream, trt)
+
+
+def run_plugin(plugin, output_rules, inputs, stream, trt=None):
+    shapes = [tensor.shape for tensor in inputs]
     types = plugin.get_output_data_types([describe(tensor, trt).type for tensor in inputs])
     outputs = [
         inputs[0].new_full(
             rule.shape(shapes), torch.nan, dtype=torch.float32 if kind.name == "FLOAT" else None
         )
-        for rule, kind in zip(op.rules(attributes)[1], types, strict=True)
+        for rule, kind in zip(output_rules, types, strict=True)
     ]
     sides = (inputs, outputs)
     size = plugin.get_workspace_size(*([bounded(t, trt) for t in side] for side in sides))
@@ -118,7 +131,10 @@ def run_with_plugins(path, inputs, device, trt):
 
     def run(node, *arrays, **attributes):
         op = launcher.core().ops[node.onnx_node.op_type]
-        given = tuple(int(attributes[spec.name]) for spec in op.attributes)
+        given = tuple(
+            tuple(map(int, attributes[spec.name])) if spec.is_list else int(attributes[spec.name])
+            for spec in op.attributes
+        )
         tensors = [torch.tensor(array, device=device).contiguous() for array in arrays]
         enqueued.append(op.name)
         # PyTorch's default stream is stream 0.

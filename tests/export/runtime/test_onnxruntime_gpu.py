@@ -14,6 +14,7 @@ import torch
 from tests.export.runtime.harness import compile_harness
 from tests.simt.emulator import Emulator
 from tests.support.cases import ALL_CASES, each
+from tests.support.cell_files import UNLIKE_SCANS, CellFile
 from tests.support.commands import report, trtrnn
 from tests.support.compare import as_list, assert_close, converted, reference_only, tolerance_for
 from tests.support.engine import install_engine, write_model
@@ -70,6 +71,21 @@ def test_a_layer_runs_on_the_gpu_unless_the_cpu_is_named(provider, quantize, mon
         for pair in zip(outputs, expected, strict=True):
             assert_close(*pair, 3e-2 if quantize else None)
         assert bool(emulator.launches()) == on_the_gpu
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_files_cells_run_on_the_providers_stream(provider, quantize, monkeypatch, tmp_path):
+    file = CellFile(*UNLIKE_SCANS)
+    rewrite(file.save(path := tmp_path / "model.onnx"), path, quantize=quantize, verify=False)
+    monkeypatch.setenv("TRTRNN_DEVICE", "cuda")
+    emulator, options = Emulator(), onnxruntime.SessionOptions()
+    options.register_custom_ops_library(str(provider))
+    session = onnxruntime.InferenceSession(path, options, providers=[CPU])
+    for pair in zip(session.run(None, file.inputs(9, 3)), file.expected(9, 3), strict=True):
+        assert_close(*pair, 3e-2 if quantize else None)
+    streams = [launch.stream for launch in emulator.launches()]
+    assert set(streams) == {STREAM}
+    assert len(streams) >= len(UNLIKE_SCANS)
 
 
 def test_the_workspace_is_the_providers_scratch_buffer_and_is_released(provider):

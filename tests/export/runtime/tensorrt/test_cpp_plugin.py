@@ -4,15 +4,18 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
 from tests.export.runtime.harness import PLUGIN_VARIANTS, load_plugin_life
 from tests.simt.emulator import Emulator
 from tests.support.cases import ALL_CASES, each
+from tests.support.cell_files import UNLIKE_SCANS, CellFile
 from tests.support.commands import in_new_process
 from tests.support.compare import as_list, assert_close, converted, reference_only, tolerance_for
-from tests.support.plugin import STREAM, recreated
+from tests.support.plugin import STREAM, enqueue, recreated
+from trtrnn.cell.encoding import encode
 from trtrnn.export.runtime.tensorrt.backend import tensorrt
 from trtrnn.export.runtime.tensorrt.registry import cpp_library_for
 from trtrnn.native import Device, Plan, TensorType, core, library_path
@@ -58,6 +61,33 @@ def test_it_stores_the_python_plugins_fields_and_matches_float64(
     for pair in zip(as_list(case.op(**arguments)), as_list(expected), strict=True):
         assert_close(*pair, tolerance_for(arguments))
     assert {launch.stream for launch in emulator.launches()} == {STREAM}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_both_plugins_store_a_cells_program_and_match_its_reference(plugin_life, dtype):
+    emulator, tolerance = Emulator(), 2e-5 if dtype == np.float32 else 3e-3
+    op = emulator.core.ops["CellRecurrence"]
+    for scan in UNLIKE_SCANS:
+        file, attributes = CellFile(scan, dtype=dtype), (encode(scan.program), int(scan.reverse))
+        inputs = list(map(torch.from_numpy, file.arrays(scan, 9, 3).values()))
+        in_python = enqueue(op, attributes, inputs, STREAM)
+        in_cpp = [torch.full_like(output, torch.nan) for output in in_python]
+        specs = [TensorType(launcher.core_type(op, 0, t.dtype), tuple(t.shape)) for t in inputs]
+        stored = plugin_life(op, attributes, specs, [t.data_ptr() for t in (*inputs, *in_cpp)])
+        int64 = int(tensorrt().PluginFieldType.INT64)
+        assert stored == [
+            ("program", int64, [*attributes[0]]),
+            ("direction", int64, [scan.reverse]),
+        ]
+        for pair in zip([*in_python, *in_cpp], file.expected(9, 3) * 2, strict=True):
+            assert_close(*pair, tolerance)
+    assert {launch.stream for launch in emulator.launches()} == {STREAM}
+
+
+def test_it_says_that_a_program_is_too_new(plugin_life):
+    _, *words = encode(UNLIKE_SCANS[0].program)
+    with pytest.raises(AssertionError, match=r"error:.*its version is 2.*Upgrade trtrnn"):
+        plugin_life(Emulator().core.ops["CellRecurrence"], ((2, *words), 0), [], [])
 
 
 @needs_the_library
