@@ -1,5 +1,6 @@
 """Files that earlier releases wrote still open, and give the results that are stored with them."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -10,17 +11,20 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import trtrnn
+from tests.simt.emulator import Emulator
+from tests.stored.cells import CELLS
 from tests.stored.models import LAYERS
 from tests.stored.pickles import parametrized, public_objects
 from tests.support.compare import assert_close
 from tests.support.exporting import custom_op_types
+from tests.support.plugin import STREAM, deserialized, run_plugin
 from trtrnn.export.runtime.tensorrt.backend import tensorrt
 from trtrnn.native import core
 
 HERE = Path(__file__).parent
 
 # The stored results are those of the weights before they were narrowed.
-TOLERANCES = {"fp16": 1e-3, "int8": 3e-2}
+TOLERANCES = {"fp16": 1e-3, "int8": 3e-2, "split": 3e-3}
 
 
 def each(suffix, sets="v*"):
@@ -74,9 +78,25 @@ def test_a_first_release_file_without_plugins_gets_functions_that_tensorrt_reads
     assert not [a for node in inner for a in node.attributes.values() if a.is_ref()]
 
 
+@each(".json")
+def test_a_plugins_stored_fields_give_its_results_on_the_emulator(path):
+    graph, fields = onnx.load(path.with_suffix(".onnx")).graph, json.loads(path.read_text())
+    op = Emulator().core.ops[graph.node[0].op_type]
+    plugin = deserialized(op, fields)
+    assert [
+        [f.name, f.type.name, f.data.tolist()] for f in plugin.get_fields_to_serialize()
+    ] == fields
+    weights = {w.name: torch.tensor(onnx.numpy_helper.to_array(w)) for w in graph.initializer}
+    others = [weights[name] for name in graph.node[0].input[1:]]
+    rules = op.rules(tuple(tuple(values) for _, _, values in fields))[1]
+    assert_gives_the_stored_outputs(
+        path, lambda x: run_plugin(plugin, rules, [torch.tensor(x), *others], STREAM)
+    )
+
+
 @each(".pt")
 def test_a_checkpoint_and_a_pickled_module_load(path):
-    saved, fresh = torch.load(path, weights_only=False), LAYERS[path.stem]().eval()
+    saved, fresh = torch.load(path, weights_only=False), (LAYERS | CELLS)[path.stem]().eval()
     fresh.load_state_dict(saved["state_dict"])
     for model in (fresh, saved["module"]):
         assert_gives_the_stored_outputs(path, lambda x, m=model: tree_leaves(m(torch.tensor(x))))
@@ -92,7 +112,7 @@ def test_a_pickled_callable_gives_its_results_on_the_kernels(path):
         assert_close(actual, expected)
 
 
-@each(".pickle", "pickles_v*")
+@each(".pickle", "*")
 def test_pickled_functions_and_classes_are_still_the_public_ones(path):
     for kind, stored in torch.load(path, weights_only=False).items():
         assert set(stored) <= set(public_objects()[kind])
