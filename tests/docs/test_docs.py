@@ -65,7 +65,7 @@ FILES = {
     "building.md": ([write_branched], ["one.engine", "two.engine", "wide.engine", "any.engine"]),
     "export.md": (
         [write_stock_lstm, write_tagger],
-        ["scale.onnx", "outputs.npz", "rewritten.onnx"],
+        ["cell.onnx", "scale.onnx", "outputs.npz", "rewritten.onnx"],
     ),
     "onnxruntime.md": ([write_lstm], []),
     "tensorrt.md": ([], ["models/gru_engine/config.pbtxt"]),

@@ -18,7 +18,7 @@ from tests.support.plugin import STREAM, enqueue, recreated
 from trtrnn.cell.encoding import encode
 from trtrnn.export.runtime.tensorrt.backend import tensorrt
 from trtrnn.export.runtime.tensorrt.registry import cpp_library_for
-from trtrnn.native import Device, Plan, TensorType, core, library_path
+from trtrnn.native import Device, DType, Plan, TensorType, core, library_path
 from trtrnn.ops import launcher
 from trtrnn.ops.onnx_nodes import node_inputs
 
@@ -84,10 +84,13 @@ def test_both_plugins_store_a_cells_program_and_match_its_reference(plugin_life,
     assert {launch.stream for launch in emulator.launches()} == {STREAM}
 
 
-def test_it_says_that_a_program_is_too_new(plugin_life):
+def test_it_says_that_a_program_is_too_new(plugin_life, capfd):
     _, *words = encode(UNLIKE_SCANS[0].program)
-    with pytest.raises(AssertionError, match=r"error:.*its version is 2.*Upgrade trtrnn"):
-        plugin_life(Emulator().core.ops["CellRecurrence"], ((2, *words), 0), [], [])
+    op, specs = Emulator().core.ops["CellRecurrence"], [TensorType(DType.FLOAT32, ())] * 4
+    with pytest.raises(AssertionError, match="error:") as raised:
+        plugin_life(op, ((2, *words), 0), specs, [])
+    # The IPluginV3 logs the cause, which without a logger goes to stderr.
+    assert "its version is 2" in f"{raised.value}{capfd.readouterr().err}"
 
 
 @needs_the_library
