@@ -80,6 +80,7 @@ docs: install
 bench: install build/benchmarks/.installed
 	$(BIN)/python -m tests.benchmarks $(ARGS)
 	$(BIN)/python -m tests.benchmarks.memory
+	$(BIN)/python -m tests.benchmarks.cell_costs
 
 install: .venv/.installed-$(TRTRNN_CUDA_ARCH)
 

@@ -118,6 +118,7 @@ def bind(path: Path) -> ctypes.CDLL:
     library.trtrnn_role_dtype.argtypes = (c_int32, c_int32)
     library.trtrnn_attribute_default.argtypes = (op, c_int32, views, error)
     library.trtrnn_handle_create.argtypes = (op, views, c_int32, c_int32, POINTER(handle), error)
+    library.trtrnn_handle_clone.argtypes = (handle, POINTER(handle), error)
     library.trtrnn_handle_destroy.argtypes = (handle,)
     library.trtrnn_handle_destroy.restype = None
     library.trtrnn_handle_rules.argtypes = (handle, POINTER(Rule), c_int32, error)

@@ -105,7 +105,7 @@ class Op:
     def rules(self, attributes: Attributes) -> tuple[list[Rule], list[Rule]]:
         """Check the attributes, and return the rules of the inputs and of the outputs."""
         found = (abi.Rule * (len(self.inputs) + len(self.outputs)))()
-        handle = _Handle(self, attributes, abi.Device.CPU)
+        handle = _unplanned(self, attributes, abi.Device.CPU)
         _call(self.library.trtrnn_handle_rules, handle.pointer, found, len(found))
         rules = [
             Rule(tuple(map(_axis, rule.axes[: rule.rank])), bool(rule.optional), rule.fill)
@@ -117,14 +117,20 @@ class Op:
 class _Handle:
     """Owns a trtrnn_handle, and destroys it when this object is collected."""
 
-    def __init__(self, op: Op, attributes: Attributes, device: abi.Device) -> None:
+    def __init__(self, op: Op, make: Any, *arguments: Any) -> None:
         self.pointer, self._destroy = ctypes.c_void_p(), op.library.trtrnn_handle_destroy
-        views = (abi.AttributeView * len(attributes))(*map(abi.AttributeView.of, attributes))
-        _call(op.library.trtrnn_handle_create, op.pointer, views, len(views), device, self.pointer)
+        _call(make, *arguments, self.pointer)
 
     # weakref.finalize would also run at exit, while a daemon thread may still be using the handle.
     def __del__(self) -> None:
         self._destroy(self.pointer)
+
+
+@functools.lru_cache(maxsize=256)
+def _unplanned(op: Op, attributes: Attributes, device: abi.Device) -> _Handle:
+    """Return a handle for plans to clone, which spares each of them the decoding of a program."""
+    views = (abi.AttributeView * len(attributes))(*map(abi.AttributeView.of, attributes))
+    return _Handle(op, op.library.trtrnn_handle_create, op.pointer, views, len(views), device)
 
 
 class Plan:
@@ -140,7 +146,8 @@ class Plan:
         tensors = (abi.Tensor * len(inputs))(*map(_tensor, inputs))
         outputs = (abi.Tensor * len(op.outputs))()
         workspace = ctypes.c_size_t()
-        self._handle = _Handle(op, attributes, device)
+        original = _unplanned(op, attributes, device)
+        self._handle = _Handle(op, op.library.trtrnn_handle_clone, original.pointer)
         arguments = tensors, len(tensors), outputs, len(outputs), workspace
         _call(op.library.trtrnn_handle_plan, self._handle.pointer, *arguments)
         self.outputs = [TensorType(t.dtype, tuple(t.shape[: t.rank])) for t in outputs]

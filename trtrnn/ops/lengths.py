@@ -31,9 +31,10 @@ def checked_lengths(
         or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
     ):
         return tensor.clamp(min=0).clamp(max=steps).to(device=device)
-    for row, length in enumerate(tensor.tolist()):
-        if not 0 <= length <= steps:
-            raise ValueError(f"{layer}: lengths[{row}] must be from 0 to {steps}, got {length}")
+    values = tensor.tolist()
+    if values and not 0 <= min(values) <= max(values) <= steps:
+        row = next(i for i, length in enumerate(values) if not 0 <= length <= steps)
+        raise ValueError(f"{layer}: lengths[{row}] must be from 0 to {steps}, got {values[row]}")
     return tensor.to(device=device)
 
 

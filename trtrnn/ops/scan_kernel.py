@@ -1,6 +1,6 @@
 """A compiled step as a differentiable function of flat tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -47,8 +47,7 @@ class ScanKernel:
 
     def __call__(self, inputs: Sequence[Tensor], reverse: bool) -> Sequence[Tensor]:
         if self.backward:
-            results: Sequence[Tensor] = _Scan.apply(self, reverse, *inputs)  # type: ignore[no-untyped-call]
-            return results
+            return _apply(self, reverse, *inputs)
         return self.forward(inputs, reverse)[0]
 
     def forward(self, inputs: Sequence[Tensor], reverse: bool) -> tuple[list[Tensor], Tensors]:
@@ -177,3 +176,7 @@ class _Scan(torch.autograd.Function):
                 known, shared, [x.shape for x in inputs], cotangents, ctx.reverse
             )
         return None, None, *map(found.get, range(ctx.count))
+
+
+# This skips the Python that prepares a call for torch.func, which `scan` has already refused.
+_apply: Callable[..., Sequence[Tensor]] = super(torch.autograd.Function, _Scan).apply  # type: ignore[misc]

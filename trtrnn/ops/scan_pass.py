@@ -23,6 +23,12 @@ _dispatch = define(_OP)
 _SLOTS = len(_OP.outputs) - 1
 
 
+class _Words(tuple[int, ...]):
+    """A program that caches find by its identity, since hashing a long one would slow each call."""
+
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+
 class Pass:
     """A program with all that it needs to run, apart from the tensors of a call.
 
@@ -34,7 +40,7 @@ class Pass:
         self.program, self.dtype, self.state_type = program, dtype, state_type(dtype)
         self._loop = loop = loop_of(program) if hoists else program
         self._phases = phases(program) if hoists else Phases([], [], [])
-        self._words = encode(loop)
+        self._words = _Words(encode(loop))
         _OP.rules((self._words, 0))  # This checks the limits.
         self._device, f = trace.signature.device, trace.lowering
         shared = [value for value in program.constants if value in f.constants]

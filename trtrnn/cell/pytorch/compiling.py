@@ -6,7 +6,7 @@ Otherwise the step knows the batch size as a number, and is traced for that size
 
 import contextlib
 import inspect
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -98,7 +98,7 @@ def _trace_twice(
                 raise
             per_row.add(id(suspects[-1]))
     again = _trace(step, signature, second, per_row)
-    if _summary(trace) != _summary(again):
+    if not _compute_the_same(trace, again):
         raise _Failure(again, _Unsteady())
     return again, per_row
 
@@ -121,7 +121,7 @@ def _trace(step: Step, signature: Signature, batch: int, per_row: set[int]) -> T
                 with undoing_assignments(next_step), contextlib.suppress(*_STEP_ERRORS):
                     # A step that only overwrites its attributes computes the same again.
                     next_step.run(step)
-                    if _summary(next_step) == _summary(trace) and not kept_rows(step, trace):
+                    if _compute_the_same(next_step, trace) and not kept_rows(step, trace):
                         assigned, overwritten = [], assigned
                         warn(f"assigns to {', '.join(overwritten)}, which scan leaves unchanged")
         if kept := assigned or kept_rows(step, trace):
@@ -132,15 +132,23 @@ def _trace(step: Step, signature: Signature, batch: int, per_row: set[int]) -> T
     return trace
 
 
-def _summary(trace: Trace) -> Hashable:
-    """Return what is equal for traces that compute the same. Their stand-ins have equal values."""
+def _compute_the_same(first: Trace, second: Trace) -> bool:
+    """Compare two traces' programs and operands. Their stand-ins have equal values."""
+    (outline, operands), (other_outline, others) = _summary(first), _summary(second)
+    return outline == other_outline and all(
+        a.equal(b) or a.nan_to_num().equal(b.nan_to_num())
+        for a, b in zip(operands, others, strict=True)
+    )
+
+
+def _summary(trace: Trace) -> tuple[list[Any], list[Tensor]]:
     f, programs = trace.lowering, [trace.program]
     if trace.gradients:
         programs.append(trace.gradients.passes.backward)
     nodes = [f.constants[c] for program in programs for c in program.constants if c in f.constants]
     nodes += [f.matrices[matrix] for matrix in trace.program.matrices]
-    operands = [node.meta["val"].detach().double().numpy().tobytes() for node in nodes]
-    return *map(encode, programs), *operands, *map(id, trace.closure.originals)
+    outline = [*map(encode, programs), *map(id, trace.closure.originals), len(nodes)]
+    return outline, [node.meta["val"].detach().flatten() for node in nodes]
 
 
 def _explained(step: Step, failure: _Failure) -> Exception:

@@ -25,6 +25,14 @@ def _var_mean(
     return squares / count, mean.reshape(squares.shape)
 
 
+def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
+    return torch.where(x * beta > threshold, x, (x * beta).exp().log1p() / beta)
+
+
+def _softplus_backward(gradient: Tensor, x: Tensor, beta: float, threshold: float) -> Tensor:
+    return torch.where(x * beta > threshold, gradient, gradient * (x * beta).sigmoid())
+
+
 def _positions(x: Tensor, dim: int) -> Tensor:
     return torch.arange(x.shape[dim]).view(-1, *[1] * (x.dim() - 1 - dim % x.dim()))
 
@@ -105,6 +113,9 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
         ["softshrink_backward", "hardshrink_backward"],
         lambda gradient, x, limit: gradient.masked_fill(x.abs() <= limit, 0),
     ),
+    # PyTorch's own forms of these two would load its compiler, which takes seconds.
+    "softplus": _softplus,
+    "softplus_backward": _softplus_backward,
     "scatter": _scatter,
     "cumsum": _cumsum,
     "addmm": _addmm,

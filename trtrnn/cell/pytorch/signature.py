@@ -20,34 +20,44 @@ class Leaf(NamedTuple):
 class Structure(NamedTuple):
     """How tensors are nested. A leaf of the nesting may also be None."""
 
-    spec: Any
-    """This is None for a lone tensor, which is common enough to spare it the slower way."""
+    kind: Any
+    """A pytree's spec. The commonest nestings have their type here instead, which is faster."""
+    size: int
     absent: tuple[int, ...] = ()
 
     def nest(self, tensors: Iterable[Tensor]) -> Any:
         leaves: list[Tensor | None] = [*tensors]
-        if self.spec is None:
-            return leaves[0]
+        if isinstance(self.kind, type):
+            return leaves[0] if self.kind is Tensor else self.kind(leaves)
         for index in self.absent:
             leaves.insert(index, None)
-        return self.spec.unflatten(leaves[: self.spec.num_leaves])
+        return self.kind.unflatten(leaves[: self.size])
+
+    def tensors_of(self, tree: Any) -> list[Tensor] | None:
+        """Return the tensors of a tree that is nested in this way, and None for any other."""
+        count = self.size - len(self.absent)
+        try:
+            leaves = pytree.tree_structure(self.nest([torch.empty(0)] * count)).flatten_up_to(tree)
+            tensors = _checked_leaves(leaves, "the state")
+        except (ValueError, TypeError):
+            return None
+        return tensors if _absent(leaves) == self.absent else None
 
 
-_LONE = Structure(None)
+_LONE, _ONLY_TENSORS = Structure(Tensor, 1), {Tensor}
 
 
-def flatten(tree: Any, name: str) -> tuple[list[Tensor], Structure]:
+def flatten(tree: Any, name: str) -> tuple[Sequence[Tensor], Structure]:
     """Return the tensors of a nesting, which errors call `name`, and its structure."""
     if isinstance(tree, Tensor):
         return [tree], _LONE
+    if type(tree) in (tuple, list) and {*map(type, tree)} == _ONLY_TENSORS:
+        return tree, Structure(type(tree), len(tree))
     leaves, spec = pytree.tree_flatten(tree)
-    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-    if len(tensors) == len(leaves):
-        return tensors, Structure(spec)
-    return checked_leaves(leaves, name), Structure(spec, _absent(leaves))
+    return _checked_leaves(leaves, name), Structure(spec, len(leaves), _absent(leaves))
 
 
-def checked_leaves(leaves: Sequence[Any], name: str) -> list[Tensor]:
+def _checked_leaves(leaves: Sequence[Any], name: str) -> list[Tensor]:
     for leaf in leaves:
         if leaf is not None and not isinstance(leaf, Tensor):
             raise TypeError(

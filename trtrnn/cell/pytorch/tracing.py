@@ -13,7 +13,7 @@ from trtrnn.cell.errors import DependsOnBatch, MixesRows, Refusal
 from trtrnn.cell.program import Program, Value
 from trtrnn.cell.pytorch.lowering import Lowering, OuterTotal, Total
 from trtrnn.cell.pytorch.recorder import Recorder
-from trtrnn.cell.pytorch.signature import Leaf, Signature, checked_leaves, flatten
+from trtrnn.cell.pytorch.signature import Leaf, Signature, flatten
 from trtrnn.cell.pytorch.stand_ins import StandIns
 from trtrnn.cell.pytorch.user_code import Calls
 from trtrnn.cell.training import Training, plan_training
@@ -128,16 +128,11 @@ class Trace:
         self.recorder.raise_deferred()
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise Refusal(f"must return a pair (state, output), and returns {_kind(result)}")
-        try:
-            leaves = structure.spec.flatten_up_to(result[0]) if structure.spec else [result[0]]
-            new = checked_leaves(leaves, "the state")
-        except (ValueError, TypeError):
-            new = []
-        if len(new) != (structure.spec.num_leaves - len(structure.absent) if structure.spec else 1):
+        if (new := structure.tensors_of(result[0])) is None:
             raise Refusal(f"returns a state that is not nested as init is: {_kind(result[0])}")
-        outputs, self.output_structure = flatten(result[1], "the step's output")
+        ys, self.output_structure = flatten(result[1], "the step's output")
         # A tensor from outside may be returned as it is, and this replaces it.
-        new, outputs = ([t.view_as(t) for t in group] for group in (new, outputs))
+        new, outputs = ([t.view_as(t) for t in group] for group in (new, ys))
         for number, (before, after) in enumerate(zip(states, new, strict=False)):
             self._check_state(number, before, after)
         for y in outputs:
