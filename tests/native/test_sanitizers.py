@@ -24,11 +24,12 @@ def events(result):
 
 def test_spoiled_fields_attributes_and_descriptors_are_refused_or_planned():
     refusals = {f"refused the {what}" for what in ("fields", "attributes", "descriptors")}
-    assert events(fuzz("plan", 0, 15_000)) == refusals | {"accepted the fields", "planned"}
+    accepted = {"accepted the fields", "accepted a long list", "planned"}
+    assert events(fuzz("plan", 0, 15_000)) == refusals | accepted
 
 
 def test_whatever_is_planned_runs_within_its_bounds():
-    assert events(fuzz("run", 0, 500)) >= {f"ran {name}" for name in core().ops}
+    assert events(fuzz("run", 0, 800)) >= {f"ran {name}" for name in core().ops}
 
 
 def test_valid_and_mutated_programs_are_refused_or_run_within_their_bounds():
