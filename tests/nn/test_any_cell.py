@@ -154,6 +154,21 @@ def test_it_compiles_whole_after_pickling():
     torch.testing.assert_close(copy.deepcopy(ours).float()(x.float()), theirs.float()(x.float()))
 
 
+class Pooling(nn.Module):
+    """Raises if it gets no state."""
+
+    hidden_size = 5
+
+    def forward(self, x, h):
+        return torch.stack([x, h]).amax(0)
+
+
+def test_a_cell_that_needs_a_state_compiles_whole_on_its_first_call():
+    compiled = torch.compile(Recurrent(Pooling()), fullgraph=True, dynamic=True, backend="eager")
+    x = torch.rand(4, 3, 5)
+    assert torch.equal(compiled(x)[0], x.cummax(0).values)
+
+
 class StartsAtOne(nn.GRUCell):
     def forward(self, x, h=None):
         return super().forward(x, torch.ones(len(x), 7) if h is None else h)

@@ -5,6 +5,7 @@ Pickles store the names of this module and its class, so they must not change.
 
 import copy
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -139,9 +140,16 @@ class Recurrent(nn.Module):
             return pytree.tree_map(functools.partial(self._part_of, index, x.shape[1]), hx)
         if hasattr(type(cell), "initial_state"):
             return cell.initial_state(x.shape[1])
-        if self._zero_state is None:
-            self._zero_state = zero_state(cell, x, self.hidden_size)
+        self._find_zero_state([operator.index(size) for size in x.shape[2:]], x.dtype, x.device)
         return self._zero_state.for_batch(x, next(cell.parameters(), x).dtype)
+
+    def _find_zero_state(self, sizes: list[int], dtype: torch.dtype, device: torch.device) -> None:
+        if self._zero_state is None:
+            x = torch.empty(0, 0, *sizes, dtype=dtype, device=device)
+            self._zero_state = zero_state(self.cells[0], x, self.hidden_size)
+
+    # Dynamo must call this method instead of tracing it, since its trials of the cell may raise.
+    _find_zero_state._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
     def _part_of(self, index: int, batch: int, state: Tensor) -> Tensor:
         check_tensor(name := type(self).__name__, "hx", state)

@@ -179,4 +179,4 @@ class _Scan(torch.autograd.Function):
 
 
 # This skips the Python that prepares a call for torch.func, which `scan` has already refused.
-_apply: Callable[..., Sequence[Tensor]] = super(torch.autograd.Function, _Scan).apply  # type: ignore[misc]
+_apply: Callable[..., Sequence[Tensor]] = super(torch.autograd.Function, _Scan).apply

@@ -172,9 +172,8 @@ class StandIns(TorchFunctionMode):
             return made
         # Random values show whether two elements are equal by construction, and not by chance.
         made = torch.rand(shape, generator=self._random, dtype=torch.float32)
-        made = self._recorder.keep(
-            made < 0.5 if tensor.dtype is torch.bool else made.to(tensor.dtype)
-        )
+        made = made < 0.5 if tensor.dtype is torch.bool else made.to(tensor.dtype)
+        self._recorder.keep(made)
         self.inputs.append(self._recorder.lowering.weights.add_input(made, "tensor"))
         return made.requires_grad_(tensor.requires_grad and self._training)
 

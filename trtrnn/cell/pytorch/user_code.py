@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import fx, nn
 
-_LIBRARIES = frozenset({"torch", "trtrnn", "numpy", "sympy", *sys.stdlib_module_names})
+_LIBRARIES = frozenset({"torch", "trtrnn", "numpy", "sympy", "tqdm", *sys.stdlib_module_names})
 # The layers of these packages keep their settings in attributes, as a user's do.
 _LAYERS = ("torch.nn.modules.", "torch.nn.utils.", "torch.ao.", "trtrnn.nn.")
 _MODULE_BASE = "torch.nn.modules.module"
