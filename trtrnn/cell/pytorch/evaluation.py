@@ -53,7 +53,10 @@ def _read(x: Tensor, view: View) -> Tensor:
     if distinct.is_contiguous:
         part = x.narrow(-1, view.offset, distinct.size)
     else:
-        part = x.index_select(-1, torch.tensor(distinct.indices().ravel(), device=x.device))
+        # The indices are made on the device, since a CUDA graph cannot copy them from the host.
+        lines, along = (torch.arange(size, device=x.device) for size in (outer, inner))
+        indices = view.offset + view.outer_stride * lines[:, None] + view.inner_stride * along
+        part = x.index_select(-1, indices.flatten())
     return torch.unflatten(part, -1, (outer, inner)).expand(*x.shape[:-1], view.outer, view.inner)
 
 
