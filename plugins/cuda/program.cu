@@ -65,8 +65,7 @@ private:
                code.width, end_of(code));
     }
 
-    // Rows share a block, and so each read of the weights, only if there are multiprocessors too
-    // few.
+    // Rows share a block, and its reads of the weights, only if they outnumber the multiprocessors.
     void run_rows(const gpu::Code& code) const {
         if (call_.only_asks("program_rows")) return;
         const int64_t fitting = most_shared_bytes_ / frame_bytes(code);

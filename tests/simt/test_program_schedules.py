@@ -108,10 +108,24 @@ def chain(length):
     return Program((x,), (h,), (), (), (end,), (end,))
 
 
+def across_columns(stride):
+    """Return an elementwise cell whose output takes elements this far apart from a wider value.
+
+    That value lies in the frame where a scalar was before.
+    """
+    x, h = given(1), given(10)
+    next_h = apply(Op.ADD, apply(Op.MUL, h, x), h)
+    y = instruction(Op.JOIN, View(apply(Op.EXP, next_h), 0, 1, 5, 0, stride))
+    return Program((x,), (h,), (), (), (next_h,), (y,))
+
+
 # The sizes pass those of a block, of a tile, of the tile's depth and of one upload.
 CELLS = {
     "many columns": (programs.leaky_sum(70), 3, "usual", COLUMNS),
     "long code": (chain(121), 2, "usual", COLUMNS),
+    "own column": (across_columns(1), 2, "usual", COLUMNS),
+    "first column": (across_columns(0), 2, "usual", ROWS),
+    "every other column": (across_columns(2), 2, "usual", ROWS),
     "lstm": (programs.lstm(5, 35), 2, "usual", ROWS),
     "four rows in a block": (programs.gated_unit(5, 18), 7, "one multiprocessor", ROWS),
     "frames in the workspace": (programs.selective_scan(270, 16), 2, "usual", ROWS),
@@ -181,6 +195,15 @@ def test_an_output_may_overwrite_a_sequence(monkeypatch, kind, gpu, schedule):
         )
     problem.check([torch.cat(inputs[:2], -1), h])
     assert calls[0].schedule == schedule
+
+
+def test_joined_outputs_may_overwrite_joined_sequences_in_another_order(monkeypatch):
+    emulate(monkeypatch)
+    first, second, h = given(3), given(70), given(1)
+    problem = Problem(Program((first, second), (h,), (), (), (number(0.0),), (second, first)), 2, 2)
+    inputs = problem.tensors()
+    given_y = {0: inputs[0]}
+    problem.check(launcher.launch_unchecked("CellRecurrence", inputs, problem.attributes, given_y))
 
 
 def test_special_values_and_roundings_are_the_cpus(monkeypatch):
