@@ -93,7 +93,7 @@ class Recurrent(nn.Module):
                 batch, ...), as the final state's are.
             lengths: the length of each row. Past it the state is kept, and the outputs are zero.
             resets: a mask with the first two axes of `input`. Where it is not 0 a new episode
-                starts, and no state crosses from the step before, in either direction.
+                starts, which in both directions begins from `hx`.
         """
         x = self._time_first(input)
         if resets is not None:
