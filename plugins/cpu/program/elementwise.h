@@ -70,32 +70,78 @@ struct Line<S, true> {
     TRTRNN_INLINE Vec<S> operator[](int64_t) const { return value; }
 };
 
+// Sizes are usually multiples of this, and so is the last axis of a state with two.
+constexpr int kBlock = 16;
+
+template <Opcode kOp, class S, class... Lines>
+TRTRNN_INLINE void apply_to_block(S* to, int64_t start, Lines... lines) {
+    constexpr int N = Vec<S>::kLanes;
+    Vec<S> results[kBlock / N];
+    TRTRNN_UNROLL
+    for (int i = 0; i < kBlock / N; ++i) results[i] = apply<kOp>(lines[start + i * N]...);
+    TRTRNN_UNROLL
+    for (int i = 0; i < kBlock / N; ++i) store(to + start + i * N, results[i]);
+}
+
 // The last vector is blended into memory, because a masked store is slow on AMD's CPUs.
 template <Opcode kOp, class S, class... Lines>
-TRTRNN_INLINE void apply_along(S* to, int64_t size, Lines... lines) {
+TRTRNN_INLINE void apply_to_line(S* to, int64_t size, Lines... lines) {
     constexpr int N = Vec<S>::kLanes;
     int64_t i = 0;
-    for (; i + 2 * N <= size; i += 2 * N) {
-        const Vec<S> low = apply<kOp>(lines[i]...), high = apply<kOp>(lines[i + N]...);
-        store(to + i, low);
-        store(to + i + N, high);
-    }
-    for (; i < size; i += N)
+    for (; i + N <= size; i += N) store(to + i, apply<kOp>(lines[i]...));
+    if (i < size)
         store(to + i, first_lanes(int(size - i), apply<kOp>(lines[i]...), load(to + i)));
 }
 
+// `I` counts the operands.
 template <class S, Opcode kOp, int kBroadcasts, int... I>
-void elementwise(const Instruction& instruction, const Regions<S>& regions, int64_t first,
-                 int64_t end) {
-    const int64_t outer = instruction.outer, inner = instruction.inner;
-    const int64_t strides[] = {instruction.operands[I].outer_stride...};
-    for (int64_t row = first; row < end; ++row) {
-        S* to = regions.at(instruction.result, row);
-        const S* from[] = {regions.at(instruction.operands[I], row)...};
-        for (int64_t line = 0; line < outer; ++line, to += inner, ((from[I] += strides[I]), ...))
-            apply_along<kOp>(to, inner, Line<S, (kBroadcasts >> I & 1)>{from[I]}...);
+class Elementwise {
+public:
+    // Most instructions are one short line of whole blocks, for which setting up the general loops
+    // would take longer than the work.
+    static void run(const Instruction& instruction, const Regions<S>& regions, int64_t row,
+                    int64_t end) {
+        const int64_t size = instruction.inner;
+        if (!kHasBlocks || instruction.outer != 1 || size % kBlock != 0)
+            return run_lines(instruction, regions, row, end);
+        do {
+            run_blocks(regions.at(instruction.result, row), size,
+                       LineOf<I>{regions.at(instruction.operands[I], row)}...);
+        } while (++row < end);
     }
-}
+
+private:
+    // Code for blocks would gain nothing where the C library does the work.
+    static constexpr bool kHasBlocks = sizeof(S) == 4 && kOp != Opcode::sin && kOp != Opcode::cos;
+
+    template <int kOperand>
+    using LineOf = Line<S, (kBroadcasts >> kOperand & 1)>;
+
+    static TRTRNN_INLINE void run_blocks(S* to, int64_t size, LineOf<I>... lines) {
+        int64_t i = 0;
+        do apply_to_block<kOp>(to, i, lines...);
+        while ((i += kBlock) < size);
+    }
+
+    __attribute__((noinline)) static void run_lines(const Instruction& instruction,
+                                                    const Regions<S>& regions, int64_t row,
+                                                    int64_t end) {
+        const int64_t outer = instruction.outer, inner = instruction.inner;
+        const int64_t strides[] = {instruction.operands[I].outer_stride...};
+        for (; row < end; ++row) {
+            S* to = regions.at(instruction.result, row);
+            const S* from[] = {regions.at(instruction.operands[I], row)...};
+            const S* const last = to + outer * inner;
+            if (kHasBlocks && inner == kBlock) {
+                for (; to != last; to += kBlock, ((from[I] += strides[I]), ...))
+                    apply_to_block<kOp>(to, 0, LineOf<I>{from[I]}...);
+            } else {
+                for (; to != last; to += inner, ((from[I] += strides[I]), ...))
+                    apply_to_line<kOp>(to, inner, LineOf<I>{from[I]}...);
+            }
+        }
+    }
+};
 
 // Returns the kernel of an op for one choice of operands that broadcast, or null if there is none.
 template <class S, Opcode kOp, int kBroadcasts>
@@ -104,7 +150,7 @@ consteval InstructionKernel<S> elementwise_kernel() {
         return nullptr;
     } else {
         return []<int... I>(std::integer_sequence<int, I...>) {
-            return &elementwise<S, kOp, kBroadcasts, I...>;
+            return &Elementwise<S, kOp, kBroadcasts, I...>::run;
         }(std::make_integer_sequence<int, arity(kOp)>{});
     }
 }
