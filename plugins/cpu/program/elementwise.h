@@ -89,8 +89,7 @@ TRTRNN_INLINE void apply_to_line(S* to, int64_t size, Lines... lines) {
     constexpr int N = Vec<S>::kLanes;
     int64_t i = 0;
     for (; i + N <= size; i += N) store(to + i, apply<kOp>(lines[i]...));
-    if (i < size)
-        store(to + i, first_lanes(int(size - i), apply<kOp>(lines[i]...), load(to + i)));
+    if (i < size) store(to + i, first_lanes(int(size - i), apply<kOp>(lines[i]...), load(to + i)));
 }
 
 // `I` counts the operands.

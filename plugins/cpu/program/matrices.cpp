@@ -188,6 +188,16 @@ void Matrices::multiply(const Instruction& product, const Regions<S>& regions, i
     const program::StoredMatrix& matrix = cell_.for_cpu.matrices[product.matrix];
     const program::PackedMatrix& layout = cell_.profile.packed[product.matrix];
     const int64_t room = product.outer == 1 ? layout.columns : matrix.outputs;
+    // The commonest product is short enough for the general loops to show in its time.
+    if (type_ == TRTRNN_FLOAT32 && packed_ && product.outer == 1 && share.parts == 1) {
+        if constexpr (std::is_same_v<S, float>) {
+            const PackedBlock<S> panels(packed_ + layout.offset * sizeof(S), matrix, layout, 0);
+            const int64_t end = divide_up(matrix.outputs, kPanel<S>);
+            return PanelProduct<S>{panels, matrix.inputs, 0, end, room, backwards}.run(
+                {regions.at(product.operands[0], 0), regions.at(product.result, 0), rows,
+                 regions.pitch(product.operands[0]), regions.pitch(product.result)});
+        }
+    }
     with_weight_types(type_, layout, [&]<class W, class P>(W, P) {
         if constexpr (std::is_same_v<State<P>, S>)
             for_blocks<P>(matrix, share, [&](int64_t block, int64_t first, int64_t end) {
