@@ -42,7 +42,7 @@ def call(run, cell, steps=STEPS, batch=BATCH):
 
 def python_microseconds(cell, sizes):
     """Time calls whose kernel does nothing. Their outputs are allocated and never touched."""
-    with mock.patch.object(Plan, "run", lambda *arguments: None):
+    with mock.patch.object(Plan, "run", lambda *arguments: None):  # noqa: PT008
         return 1e6 * median(map(seconds, [call(scan, cell, *size) for size in sizes]))
 
 

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
+from tests.cell import cells
 from tests.cell.loops import assert_same_as_loop, eager_loop, random
 from trtrnn.ops import _scan, scan
 
@@ -32,6 +33,12 @@ def helper(v):
     return Scaled(v * GAIN).value
 
 
+class Table(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.power = 1
+
+
 class Model(nn.Module):
     shift = 0.2
 
@@ -39,11 +46,15 @@ class Model(nn.Module):
         super().__init__()
         self.linear, self.norm = nn.Linear(3, 3), nn.BatchNorm1d(3).eval()
         self.activation, self.stack = nn.LeakyReLU(), nn.Sequential(nn.Tanh())
-        self.settings, self.table = Settings(), {"rates": [0.5, 0.25]}
+        self.settings, self.table = Settings(), Table(rates=[0.5, 0.25])
         self.array, self.function, self.plain = np.ones(3), torch.sin, torch.ones(3).double()
+        self.plain.gain, self.get = 1, {}.get
         self.double()
 
     def forward(self, h, x):
+        from tests.cell.cells import Selective
+
+        x = x**self.table.power * self.plain.gain * self.get("gain", 1) / Selective.modes
         v = self.activation(self.norm(self.linear(h))) + helper(x) * self.plain
         v = self.stack(v) * self.table["rates"][1] + self.settings.leak + self.shift
         v = self.function(v * torch.from_numpy(self.array)) * (2 if self.training else 1)
@@ -58,7 +69,7 @@ CHANGES = {
     "a parameter's values": lambda model, _: model.linear.weight.data.mul_(2),
     "a parameter": lambda model, _: setattr(model.linear, "bias", nn.Parameter(random(3))),
     "a parameter for None": lambda model, _: setattr(model.linear, "bias", None),
-    "a parameter's shape": changed("plain", torch.tensor(2.0)),
+    "a parameter's shape": lambda model, _: setattr(model.plain, "data", random(1).detach()),
     "a frozen parameter": lambda model, _: model.linear.weight.requires_grad_(False),
     "a tensor that gains a gradient": lambda model, _: model.plain.requires_grad_(),
     "tied parameters": lambda model, _: setattr(model.norm, "bias", model.linear.bias),
@@ -77,6 +88,17 @@ CHANGES = {
     "a helper": lambda _, patch: patch.setitem(globals(), "helper", torch.tanh),
     "a method": lambda _, patch: patch.setattr(Model, "forward", lambda _, h, x: (h * x, h)),
     "a hook": lambda model, _: model.linear.register_forward_hook(lambda *call: -call[2]),
+    "a backward hook": lambda model, _: model.linear.register_full_backward_hook(
+        lambda _, d, __: (0 * d[0],)
+    ),
+    "a hook of all modules": lambda _, patch: patch.setitem(
+        nn.modules.module._global_forward_hooks, -1, lambda m, _, y: -y if type(m) is nn.Tanh else y
+    ),
+    "a stock module's code": lambda _, patch: patch.setattr(nn.Tanh, "forward", lambda _, v: v),
+    "an attribute of a dict": lambda model, _: setattr(model.table, "power", 3),
+    "an attribute of a tensor": lambda model, _: setattr(model.plain, "gain", 3),
+    "a bound builtin's dict": lambda model, _: model.get.__self__.update(gain=3),
+    "a module that the step imports": lambda _, patch: patch.setattr(cells.Selective, "modes", 3),
     "pruning": lambda model, _: prune.l1_unstructured(model.linear, "weight", 4),
     "weight norm": lambda model, _: parametrizations.weight_norm(model.linear),
 }
@@ -123,6 +145,15 @@ def test_a_step_that_is_made_anew_is_traced_only_for_new_numbers(form, traces):
         }
         assert_same_as_loop(steps[form], random(4, 3), random(2, 4, 3), [weight])
     assert len(traces) == 2 * 4
+
+
+@torch.no_grad()
+def test_each_layer_of_a_deep_stack_is_traced_once(traces):
+    steps = [functools.partial(lambda rate, h, x: (h + rate, h), rate) for rate in range(20)]
+    for _ in range(2):
+        finals = [scan(step, torch.zeros(1), torch.zeros(1, 1))[0].item() for step in steps]
+        assert finals == list(range(20))
+    assert len(traces) == 20
 
 
 def test_another_type_takes_effect():

@@ -22,6 +22,7 @@ class Model(nn.Module):
         batch, context = x.shape[1], x.mean(0)
 
         def step(state, frame):
+            frame = frame * torch.linspace(0, 1, frame.shape[1])
             return self.cell(state, self.gain * frame.view(2 * batch, -1).view(batch, -1) + context)
 
         return run(step, self.cell.start(x), x, lengths=lengths, resets=x[..., 0] > 1, reverse=True)

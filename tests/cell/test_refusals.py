@@ -1,6 +1,7 @@
 """A step that cannot be compiled gives an error with its operator and its line."""
 
 import inspect
+import random as python_random
 import re
 
 import pytest
@@ -15,6 +16,7 @@ H, X = torch.zeros(4, 6), torch.ones(5, 4, 6)
 WEIGHT, ORDER, TOTAL = torch.ones(6, 6, requires_grad=True), torch.arange(6), torch.zeros(6)
 TRAINING_NORM, DROPOUT = nn.BatchNorm1d(6, track_running_stats=False), nn.Dropout()
 SCRIPT = torch.jit.CompilationUnit("def product(a, b):\n  return a.mm(b)\n")
+LAZY = nn.LazyLinear(6)
 SPARSE = torch.eye(6).to_sparse()
 
 # Each has the operator that its error names, and the cause.
@@ -40,6 +42,8 @@ REFUSED = {
     "dropout": (lambda v: DROPOUT(v), "bernoulli", "draws random numbers"),
     "lookup": (lambda v: v[:, ORDER], "aten.index", "indexes by a tensor"),
     "complex": (lambda v: torch.complex(v, v).abs(), "aten.complex", "complex tensors"),
+    "out": (lambda v: v + torch.add(TOTAL, 1, out=TOTAL), "add", "passes out="),
+    "lazy": (lambda v: LAZY(v), "UninitializedParameter", "Call it once before the scan"),
     "side effect": (lambda v: v + TOTAL.add_(1), "aten.add_", "changes .* in place"),
 }
 
@@ -63,6 +67,7 @@ def test_an_error_names_the_cause_the_operator_and_the_line(function, operator, 
         (lambda h, x: h + x, r"must return a pair \(state, output\), and returns a Tensor"),
         (lambda h, x: (h, x.T), r"an output of shape \(6, 4\), not \(batch, ...\)"),
         (lambda h, x: (h.flip(0) + x, x), "mixes the rows"),
+        (lambda h, x: (h * (python_random.random() < 2), x), "draws random numbers in Python"),
         (lambda h, x: (h.roll(1, 0), x), "mixes the rows"),
     ],
 )
@@ -80,6 +85,20 @@ def test_an_operator_whose_gradient_cannot_be_compiled_is_named():
     line = inspect.currentframe().f_lineno - 2
     with pytest.raises(ValueError, match=f"aten.sort at .*:{line}"):
         scan(lambda h, x: (Sorting.apply(h @ WEIGHT), x), H, X)
+
+
+def test_a_weights_gradient_that_is_clipped_at_each_step_is_refused():
+    class Clipping(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, weight: weight.sign())
+        backward = staticmethod(lambda ctx, d: d.clamp(-1, 1))
+
+    with pytest.raises(ValueError, match="not linear"):
+        scan(lambda h, x: (h @ Clipping.apply(WEIGHT), x), H, X)
+
+
+def test_a_step_that_treats_some_rows_apart_is_refused():
+    with pytest.raises(ValueError, match="mixes the rows"):
+        scan(lambda h, x: (torch.cat([h[:8], -h[8:]]), x), torch.ones(16, 1), torch.ones(2, 16, 1))
 
 
 def test_a_step_that_counts_its_calls_is_refused():
@@ -161,6 +180,7 @@ def test_a_step_past_the_limits_is_refused_as_soon_as_it_gets_there():
         ({"xs": (X, X[:2])}, ValueError, r"xs must be \(time, batch, ...\) = \(5, 4, ...\)"),
         ({"xs": X.numpy()}, TypeError, "xs must be a tensor, .* got ndarray"),
         ({"xs": X.cfloat()}, TypeError, "xs is torch.complex64"),
+        ({"xs": X.long() << 25}, ValueError, "cannot hold the integer 33554432"),
         ({"init": 0.0}, TypeError, "init must be a tensor, .* got float"),
         ({"init": H[0]}, ValueError, r"init must be \(batch, ...\) = \(4, ...\) .* got \(6,\)"),
         ({"init": H.to("meta")}, ValueError, "init must be on cpu, as xs is, got meta"),

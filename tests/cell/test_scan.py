@@ -6,7 +6,7 @@ from collections import namedtuple
 import pytest
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 import trtrnn
 from tests.cell.cells import CELLS, Joined, Lstm, NormLstm, Selective
@@ -49,6 +49,12 @@ def test_wide_cells_match_in_float32_on_any_threads(kind, any_thread_count):
 @pytest.mark.parametrize("kind", [Lstm, Selective, Joined])
 def test_the_options_match_the_loop(kind, options):
     check(*problem(kind), **options)
+
+
+def test_padding_reaches_no_gradient_whatever_the_step_makes_of_it():
+    weight, x = random(3), torch.rand(4, 2, 3).double() * 0.8 + 0.1
+    step = lambda h, x: (h + weight * (x * (1 - x)).log(), h)  # noqa: E731
+    assert_same_as_loop(step, random(2, 3), x, [weight], lengths=[4, 2])
 
 
 def test_padding_may_hold_nan():
@@ -127,6 +133,94 @@ def test_a_step_may_close_over_the_batch_size_and_a_tensor_for_each_row(batch):
         return h, h / batch
 
     assert_same_as_loop(step, random(batch, 6), random(5, batch, 6), [weight, context])
+
+
+ALIVE, TOKENS = torch.tensor([0, 1, 1, 0]), torch.tensor([[5, 5, 5, 5], [5, 5, 0, 0], [5, 0, 0, 0]])
+ROWS = nn.Parameter(torch.linspace(-1, 1, 16).double().view(4, 4))
+SQUARE, MASK = ROWS.detach().T.clone(), ROWS.detach().flip(0) > 0
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda v: v * ALIVE.view(4, 1),
+        lambda v: v / (TOKENS != 0).sum(0)[:, None],
+        lambda v: v * ROWS.sign() + ROWS,
+        lambda v: (~MASK * (v @ SQUARE)) @ SQUARE.T,
+        lambda v: v * (ALIVE[1] * len(v)),
+        lambda v: v + ROWS[0].expand_as(v) @ ROWS,
+        lambda v: v @ torch.linalg.cholesky(ROWS @ ROWS.T + torch.eye(4)) * (6 // TOKENS[0, 0]),
+        lambda v: v * 2 if len(v) % 2 else v,
+    ],
+    ids=["view", "count", "sign", "square", "size", "expanded", "cholesky", "even"],
+)
+def test_rows_keep_their_own_values_where_examples_would_look_alike(function):
+    step = lambda h, x: (function(h + x).tanh(), h)  # noqa: E731
+    assert_same_as_loop(step, random(4, 4), random(3, 4, 4), [ROWS])
+
+
+def test_a_step_for_one_row_may_multiply_its_own_matrices():
+    weight = random(4, 4)
+
+    def step(h, x):
+        return ((h @ weight).view(2, 2) @ x.view(2, 2)).tanh().view(1, 4), h
+
+    assert_same_as_loop(step, random(1, 4), random(5, 1, 4), [weight])
+
+
+def test_a_weights_own_gradient_may_be_a_mean_over_the_rows():
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, v, weight):
+            ctx.save_for_backward(v, weight)
+            return v * weight
+
+        @staticmethod
+        def backward(ctx, d):
+            v, weight = ctx.saved_tensors
+            return d * weight, (d * v).mean(0)
+
+    weight = random(3)
+    step = lambda h, x: (Scale.apply(h + x, weight), h)  # noqa: E731
+    for batch in (6, 9):
+        assert_same_as_loop(step, random(batch, 3), random(2, batch, 3), [weight])
+
+
+def test_a_result_that_the_loss_ignores_gives_no_gradient():
+    used, unused = torch.tensor([200.0, 0.0], requires_grad=True), nn.Linear(2, 2)
+
+    def step(state, x):
+        h, total = state[0] + used * x, state[1]
+        entropy = -unused(h.softmax(1) * h.softmax(1).log())  # This is NaN.
+        return (h, total + entropy), (h, entropy)
+
+    _, (hs, _) = scan(step, (torch.zeros(1, 2),) * 2, torch.ones(2, 1, 2))
+    hs.sum().backward()
+    assert used.grad.tolist() == [3, 3]
+    assert (unused.weight.grad, unused.bias.grad) == (None, None)
+
+
+@pytest.mark.parametrize("chosen", [0, 1, 2])
+def test_a_loss_may_use_any_one_result(chosen):
+    cell, init, x = problem(NormLstm)
+    found, expected = (
+        results_and_gradients(
+            lambda run=run: tree_leaves(run(cell, init, x))[chosen], [x, *init, *cell.parameters()]
+        )
+        for run in (scan, eager_loop)
+    )
+    torch.testing.assert_close(found, expected)
+
+
+def test_outputs_have_memory_of_their_own():
+    x = random(2, 1, 1)
+    _, ys = scan(lambda h, x: (h + x, (x, h + x, h + x)), x[0], x)
+    assert len({tensor.data_ptr() for tensor in (x, *ys)}) == 4
+
+
+def test_a_running_sum_is_finite_before_an_infinity():
+    x = torch.tensor([[[1, 2, -torch.inf]]])
+    assert scan(lambda h, x: (h, x.cumsum(1)), x[0], x)[1].tolist() == [[[1, 3, -torch.inf]]]
 
 
 @pytest.mark.parametrize("package", [nn, trtrnn.nn], ids=["torch", "trtrnn"])

@@ -52,7 +52,7 @@ class Builder:
     def elementwise(self, op: Op, *operands: Elements) -> Elements:
         if op in (Op.MUL, Op.DIV) and (operands[1] == self._one).all():
             return np.broadcast_arrays(*operands)[0]
-        if op == Op.WHERE and not operands[0].any():  # The condition is the number 0.
+        if op == Op.WHERE and (not operands[0].any() or np.array_equal(operands[1], operands[2])):
             return np.broadcast_arrays(*operands)[2]
         shape = np.broadcast_shapes(*(operand.shape for operand in operands))
         check_width(int(np.prod(shape)) // self.batch)

@@ -18,5 +18,5 @@ class RowsDiffer(DependsOnBatch):
     def __init__(self) -> None:
         super().__init__(
             "gives each row of the batch other values, which come from no input or state. Pass "
-            "them in xs, or in a tensor whose first axis is the batch"
+            "them in xs, or close over a tensor whose first axis is the batch"
         )

@@ -33,6 +33,10 @@ class Values:
         self.instruction_count = 0
         self.number(0.0)
 
+    @property
+    def widest(self) -> int:
+        return max(value.width for value in self._values)
+
     def ids(self, value: Value) -> Ids:
         return self._start_of[value] + np.arange(value.width)
 

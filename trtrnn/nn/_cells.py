@@ -127,7 +127,11 @@ class SLSTMCell(_Cell):
         # The gates of both weights are ordered by head, then as (i, f, z, o), then by unit.
         self.input = nn.Linear(input_size, 4 * hidden_size, **kind)
         self.recurrent = nn.Parameter(torch.empty(num_heads, 4 * size, size, **kind))
-        nn.init.uniform_(self.recurrent, -(size**-0.5), size**-0.5)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = self.recurrent.shape[2] ** -0.5
+        nn.init.uniform_(self.recurrent, -bound, bound)
 
     def forward(self, x: Tensor, state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         h, c, n, m = (part.unflatten(1, (len(self.recurrent), -1)) for part in state)

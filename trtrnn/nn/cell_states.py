@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from trtrnn.cell.pytorch.module_stack import restoring_module_stack
-from trtrnn.ops.tracers import is_traced
+from trtrnn.ops.tracers import has_values
 
 Cell = Callable[[Tensor, Any], Any]
 
@@ -63,7 +63,8 @@ def zero_state(cell: nn.Module, x: Tensor, hidden_size: int | None) -> ZeroState
     for candidate in _candidates(default, hidden_size):
         if (result := called(candidate.for_batch(frames, dtype))) is None:
             continue
-        if default is not None and not _may_be_equal(cell, result, default):
+        # A cell that draws random numbers gets a better error from `scan`.
+        if default is not None and _differ(result, default) and not _differ(called(None), default):
             raise ValueError(
                 "Recurrent: without a state the cell does not start from zeros. Give it a method "
                 "initial_state(batch), or pass hx."
@@ -87,10 +88,6 @@ def _candidates(result: Any, hidden_size: int | None) -> Iterator[ZeroState]:
         yield ZeroState(((hidden_size,),) * 2, tuple)
 
 
-def _may_be_equal(cell: nn.Module, first: Any, second: Any) -> bool:
+def _differ(first: Any, second: Any) -> bool:
     pairs = zip(pytree.tree_leaves(first), pytree.tree_leaves(second), strict=True)
-    # A cell that draws random numbers gets a better error from `scan`.
-    draws = any(isinstance(module, nn.Dropout) for module in cell.modules())
-    return (
-        draws or is_traced() or all(a.is_meta or a.allclose(b, 1e-3, 1e-5, True) for a, b in pairs)
-    )
+    return any(has_values(a) and not a.allclose(b, 1e-3, 1e-5, True) for a, b in pairs)

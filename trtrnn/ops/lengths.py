@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from trtrnn.ops.tracers import is_traced
+from trtrnn.ops.tracers import has_values
 
 Lengths = Tensor | Sequence[int]
 
@@ -25,11 +25,7 @@ def checked_lengths(
     if (tensor.is_floating_point() or tensor.dtype == torch.bool) and batch > 0:
         raise TypeError(f"{layer}: lengths must be integers, got {tensor.dtype}")
     tensor = tensor.long()
-    if (
-        is_traced()
-        or tensor.is_meta
-        or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
-    ):
+    if not has_values(tensor):
         return tensor.clamp(min=0).clamp(max=steps).to(device=device)
     values = tensor.tolist()
     if values and not 0 <= min(values) <= max(values) <= steps:

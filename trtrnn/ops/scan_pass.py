@@ -1,5 +1,6 @@
 """Running one program over whole sequences: its loop on the kernels, and the rest in PyTorch."""
 
+import copy
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -37,26 +38,38 @@ class Pass:
     """
 
     def __init__(self, program: Program, trace: Trace, dtype: torch.dtype, *, hoists: bool) -> None:
-        self.program, self.dtype, self.state_type = program, dtype, state_type(dtype)
-        self._loop = loop = loop_of(program) if hoists else program
-        self._phases = phases(program) if hoists else Phases([], [], [])
-        self._words = _Words(encode(loop))
-        _OP.rules((self._words, 0))  # This checks the limits.
+        self.dtype, self.state_type, self._hoists = dtype, state_type(dtype), hoists
         self._device, f = trace.signature.device, trace.lowering
-        shared = [value for value in program.constants if value in f.constants]
-        self._operands: list[Value | Matrix] = [*shared, *program.matrices]
-        nodes = [self._flat(f.constants[value], self.state_type) for value in shared]
+        constants = [value for value in program.constants if value in f.constants]
+        self._shared = {*constants} - f.row_constants
+        self._operands: list[Value | Matrix] = [*constants, *program.matrices]
+        nodes = [f.constants[value] for value in constants]
+        nodes = [
+            self._flat(node, self.state_type) if value in self._shared else node
+            for value, node in zip(constants, nodes, strict=True)
+        ]
         nodes += [self._flat(f.matrices[matrix], None) for matrix in program.matrices]
         self._compute_operands = f.weights.function(
             trace.closure.shared_inputs, nodes, self._device
         )
-        self._has_row_constants = any(value not in f.constants for value in loop.constants)
         self._nothing = torch.empty(0, dtype=dtype, device=self._device)
-        needed_later = {
-            *program.outputs,
-            *(v for each in self._phases.after for v in each.operands),
-        }
-        self._last_read_in_loop = [v for v in loop.sequences[: _SLOTS - 1] if v not in needed_later]
+        self._set_program(program)
+
+    def of(self, program: Program) -> "Pass":
+        """Return the pass of another program that has the same constants and matrices."""
+        other = copy.copy(self)
+        other._set_program(program)
+        return other
+
+    def _set_program(self, program: Program) -> None:
+        self.program = program
+        self._loop = loop = loop_of(program) if self._hoists else program
+        self._phases = phases(program) if self._hoists else Phases([], [], [])
+        self._words = _Words(encode(loop))
+        _OP.rules((self._words, 0))  # This checks the limits.
+        self._has_row_constants = not self._shared.issuperset(loop.constants)
+        later = {*program.outputs, *(v for each in self._phases.after for v in each.operands)}
+        self._last_read_in_loop = [v for v in loop.sequences[: _SLOTS - 1] if v not in later]
 
     def _flat(self, node: fx.Node, dtype: torch.dtype | None) -> fx.Node:
         example, graph = node.meta["val"], node.graph

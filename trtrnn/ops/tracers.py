@@ -26,6 +26,15 @@ def is_traced() -> bool:
     )
 
 
+def has_values(tensor: torch.Tensor) -> bool:
+    """Return whether Python may read a tensor's values, which a trace or a CUDA graph forbids."""
+    return not (
+        is_traced()
+        or tensor.is_meta
+        or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    )
+
+
 def is_inside_onnx_export() -> bool:
     """Return whether `torch.onnx.export` is among the callers. It leaves no other mark on them."""
     frames = traceback.walk_stack(inspect.currentframe())

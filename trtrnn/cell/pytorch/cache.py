@@ -3,7 +3,7 @@
 import functools
 import types
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -18,11 +18,10 @@ from trtrnn.cell.pytorch.user_code import warn
 T = TypeVar("T")
 
 _CACHED_KINDS = 512
-# One function or class may have this many variants with one signature, such as the layers of a
-# stack. Each that does not match costs a call some microseconds.
-_CACHED_VARIANTS = 16
+# One function or class may have this many variants with one signature, as in a stack of layers.
+_CACHED_VARIANTS = 256
 # A step that was traced this often probably reads a number that changes with each call.
-_TRACES_BEFORE_WARNING = 4 * _CACHED_VARIANTS
+_TRACES_BEFORE_WARNING = 64
 
 
 class _Variant(NamedTuple, Generic[T]):
@@ -36,7 +35,9 @@ class _Variant(NamedTuple, Generic[T]):
 @dataclass
 class _Variants(Generic[T]):
     # This is replaced and never changed, so other threads may be reading it.
-    latest_first: tuple[_Variant[T], ...] = field(default=())
+    oldest_first: tuple[_Variant[T], ...] = ()
+    # A search starts at the last match, since a stack calls its layers in the order of tracing.
+    last_match: int = 0
     traces: int = 0
 
 
@@ -52,10 +53,13 @@ class StepCache(Generic[T]):
     def __call__(self, step: Step, signature: Signature, batch: int) -> tuple[T, list[Tensor]]:
         """Return the result for this step, and the tensors that it closes over."""
         variants = self._variants(_kind_of(step), signature, torch.get_default_dtype())
-        for guard, only_batch, per_row, result in variants.latest_first:
+        known, start = variants.oldest_first, variants.last_match
+        for index in range(start, start + len(known)):
+            guard, only_batch, per_row, result = known[index % len(known)]
             fits = only_batch is None or only_batch == batch
             if fits and (tensors := guard.tensors(step)) is not None:  # noqa: SIM102
                 if not per_row or all(tensors[i].shape[:1] == (batch,) for i in per_row):
+                    variants.last_match = index % len(known)
                     return result, tensors
 
         compiled = compile_step(step, signature, batch)
@@ -67,7 +71,7 @@ class StepCache(Generic[T]):
             return result, tensors
         per_row = [i for i, tensor in enumerate(tensors) if id(tensor) in compiled.per_row]
         variant = _Variant(guard, compiled.batch, per_row, result)
-        variants.latest_first = (variant, *variants.latest_first)[:_CACHED_VARIANTS]
+        variants.oldest_first = (*variants.oldest_first, variant)[-_CACHED_VARIANTS:]
         variants.traces += 1
         if variants.traces == _TRACES_BEFORE_WARNING:
             warn(

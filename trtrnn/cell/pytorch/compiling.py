@@ -1,28 +1,31 @@
 """Finding a trace of a step that is right for every batch size, or else for this one.
 
-A step is traced twice, at two small batch sizes. If the programs are equal, they serve any batch.
+A step is traced twice, at two batch sizes. If the programs are equal, they serve any batch.
 Otherwise the step knows the batch size as a number, and is traced for that size alone.
 """
 
 import contextlib
+import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from trtrnn.cell.encoding import encode
 from trtrnn.cell.errors import DependsOnBatch, Refusal
-from trtrnn.cell.pytorch.side_effects import kept_rows, undoing_assignments
+from trtrnn.cell.pytorch.fingerprints import fingerprints
+from trtrnn.cell.pytorch.side_effects import kept_rows, refusing_python_draws, undoing_assignments
 from trtrnn.cell.pytorch.signature import Signature
 from trtrnn.cell.pytorch.stand_ins import fixed, isolated
 from trtrnn.cell.pytorch.tracing import Step, Trace
 from trtrnn.cell.pytorch.user_code import current_line, is_library, warn
 
-# Two of these are used. Neither may be the call's own batch size, so that a closed-over tensor with
-# a row for each of the batch fails to broadcast, and is noticed.
-_TRACED_BATCHES = (3, 5, 7)
+# The second trace has the call's batch size, unless a value would then exceed this many elements.
+_TRACED_ELEMENTS = 1 << 15
+# This many guesses are tried of which closed-over tensors have a row for each of the batch.
+_MOST_GUESSES = 64
 _STEP_ERRORS = Refusal, RuntimeError, ValueError, IndexError, AssertionError
 
 
@@ -43,15 +46,14 @@ class _Failure(Exception):
 
 def compile_step(step: Step, signature: Signature, batch: int) -> Compiled:
     """Trace a step for a call with this batch size, or raise an error that says why not."""
-    first, second, *_ = (size for size in _TRACED_BATCHES if size != batch)
     with isolated(training=signature.training, autocast=signature.autocast):
         try:
-            return Compiled(*_trace_twice(step, signature, batch, first, second), None)
+            return Compiled(*_trace_twice(step, signature, batch, is_only_batch=False), None)
         except _Failure as failure:
             if batch == 0 or _is_final(failure.error):
                 raise _explained(step, failure) from None
         try:
-            return Compiled(*_trace_twice(step, signature, batch, batch, batch), batch)
+            return Compiled(*_trace_twice(step, signature, batch, is_only_batch=True), batch)
         except _Failure as failure:
             error = _explained(step, failure)
     raise error
@@ -84,38 +86,51 @@ def _is_final(error: Exception) -> bool:
 
 
 def _trace_twice(
-    step: Step, signature: Signature, batch: int, first: int, second: int
+    step: Step, signature: Signature, batch: int, *, is_only_batch: bool
 ) -> tuple[Trace, set[int]]:
-    per_row: set[int] = set()
-    while True:
-        try:
-            trace = _trace(step, signature, first, per_row)
-            break
-        except _Failure as failure:
-            # The tensor at fault is most likely the one that the step came to last.
-            suspects = _with_batch(failure.trace.closure.originals, batch, per_row)
-            if _is_final(failure.error) or not suspects:
-                raise
-            per_row.add(id(suspects[-1]))
-    again = _trace(step, signature, second, per_row)
+    def traced(size: int, per_row: set[int]) -> Trace:
+        size = batch if is_only_batch else size
+        return _trace(step, lambda: Trace(signature, size, per_row, is_only_batch=is_only_batch))
+
+    # At another size than the call's, a tensor with a row for each of the batch fails to broadcast.
+    trace, per_row = _find_rows(functools.partial(traced, 5 if batch == 3 else 3), batch)
+    most = max(_TRACED_ELEMENTS // trace.lowering.values.widest, 4)
+    again = traced(min(max(batch, 2), most), per_row)
     if not _compute_the_same(trace, again):
         raise _Failure(again, _Unsteady())
     return again, per_row
 
 
-def _with_batch(tensors: Sequence[Tensor], batch: int, known: set[int]) -> list[Tensor]:
-    return [
-        tensor
-        for tensor in tensors
-        if tensor.dim() and fixed(tensor.shape[0]) == batch
-        if id(tensor) not in known and not isinstance(tensor, nn.Parameter)
-    ]
+def _find_rows(traced: Callable[[set[int]], Trace], batch: int) -> tuple[Trace, set[int]]:
+    """Return a trace, and the closed-over tensors in it that have a row for each of the batch."""
+    guesses: list[set[int]] = [set()]
+    failure = None
+    for _ in range(_MOST_GUESSES):
+        per_row = guesses.pop()
+        try:
+            return traced(per_row), per_row
+        except _Failure as latest:
+            failure = latest if failure is None or _is_better(latest, failure) else failure
+            used = () if _is_final(latest.error) else latest.trace.closure.originals
+        # The likeliest is the tensor that the step came to last, and the least likely a parameter.
+        suspects = [t for t in used if t.dim() and fixed(t.shape[0]) == batch]
+        suspects.sort(key=lambda tensor: not isinstance(tensor, nn.Parameter))
+        guesses += [per_row | {id(tensor)} for tensor in suspects if id(tensor) not in per_row]
+        if not guesses:
+            break
+    assert failure is not None
+    raise failure
 
 
-def _trace(step: Step, signature: Signature, batch: int, per_row: set[int]) -> Trace:
-    trace, next_step = (Trace(signature, batch, per_row) for _ in range(2))
+def _is_better(failure: _Failure, other: _Failure) -> bool:
+    """Return whether a trace got further, so that its error is less likely due to a wrong guess."""
+    return failure.trace.recorder.count > other.trace.recorder.count
+
+
+def _trace(step: Step, new_trace: Callable[[], Trace]) -> Trace:
+    trace, next_step = new_trace(), new_trace()
     try:
-        with undoing_assignments(trace):
+        with undoing_assignments(trace), refusing_python_draws(trace):
             trace.run(step)
             if assigned := kept_rows(step, trace):
                 with undoing_assignments(next_step), contextlib.suppress(*_STEP_ERRORS):
@@ -133,22 +148,21 @@ def _trace(step: Step, signature: Signature, batch: int, per_row: set[int]) -> T
 
 
 def _compute_the_same(first: Trace, second: Trace) -> bool:
-    """Compare two traces' programs and operands. Their stand-ins have equal values."""
     (outline, operands), (other_outline, others) = _summary(first), _summary(second)
-    return outline == other_outline and all(
-        a.equal(b) or a.nan_to_num().equal(b.nan_to_num())
-        for a, b in zip(operands, others, strict=True)
-    )
+    return outline == other_outline and all(map(torch.equal, operands, others))
 
 
 def _summary(trace: Trace) -> tuple[list[Any], list[Tensor]]:
+    """Return a trace's programs, and the hashes of their operands and of the weights' gradients."""
     f, programs = trace.lowering, [trace.program]
+    nodes: list[fx.Node] = []
     if trace.gradients:
         programs.append(trace.gradients.passes.backward)
-    nodes = [f.constants[c] for program in programs for c in program.constants if c in f.constants]
+        nodes += trace.gradients.of_weights.values()
+    nodes += [f.constants[c] for program in programs for c in program.constants if c in f.constants]
     nodes += [f.matrices[matrix] for matrix in trace.program.matrices]
     outline = [*map(encode, programs), *map(id, trace.closure.originals), len(nodes)]
-    return outline, [node.meta["val"].detach().flatten() for node in nodes]
+    return outline, [hashes.flatten() for hashes in fingerprints(f.weights, nodes)]
 
 
 def _explained(step: Step, failure: _Failure) -> Exception:

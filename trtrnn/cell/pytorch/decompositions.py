@@ -60,8 +60,12 @@ def _scatter(x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
 
 
 def _cumsum(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    """Add the sums so far to those that lie twice as far on in each round."""
     x = x.to(dtype or x.dtype).movedim(dim, -1)
-    return (x @ x.new_ones(x.shape[-1], x.shape[-1]).triu()).movedim(-1, dim)
+    for power in range((x.shape[-1] - 1).bit_length()):
+        shift = 1 << power
+        x = torch.cat([x[..., :shift], x[..., shift:] + x[..., :-shift]], -1)
+    return x.movedim(-1, dim).clone()
 
 
 def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:

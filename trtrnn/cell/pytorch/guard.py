@@ -12,6 +12,7 @@ import inspect
 import numbers
 import operator
 import re
+import sys
 import types
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -30,10 +31,15 @@ _MOST_READ = 20_000
 _PLAIN = (
     *(type(None), type(...), numbers.Number, str, bytes, range, slice, frozenset, enum.Enum),
     *(np.generic, np.dtype, torch.dtype, torch.device, torch.Size, torch.layout, torch.finfo),
-    *(types.CodeType, types.BuiltinFunctionType, types.MethodDescriptorType, re.Pattern),
+    *(types.CodeType, types.MethodDescriptorType, re.Pattern),
     *(torch._ops.OperatorBase, torch._ops.OpOverloadPacket),
 )
-_MODULE_PARTS = ("_parameters", "_buffers", "_forward_pre_hooks", "_forward_hooks")
+_hooks_of = operator.itemgetter(
+    "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+)
+_EVERY_MODULES_HOOKS = _hooks_of(
+    {name.removeprefix("_global"): item for name, item in vars(nn.modules.module).items()}
+)
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
@@ -92,7 +98,10 @@ class _Walk:
         strict: bool = True,
     ) -> None:
         self._calls, self._used, self._per_row, self._strict = calls, used, per_row, strict
-        self.roots = [namespace for namespace, _ in calls.globals.values()]
+        # A function may import a module for itself, which is then in none of its globals.
+        imported = {name for name in calls.imports if not is_library(name)}
+        namespaces = [*calls.globals.values(), *([(sys.modules, imported)] if imported else [])]
+        self.roots = [namespace for namespace, _ in namespaces]
         self.found: list[Any] = [step, *self.roots]
         self.labels = ["", *[""] * len(self.roots)]
         self.reads: list[tuple[int, Reader]] = []
@@ -100,7 +109,7 @@ class _Walk:
         self.aliases: list[tuple[int, int]] = []
         self.visited: dict[int, int] = {}
         self._pending = collections.deque([0])
-        for index, (namespace, names) in enumerate(calls.globals.values(), 1):
+        for index, (namespace, names) in enumerate(namespaces, 1):
             self._read_items(index, sorted(names & namespace.keys()))
         while self._pending and len(self.found) <= _MOST_READ:
             self._visit(self._pending.popleft())
@@ -111,6 +120,8 @@ class _Walk:
         item = self.found[index]
         if isinstance(item, _PLAIN) or _is_fixed(item):
             self.compared.append(index)
+        elif isinstance(item, types.BuiltinMethodType):
+            self._read(index, operator.attrgetter("__name__", "__self__"), [])
         elif isinstance(item, types.MethodType):  # Each read of a method makes a new object.
             self._read(index, operator.attrgetter("__func__", "__self__"), ["", ""])
         elif (first := self.visited.setdefault(id(item), index)) != index:
@@ -118,6 +129,7 @@ class _Walk:
         elif isinstance(item, Tensor):
             if id(item) in self._used:
                 self._compare(index, _kind_of_rows if id(item) in self._per_row else _kind_of)
+            self._read_attributes(index, self._named(vars(item)))
         elif isinstance(item, np.ndarray):
             self._compare(index, lambda array: (array.dtype, array.shape, array.tobytes()))
         elif isinstance(item, set):
@@ -126,13 +138,14 @@ class _Walk:
             self._read(index, iter, [str(i) for i in range(len(item))])
         elif isinstance(item, dict):
             self._read(index, _keys_and_values, ["", *map(str, item)])
+            self._read_attributes(index, self._named(getattr(item, "__dict__", ())))
         elif isinstance(item, types.FunctionType):
             self._visit_function(index, item)
         elif isinstance(item, functools.partial):
             self._read(index, operator.attrgetter("func", "args", "keywords"), ["", "", ""])
         elif isinstance(item, type):
             self._visit_class(index, item)
-        elif isinstance(item, torch.jit.ScriptModule):
+        elif isinstance(item, torch.jit.ScriptModule | operator.attrgetter):
             self._give_up(index)
         elif isinstance(item, nn.Module):
             self._visit_module(index, item)
@@ -154,7 +167,9 @@ class _Walk:
         self.compared.append(index)
         own = [base for base in kind.__mro__ if not is_library(base.__module__)]
         defined = {name for base in own for name in vars(base) if not name.startswith("__")}
-        called = {"forward", "backward", "setup_context"} & defined
+        called = {"__call__", "forward", "backward", "setup_context"} & {
+            n for b in own for n in vars(b)
+        }
         self._read_attributes(index, sorted({*self._named(defined), *called}))
 
     def _visit_module(self, index: int, module: nn.Module) -> None:
@@ -173,20 +188,19 @@ class _Walk:
 
         def read(m: nn.Module) -> list[Any]:
             own, parts = m.__dict__, m._modules
-            before, after = m._forward_pre_hooks, m._forward_hooks
-            keys = (m.training, len(own), *m._parameters, *m._buffers, *parts, *before, *after)
+            tables = filter(None, (*_hooks_of(own), *_EVERY_MODULES_HOOKS))
+            hooks = [hook for table in tables for hook in table.values()]
+            keys = (m.training, type(m).forward, len(own), *m._parameters, *m._buffers, *parts)
             return [
                 _Keys(keys),
                 *map(own.__getitem__, names),
                 *map(parts.__getitem__, children),
                 *m._parameters.values(),
                 *m._buffers.values(),
-                *before.values(),
-                *after.values(),
+                *hooks,
             ]
 
-        held = [str(key) for part in _MODULE_PARTS for key in getattr(module, part)]
-        self._read(index, read, ["", *names, *children, *held])
+        self._read(index, read, ["", *names, *children, *module._parameters, *module._buffers])
         self._read_class(index)
 
     def _visit_object(self, index: int, item: object) -> None:
@@ -232,13 +246,14 @@ class _Walk:
         self._pending += self._add(index, read, labels)
 
     def _compare(self, index: int, read: Reader) -> None:
-        self.compared += self._add(index, read, [""] * len([*read(self.found[index])]))
+        self.compared += self._add(index, read, [])
 
     def _add(self, index: int, read: Reader, labels: Sequence[str]) -> range:
         start, parent = len(self.found), self.labels[index]
         self.reads.append((index, read))
         self.found += read(self.found[index])
-        self.labels += (".".join(filter(None, (parent, label))) for label in labels)
+        padded = [*labels, *[""] * (len(self.found) - start - len(labels))]
+        self.labels += (".".join(filter(None, (parent, label))) for label in padded)
         return range(start, len(self.found))
 
 
@@ -254,6 +269,8 @@ def _is_fixed(item: object) -> bool:
     """Return whether an object is the same as long as it is equal, whatever it refers to."""
     if isinstance(item, types.ModuleType):
         return is_library(item.__name__)
+    if isinstance(item, types.BuiltinMethodType):
+        return item.__self__ is None or isinstance(item.__self__, types.ModuleType)
     if isinstance(item, type | types.FunctionType):
         return is_library(item.__module__) and not getattr(item, "__closure__", None)
     # The fields of named tuples and slots are such descriptors.

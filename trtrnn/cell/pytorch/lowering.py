@@ -17,6 +17,7 @@ from torch import Tensor, fx
 from trtrnn.cell.builder import Builder, Elements, to_last_axis
 from trtrnn.cell.errors import RowsDiffer
 from trtrnn.cell.program import Matrix, Op, Value
+from trtrnn.cell.pytorch.fingerprints import fingerprints
 from trtrnn.cell.pytorch.weights import Weights, key_of, storage_of
 from trtrnn.cell.values import Ids, check_width
 
@@ -43,14 +44,17 @@ class OuterTotal(NamedTuple):
 
 
 class Lowering(Builder):
-    def __init__(self, batch: int, *, transposes: bool) -> None:
+    def __init__(self, batch: int, *, is_only_batch: bool, transposes: bool) -> None:
         super().__init__(batch)
         self.weights = Weights()
         self.constants: dict[Value, fx.Node] = {}
+        self.row_constants: set[Value] = set()
+        """The constants whose nodes are (batch, width)."""
         self.matrices: dict[Matrix, fx.Node] = {}
         self.totals: dict[fx.Node, Total | OuterTotal] = {}
         self.is_backward = False
-        self._transposes = transposes
+        self._is_only_batch, self._transposes = is_only_batch, transposes
+        self._multiplies_rows = False
         self._shadows: dict[int, Elements] = {}
         self._operands: dict[Hashable, Any] = {}
 
@@ -121,9 +125,13 @@ class Lowering(Builder):
                 product = self.product(lines, self._matrix(weight))
                 return product.swapaxes(1, 2).reshape(result.shape)
         left, right = self.elements(a), self.elements(b)
-        # With one row, only the kind of product tells that it is a weight's gradient.
-        sums_rows = is_plain if self.batch == 1 else self._crosses_rows(left)
-        if self.is_backward and sums_rows and self.has_rows(a) and self.has_rows(b):
+        have_rows = self.has_rows(a) and self.has_rows(b)
+        # With one row, only the kind of product tells that it is a weight's gradient, and then only
+        # if the step has no product of that kind.
+        self._multiplies_rows |= is_plain and have_rows and not self.is_backward
+        is_gradient = is_plain and not self._multiplies_rows
+        sums_rows = is_gradient if self.batch == 1 else self._crosses_rows(left)
+        if self.is_backward and sums_rows and have_rows:
             first, second = (self.first_row_of(x).transpose(2, 0, 1) for x in (left, right))
             values = self.shared_value_of(first), self.shared_value_of(second)
             self._add_total(result, OuterTotal(*values, result.shape))
@@ -131,20 +139,29 @@ class Lowering(Builder):
         return self.sum(self.elementwise(Op.MUL, left[:, :, None], right[:, None]), [3], result)
 
     def merge_rows(self, ids: Ids) -> Ids:
-        """Accept a constant that was repeated for each row, and keep one of its copies."""
+        """Accept a constant that was repeated for each row, or one for this batch size alone."""
         value = self.values.owner(int(ids[0, 0]))
         positions = torch.from_numpy(ids - self.values.ids(value)[0])
         if value not in self.constants or positions.min() < 0 or positions.max() >= value.width:
             raise RowsDiffer
-        tensor = self.constants[value].meta["val"]
-        copies = tensor.take(positions)
-        if not ((copies == copies[0]) | copies.isnan()).all():
+        node = self.constants[value]
+        tensor, hashes = node.meta["val"], fingerprints(self.weights, [node])[0].take(positions)
+        if (hashes == hashes[0]).all():
+            one_copy = self.weights.call(aten.take.default, tensor, positions[0])
+            return self.values.ids(self._constant(one_copy))
+        if not self._is_only_batch or self.weights.has_gradient(node):
             raise RowsDiffer
-        one_copy = self.weights.call(aten.take.default, tensor, positions[0])
-        return self.values.ids(self._constant(one_copy))
+        rows = self.values.input(ids.shape[1])
+        self.constants[rows] = self._operand(
+            self.weights.call(aten.take.default, tensor, positions)
+        )
+        self.row_constants.add(rows)
+        return self.values.ids(rows)
 
     def _shadow(self, tensor: Tensor) -> Elements:
         memory = self._shadows[storage_of(tensor)]
+        if tensor.numel() == 0:
+            return np.empty(tensor.shape, np.int64)
         strides = [stride * memory.itemsize for stride in tensor.stride()]
         return as_strided(memory[tensor.storage_offset() :], tensor.shape, strides)
 

@@ -47,6 +47,8 @@ class Recorder(TorchDispatchMode):
         """A tensor for each storage of this trace. Keeping them keeps their addresses distinct."""
         self.failure: tuple[str, str] | None = None
         """The operator and the user's line of the last refusal."""
+        self.count = 0
+        """How many operators of the step have been accepted."""
         self._lines: dict[int, str] = {}
         self._deferred: tuple[Refusal, tuple[str, str]] | None = None
         self._depth = 0
@@ -63,10 +65,13 @@ class Recorder(TorchDispatchMode):
         self._depth += 1
         try:
             with torch._C.DisableTorchFunction():
-                return self.keep(self._run(func, args, dict(kwargs or {})))
+                result = self.keep(self._run(func, args, dict(kwargs or {})))
+            self.count += not self._deferred
+            return result
         except Refusal as refusal:
             self.failure = str(func.overloadpacket), self._line()
             if not isinstance(refusal, MixesRows) or self._depth > 1 or self.lowering.is_backward:
+                self.raise_deferred()
                 raise
             # In `if h.sum() > 0` the branch is the real cause, so the step may go on to show it.
             self._deferred = self._deferred or (refusal, self.failure)
@@ -105,7 +110,7 @@ class Recorder(TorchDispatchMode):
             self._deferred = self._deferred or (Refusal(_BYPASSES), place)
         if kwargs.get("device") is not None:
             kwargs["device"] = torch.device("cpu")
-        if torch.Tag.nondeterministic_seeded in func.tags:
+        if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name:
             raise Refusal(
                 "draws random numbers. Draw them before the scan, and pass them in xs, or close "
                 "over a mask that is the same at every step"
@@ -128,8 +133,6 @@ class Recorder(TorchDispatchMode):
             return func(*args, **kwargs)
         if writes:
             return self._write_in_place(func, name, args, kwargs)
-        if "out" in kwargs:
-            raise Refusal("passes out=. Assign the result instead")
         return self._lower(func, name, args, kwargs)
 
     def _lower(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -1,10 +1,14 @@
-"""Finding the traced tensors that a step leaves behind, and taking them out of its modules."""
+"""What a step does besides returning: keeping tensors, and drawing numbers in Python."""
 
 import contextlib
+import pickle
+import random
 from collections.abc import Iterator
 
+import numpy as np
 from torch import Tensor
 
+from trtrnn.cell.errors import Refusal
 from trtrnn.cell.pytorch.guard import reachable_tensors
 from trtrnn.cell.pytorch.tracing import Step, Trace
 from trtrnn.cell.pytorch.weights import storage_of
@@ -33,6 +37,21 @@ def undoing_assignments(trace: Trace) -> Iterator[None]:
                         now[name] = before[name]
                     else:
                         del now[name]
+
+
+@contextlib.contextmanager
+def refusing_python_draws(trace: Trace) -> Iterator[None]:
+    before = _generator_states()
+    yield
+    # Another thread may have drawn meanwhile, so the step's code must name a generator too.
+    if _generator_states() != before and not trace.calls.names.isdisjoint(random.__all__):
+        raise Refusal(
+            "draws random numbers in Python. Draw them before the scan, and pass them in xs"
+        )
+
+
+def _generator_states() -> tuple[object, ...]:
+    return random.getstate(), pickle.dumps(np.random.get_state())
 
 
 def _is_from(trace: Trace, item: object) -> bool:

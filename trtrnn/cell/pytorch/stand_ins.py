@@ -27,15 +27,8 @@ _LOCK = threading.RLock()
 
 # These may read a tensor's values with no operator that the recorder sees.
 _READS_MEMORY = {
-    "item",
-    "tolist",
-    "numpy",
-    "__array__",
-    "__dlpack__",
-    "__float__",
-    "__int__",
-    "__index__",
-    "__bool__",
+    *("item", "tolist", "numpy", "__array__", "__dlpack__"),
+    *("__float__", "__int__", "__index__", "__bool__"),
 }
 _READS_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _MATMULS = {"matmul", "__matmul__", "mm"}
@@ -90,7 +83,6 @@ class StandIns(TorchFunctionMode):
         self._batch_symbol = signature.batch_symbol
         self._by_id: dict[int, Tensor] = {}
         self._joined: dict[int, tuple[Tensor, int, Sequence[Tensor]]] = {}
-        self._random = torch.Generator().manual_seed(0)
 
     @property
     def shared_inputs(self) -> list[fx.Node]:
@@ -129,14 +121,19 @@ class StandIns(TorchFunctionMode):
         lists = [x for x in args if not isinstance(x, Tensor)] if name in _READS_LISTS else ()
         read = tensors_in(args[0] if name in _READS_MEMORY else lists)
         if any(f.has_rows(tensor) or f.weights.is_computed(tensor) for tensor in read):
-            self._recorder.failure = name, current_line()
-            raise Refusal(READS_VALUES)
+            self._refuse(name, READS_VALUES)
+        if kwargs.get("out") is not None:
+            self._refuse(name, "passes out=. Assign the result instead")
         if not kwargs and (rewritten := self._product(name, *args)) is not None:
             return rewritten
         result = func(*args, **kwargs)
         if name in ("cat", "concat", "concatenate", "hstack") and args:
             self._joined[id(result)] = result, result._version, list(args[0])
         return result
+
+    def _refuse(self, name: object, cause: str) -> None:
+        self._recorder.failure = str(name), current_line()
+        raise Refusal(cause)
 
     def _replaced(self, tree: Any) -> Any:
         return pytree.tree_map(
@@ -152,8 +149,9 @@ class StandIns(TorchFunctionMode):
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
         if tensor.layout is not torch.strided:
-            self._recorder.failure = str(tensor.layout), current_line()
-            raise Refusal("uses a sparse tensor. Make it dense before the scan")
+            self._refuse(tensor.layout, "uses a sparse tensor. Make it dense before the scan")
+        if torch.nn.parameter.is_lazy(tensor):
+            self._refuse(type(tensor).__name__, "has a lazy module. Call it once before the scan")
         if type(tensor) is Tensor and storage_of(tensor) in self._recorder.made:
             return tensor
         if id(tensor) not in self._by_id:
@@ -170,9 +168,10 @@ class StandIns(TorchFunctionMode):
             self._recorder.lowering.weights.freeze(made)
             self.inputs.append(value)
             return made
-        # Random values show whether two elements are equal by construction, and not by chance.
-        made = torch.rand(shape, generator=self._random, dtype=torch.float32)
-        made = made < 0.5 if tensor.dtype is torch.bool else made.to(tensor.dtype)
+        # No value gets into the program, but an operator such as `cholesky` needs fitting ones.
+        made = torch.ones(shape, dtype=tensor.dtype)
+        if type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta:
+            made.copy_(tensor.detach())
         self._recorder.keep(made)
         self.inputs.append(self._recorder.lowering.weights.add_input(made, "tensor"))
         return made.requires_grad_(tensor.requires_grad and self._training)

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from torch.autograd.graph import _engine_run_backward
 
 from trtrnn.cell.errors import DependsOnBatch, MixesRows, Refusal
-from trtrnn.cell.program import Program, Value
+from trtrnn.cell.program import Op, Program, Value
 from trtrnn.cell.pytorch.lowering import Lowering, OuterTotal, Total
 from trtrnn.cell.pytorch.recorder import Recorder
 from trtrnn.cell.pytorch.signature import Leaf, Signature, flatten
@@ -38,9 +38,13 @@ class Gradients:
 class Trace:
     """Runs a step once. Its members say what the step was, and stay readable if `run` fails."""
 
-    def __init__(self, signature: Signature, batch: int, per_row: Collection[int]) -> None:
+    def __init__(
+        self, signature: Signature, batch: int, per_row: Collection[int], *, is_only_batch: bool
+    ) -> None:
         self.signature, self.calls = signature, Calls()
-        self.lowering = Lowering(batch, transposes=not signature.exporting)
+        self.lowering = Lowering(
+            batch, is_only_batch=is_only_batch, transposes=not signature.exporting
+        )
         self.recorder = Recorder(self.lowering)
         self.closure = StandIns(self.recorder, per_row, signature)
         self.gradients: Gradients | None = None
@@ -69,13 +73,14 @@ class Trace:
             results or (f.values.number(0),),
         ).pruned()
         self._given = [*sequences, *states, *self.initial_states]
+        tensors = (*frames, *old, *initial, *self.closure.stand_ins)
+        self.source_types = [tensor.dtype for tensor in tensors]
         wanted: tuple[Leaf | Tensor, ...] = (
             *signature.sequences,
             *signature.states,
             *self.closure.stand_ins,
         )
         if signature.training and any(each.requires_grad for each in wanted):
-            tensors = (*frames, *old, *initial, *self.closure.stand_ins)
             self._differentiate(dict(zip(self.sources, tensors, strict=True)), new, outputs)
 
     @property
@@ -108,8 +113,8 @@ class Trace:
         if self.signature.has_resets:
             states = [_where(masks[-1], *pair) for pair in zip(initial, old, strict=True)]
         if self.signature.has_padding:
-            # A NaN in the padding would spoil the gradients, and so would a 0 in a logarithm.
-            xs = [_where(masks[0], x.new_ones(()), x) for x in xs]
+            # These change no value. They keep the NaN of a padded step out of the gradients.
+            states, xs = ([_where(masks[0], t.detach(), t) for t in ts] for ts in (states, xs))
         new, outputs = self._checked_step(step, states, xs)
         if self.signature.has_padding:
             new = [_where(masks[0], a.to(b.dtype), b) for a, b in zip(old, new, strict=True)]
@@ -196,7 +201,11 @@ class Trace:
             elif isinstance(source, fx.Node) and f.batch > 1:
                 raise MixesRows
             else:
-                of_rows[source] = f.value_of(f.elements(gradient))
+                of_rows[source] = self._unpadded(f.value_of(f.elements(gradient)))
+        for node, total in f.totals.items():
+            fields: list[Any] = [*map(self._unpadded, total[:-1]), total.shape]
+            f.totals[node] = type(total)(*fields)
+        self._check_linear(list(of_weights.values()))
         totals = [*of_rows.values(), *(t.value for t in f.totals.values() if isinstance(t, Total))]
         factors = [v for t in f.totals.values() if isinstance(t, OuterTotal) for v in t[:2]]
         step = Program(
@@ -209,6 +218,35 @@ class Trace:
         )
         passes = plan_training(forward, step, list(dict.fromkeys(totals)))
         self.gradients = Gradients(passes, cotangents, of_sequences, of_rows, of_weights)
+
+    def _unpadded(self, value: Value) -> Value:
+        """Return a term of a sum over time, as 0 where the row is padded."""
+        if not self.signature.has_padding:
+            return value
+        f, padding = self.lowering, self._given[len(self.signature.sequences)]
+        return f.shared_value_of(f(Op.WHERE, f.shared(padding), 0, f.shared(value)))
+
+    def _check_linear(self, gradients: list[fx.Node]) -> None:
+        """Refuse what must happen to each step's gradient of a weight, and not to their sum."""
+        f, shared = self.lowering, self.closure.shared_inputs
+        targets = (n.target for n in f.weights.needed_for(gradients) if n.op == "call_function")
+        if all(getattr(target, "is_view", False) for target in targets):
+            return
+        finish = f.weights.function([*shared, *f.totals], gradients, torch.device("cpu"))
+        weights, random = [node.meta["val"].detach() for node in shared], torch.Generator()
+        totals = [
+            torch.empty_like(n.meta["val"]).uniform_(-1, 1, generator=random) for n in f.totals
+        ]
+        # A power of two scales a linear function with no rounding, unless it leaves a type's range.
+        small, large = (finish(*weights, *(scale * t for t in totals)) for scale in (1, -64))
+        if any(
+            ((64 * a + b).abs() > 1e-3 + b.abs() / 64).any()
+            for a, b in zip(small, large, strict=True)
+        ):
+            raise Refusal(
+                "changes a weight's gradient at each step in a way that is not linear, such as "
+                "clipping it. Apply that function to the weight before the scan"
+            )
 
 
 def _where(mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:

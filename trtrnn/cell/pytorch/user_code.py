@@ -1,6 +1,7 @@
 """Watching the Python code of a step: which line is running, and which names it may have read."""
 
 import contextlib
+import dis
 import inspect
 import re
 import sys
@@ -47,6 +48,7 @@ class Calls:
         """The names of attributes and globals in their code, and its strings."""
         self.globals: dict[int, tuple[dict[str, Any], set[str]]] = {}
         """The globals of the user's functions, with the names in their code."""
+        self.imports: set[str] = set()
         self.reads_any_attribute = False
         self.modules: dict[int, tuple[nn.Module, dict[str, Any], dict[str, Any]]] = {}
         """Each module whose method ran, with its attributes and buffers from before that."""
@@ -74,10 +76,15 @@ class Calls:
             return
         if is_users:
             _, names = self.globals.setdefault(id(frame.f_globals), (frame.f_globals, set()))
-            names.update(code.co_names)
+            names.update(code.co_names, code.co_consts if "globals" in code.co_names else ())
         if code not in self._seen:
             self._seen.add(code)
+            steps = dis.get_instructions(code) if is_users else ()
+            self.imports.update(step.argval for step in steps if step.opname == "IMPORT_NAME")
             self.names.update(code.co_names, (c for c in code.co_consts if isinstance(c, str)))
-            self.reads_any_attribute |= not {"getattr", "vars", "__dict__"}.isdisjoint(
-                code.co_names
-            )
+            self.reads_any_attribute |= not {
+                "getattr",
+                "attrgetter",
+                "vars",
+                "__dict__",
+            }.isdisjoint(code.co_names)

@@ -50,6 +50,10 @@ class Weights:
         """Return whether the tensor may have other values in a later call."""
         return storage_of(tensor) in self._owners
 
+    def has_gradient(self, node: fx.Node) -> bool:
+        inputs = (each for each in self.needed_for([node]) if each.op == "placeholder")
+        return any(each.meta["val"].requires_grad for each in inputs)
+
     def freeze(self, tensor: Tensor) -> None:
         """Refuse later changes in place, since a program reads only the tensor's last value."""
         self._frozen.add(storage_of(tensor))
@@ -109,7 +113,9 @@ class Weights:
         for node in self.graph.nodes:
             if node in needed and node.op == "get_attr":
                 literals[node.name] = node.meta["val"].to(device)
-                copies[node] = graph.get_attr(node.name)
+                # This tells a compiler that the real tensor among its fake ones is a constant.
+                literal = graph.get_attr(node.name)
+                copies[node] = graph.call_function(aten.lift_fresh.default, (literal,))
             elif node in needed and node not in copies:
                 copies[node] = graph.node_copy(node, copies.__getitem__)
                 copies[node].meta = {}
@@ -119,12 +125,12 @@ class Weights:
     def needed_for(self, outputs: Sequence[fx.Node | None]) -> set[fx.Node]:
         """Return the nodes that the outputs read, and those that change any of them in place."""
         needed = set(filter(None, outputs))
-        storages = set(map(_storage_of_node, needed))
+        storages = set(map(storage_of_node, needed))
         for node in reversed(self.graph.nodes):
             writes = node.op == "call_function" and node.is_impure()
-            if node in needed or (writes and _storage_of_node(node) in storages):
+            if node in needed or (writes and storage_of_node(node) in storages):
                 needed.update([node, *node.all_input_nodes])
-                storages.update(map(_storage_of_node, node.all_input_nodes))
+                storages.update(map(storage_of_node, node.all_input_nodes))
         return needed
 
     def _adopt(self, tensor: Tensor) -> None:
@@ -144,5 +150,5 @@ class Weights:
         return node
 
 
-def _storage_of_node(node: fx.Node) -> int | None:
+def storage_of_node(node: fx.Node) -> int | None:
     return storage_of(node.meta["val"]) if "val" in node.meta else None
