@@ -99,16 +99,17 @@ class Recurrent(nn.Module):
         if resets is not None:
             resets = checked_resets(type(self).__name__, resets, x, self.batch_first)
         directions, finals = (False, True) if self.bidirectional else (False,), []
+        cells = [*self.cells]
         for layer in range(self.num_layers):
             if layer > 0 and self.training and self.dropout:
                 x = nn.functional.dropout(x, self.dropout)
             outputs = []
             for reverse in directions:
                 index = layer * len(directions) + reverse
-                step, xs = self._step_and_inputs(self.cells[index], x, lengths)
+                step, xs = self._step_and_inputs(cells[index], x, lengths)
                 final, y = scan(
                     functools.partial(cell_step, step),
-                    self._initial_state(index, x, hx),
+                    self._initial_state(cells[index], index, x, hx),
                     xs,
                     reverse=reverse,
                     lengths=lengths,
@@ -117,8 +118,7 @@ class Recurrent(nn.Module):
                 finals.append(final)
                 outputs.append(y)
             x = torch.cat(outputs, -1) if self.bidirectional else outputs[0]
-        state = pytree.tree_map(lambda *parts: torch.stack(parts), *finals)
-        return x.transpose(0, 1) if self.batch_first else x, state
+        return x.transpose(0, 1) if self.batch_first else x, _stacked(finals)
 
     def _step_and_inputs(self, cell: Any, x: Tensor, lengths: Lengths | None) -> tuple[Any, Tensor]:
         """Return what to call at each step and its inputs. A subclass may work on all of x here."""
@@ -134,13 +134,12 @@ class Recurrent(nn.Module):
             )
         return input.transpose(0, 1) if self.batch_first else input
 
-    def _initial_state(self, index: int, x: Tensor, hx: Any) -> Any:
-        cell: Any = self.cells[index]
+    def _initial_state(self, cell: Any, index: int, x: Tensor, hx: Any) -> Any:
         if hx is not None:
             return pytree.tree_map(functools.partial(self._part_of, index, x.shape[1]), hx)
         if hasattr(type(cell), "initial_state"):
             return cell.initial_state(x.shape[1])
-        self._find_zero_state([operator.index(size) for size in x.shape[2:]], x.dtype, x.device)
+        self._find_zero_state([*map(operator.index, x.shape[2:])], x.dtype, x.device)
         return self._zero_state.for_batch(x, next(cell.parameters(), x).dtype)
 
     def _find_zero_state(self, sizes: list[int], dtype: torch.dtype, device: torch.device) -> None:
@@ -164,6 +163,15 @@ class Recurrent(nn.Module):
         defaults = {"num_layers": 1, "batch_first": False, "dropout": 0, "bidirectional": False}
         given = {name: getattr(self, name) for name in defaults}
         return ", ".join(f"{name}={v}" for name, v in given.items() if v != defaults[name])
+
+
+def _stacked(states: list[Any]) -> Any:
+    """Join the states of all layers and directions. The commonest nestings skip the slow pytree."""
+    if type(states[0]) is Tensor:
+        return torch.stack(states)
+    if type(states[0]) is tuple:
+        return tuple([_stacked([*parts]) for parts in zip(*states, strict=True)])
+    return pytree.tree_map(lambda *parts: None if parts[0] is None else torch.stack(parts), *states)
 
 
 def _fresh_copy(cell: nn.Module) -> nn.Module:

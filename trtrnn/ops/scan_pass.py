@@ -160,7 +160,7 @@ def joined(tensors: Sequence[Tensor]) -> Tensor:
 
 def apart(tensor: Tensor, values: Sequence[Value]) -> Sequence[Tensor]:
     """Undo `joined`, given the values that the tensor holds."""
-    return [tensor] if len(values) == 1 else tensor.split([value.width for value in values], -1)
+    return [tensor] if len(values) == 1 else tensor.split_with_sizes([v.width for v in values], -1)
 
 
 def copied_apart(tensor: Tensor, values: Sequence[Value]) -> Sequence[Tensor]:
