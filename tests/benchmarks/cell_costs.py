@@ -19,6 +19,7 @@ from trtrnn.native import Plan
 from trtrnn.ops import scan
 
 STEPS, BATCH, HIDDEN = SHAPES[-1]
+PROCESSES = 5
 COLUMNS = [
     *("Cell", "First call, s", "Python, µs", "at a new size", "in training"),
     *(
@@ -67,8 +68,13 @@ def times(kind):
     with torch.no_grad():
         inference = python_microseconds(cell, frames)
         new_sizes = python_microseconds(cell, itertools.product(range(2, 40), range(1, 9)))
-    later = inference, new_sizes, python_microseconds(cell, frames)
-    return [f"{first:.1f}", *(f"{each:.0f}" for each in later)]
+    return first, inference, new_sizes, python_microseconds(cell, frames)
+
+
+def row(kind, pool):
+    first, *later = map(median, zip(*pool.map(times, [kind] * PROCESSES, 1), strict=True))
+    durations = f"{first:.1f}", *(f"{each:.0f}" for each in later)
+    return [kind.__name__, *durations, *pool.apply(memory, [kind])]
 
 
 def memory(kind):
@@ -84,7 +90,7 @@ def memory(kind):
 def main():
     # Each measure has a new process, so that a first call includes all that is loaded on demand.
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        rows = [[k.__name__, *pool.apply(times, [k]), *pool.apply(memory, [k])] for k in CELLS]
+        rows = [row(kind, pool) for kind in CELLS]
     print("\n" + table(COLUMNS, rows))
 
 
