@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 
+from tests.benchmarks.cells import loop
 from tests.benchmarks.implementations import checked
 from tests.benchmarks.timing import Benchmark
 from tests.cell import cells
@@ -18,14 +19,6 @@ CELLS = [
     (cells.Selective, (128, 32, 128)),
     (cells.Selective, (128, 8, 1536)),
 ]
-
-
-def loop(step, state, x):
-    ys = []
-    for frame in x:
-        state, y = step(state, frame)
-        ys.append(y)
-    return state, torch.stack(ys)
 
 
 def against_the_loop(kind, shape, mode, device):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from trtrnn.cell.pytorch.signature import flatten
 from trtrnn.nn.cell_states import cell_step, zero_state
 from trtrnn.nn.resets import checked_resets, for_direction
 from trtrnn.ops import scan
@@ -166,12 +167,9 @@ class Recurrent(nn.Module):
 
 
 def _stacked(states: list[Any]) -> Any:
-    """Join the states of all layers and directions. The commonest nestings skip the slow pytree."""
-    if type(states[0]) is Tensor:
-        return torch.stack(states)
-    if type(states[0]) is tuple:
-        return tuple([_stacked([*parts]) for parts in zip(*states, strict=True)])
-    return pytree.tree_map(lambda *parts: None if parts[0] is None else torch.stack(parts), *states)
+    """Join the states of all layers and directions along a new first axis."""
+    tensors, structures = zip(*[flatten(state, "the state") for state in states], strict=True)
+    return structures[0].nest([torch.stack(parts) for parts in zip(*tensors, strict=True)])
 
 
 def _fresh_copy(cell: nn.Module) -> nn.Module:

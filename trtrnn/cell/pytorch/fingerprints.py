@@ -32,12 +32,13 @@ def fingerprints(weights: Weights, outputs: Sequence[fx.Node]) -> list[Tensor]:
     """Return the hashes of these nodes' elements."""
     needed = weights.needed_for(outputs)
     writes = {node for node in needed if node.op == "call_function" and node.is_impure()}
+    followed = {node for node in writes if _overwrites_one_node(node, needed - writes)}
     known: dict[fx.Node, Any] = {}
     for node in filter(needed.__contains__, weights.graph.nodes):
         known[node] = _fingerprint(node, known)
-        if node in writes and _overwrites_one_node(node, needed - writes):
+        if node in followed:
             known[node.all_input_nodes[0]] = known[node]
-    if not all(_overwrites_one_node(node, needed - writes) for node in writes):
+    if writes != followed:
         # Any other write in place may have changed any element.
         seed = hash(tuple(int(each.sum()) for each in tensors_in(list(known.values()))))
         return [_distinct(node, seed) for node in outputs]

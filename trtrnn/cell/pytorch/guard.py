@@ -166,11 +166,10 @@ class _Walk:
     def _visit_class(self, index: int, kind: type) -> None:
         self.compared.append(index)
         own = [base for base in kind.__mro__ if not is_library(base.__module__)]
-        defined = {name for base in own for name in vars(base) if not name.startswith("__")}
-        called = {"__call__", "forward", "backward", "setup_context"} & {
-            n for b in own for n in vars(b)
-        }
-        self._read_attributes(index, sorted({*self._named(defined), *called}))
+        defined = {name for base in own for name in vars(base)}
+        named = self._named(name for name in defined if not name.startswith("__"))
+        called = {"__call__", "forward", "backward", "setup_context"} & defined
+        self._read_attributes(index, sorted({*named, *called}))
 
     def _visit_module(self, index: int, module: nn.Module) -> None:
         """Read a module with one call, since a step may have many."""

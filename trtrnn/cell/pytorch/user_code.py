@@ -16,6 +16,7 @@ from torch import fx, nn
 _LIBRARIES = frozenset({"torch", "trtrnn", "numpy", "sympy", "tqdm", *sys.stdlib_module_names})
 # The layers of these packages keep their settings in attributes, as a user's do.
 _LAYERS = ("torch.nn.modules.", "torch.nn.utils.", "torch.ao.", "trtrnn.nn.")
+_READS_BY_NAME = {"getattr", "attrgetter", "vars", "__dict__"}
 _MODULE_BASE = "torch.nn.modules.module"
 
 
@@ -82,9 +83,4 @@ class Calls:
             steps = dis.get_instructions(code) if is_users else ()
             self.imports.update(step.argval for step in steps if step.opname == "IMPORT_NAME")
             self.names.update(code.co_names, (c for c in code.co_consts if isinstance(c, str)))
-            self.reads_any_attribute |= not {
-                "getattr",
-                "attrgetter",
-                "vars",
-                "__dict__",
-            }.isdisjoint(code.co_names)
+            self.reads_any_attribute |= not _READS_BY_NAME.isdisjoint(code.co_names)
