@@ -4,10 +4,10 @@ import numpy as np
 import onnx_ir as ir
 
 from trtrnn.export.graph.cell_nodes import LAYER, RECURRENCE, cell_of, is_cell, make_cell_node
-from trtrnn.export.graph.editing import Editor, prune, remove, replace
+from trtrnn.export.graph.editing import Editor, prune, replace_outputs
 from trtrnn.export.graph.fallbacks.builder import Builder, Values
 from trtrnn.export.graph.fallbacks.cells import hoisted, scanned
-from trtrnn.export.graph.queries import is_onnx_op, is_used
+from trtrnn.export.graph.queries import is_onnx_op
 
 _WIDE = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
 
@@ -25,7 +25,7 @@ def fuse_cell(g: Editor, node: ir.Node) -> str | None:
     weight = g.shared_weight(array, "weight_flat")
     inputs = [x, weight, g.shared_weight(np.ones(1, np.float32), "one"), constants, h0]
     name = node.name and node.name.replace(RECURRENCE, LAYER)
-    _replace(node, list(g.add(make_cell_node(LAYER, inputs, cell_of(node), name)).outputs))
+    replace_outputs(node, g.add(make_cell_node(LAYER, inputs, cell_of(node), name)).outputs)
     return None
 
 
@@ -67,19 +67,12 @@ def _insert(
     for new in written.nodes:
         new.name = node.name if is_cell(new) else None
         g.add(new)
-    _replace(node, outputs)
+    replace_outputs(node, outputs)
     for new in written.nodes:
         if new.graph is not None and (is_cell(new) or is_onnx_op(new, "MatMul")):
             _settle_inputs(g, new, dtype)
     for new in reversed(written.nodes):
         prune(new.outputs[0])
-
-
-def _replace(node: ir.Node, outputs: Values) -> None:
-    for old, new in zip(node.outputs, outputs, strict=True):
-        if is_used(old):
-            replace(old, new)
-    remove(node)
 
 
 def _settle_inputs(g: Editor, node: ir.Node, dtype: ir.DataType | None) -> None:

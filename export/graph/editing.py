@@ -10,6 +10,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx_ir.passes.common import InlinePass
 
+from trtrnn.export.graph.control_flow import nodes_inside
 from trtrnn.export.graph.onnx_api import evaluate_node
 from trtrnn.export.graph.queries import (
     LAYOUT_OPS,
@@ -25,7 +26,7 @@ from trtrnn.export.graph.queries import (
 _FOLDED_OPS = LAYOUT_OPS - {"Expand"} | {"Cast"}
 
 # These operators are random, or have subgraphs that may read any value.
-_UNFOLDED_OPS = {
+UNFOLDED_OPS = {
     *("Bernoulli", "Dropout", "Multinomial", "If", "Loop", "Scan", "SequenceMap"),
     *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
 }
@@ -38,7 +39,7 @@ class Editor:
     """
 
     def __init__(self, model: ir.Model) -> None:
-        self._opset = default_opset(model)
+        self.opset = default_opset(model)
         self._taken = {value.name for value in all_values(model)}
         self._taken.update(node.name for node in model.graph.all_nodes())
         self._count = itertools.count()
@@ -98,7 +99,7 @@ class Editor:
             if (array := self.evaluate(operand)) is None:
                 return None
             arrays[str(operand.name)] = array
-        return evaluate_node(node, arrays, self._opset)[0]
+        return evaluate_node(node, arrays, self.opset)[0]
 
     def compute(self, value: ir.Value) -> NDArray[Any] | None:
         """Return the elements of a value that is any function of weights alone, or else None."""
@@ -110,7 +111,7 @@ class Editor:
             inputs = {str(v.name): arrays.get(v, constant(v)) for v in node.inputs if v}
             try:
                 with np.errstate(all="ignore"):
-                    results = evaluate_node(node, inputs, self._opset)
+                    results = evaluate_node(node, inputs, self.opset)
             except (NotImplementedError, RuntimeError):  # ONNX's evaluator lacks a few operators.
                 return None
             arrays.update(zip(node.outputs, results, strict=False))
@@ -125,7 +126,7 @@ def _constant_ancestors(value: ir.Value) -> list[ir.Node] | None:
         value, is_ready = stack.pop()
         if (node := value.producer()) in order or constant(value) is not None:
             continue
-        if node is None or node.domain or node.op_type in _UNFOLDED_OPS:
+        if node is None or node.domain or node.op_type in UNFOLDED_OPS:
             return None
         if is_ready:
             order[node] = None
@@ -147,27 +148,48 @@ def replace(old: ir.Value, new: ir.Value) -> None:
     ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
 
 
-def prune(value: ir.Value | None) -> None:
-    """Remove the value if nothing uses it, and then whatever was needed only to compute it."""
-    if value is None or value.graph is None or value.is_graph_input():
-        return
-    node = value.producer()
-    if any(map(is_used, node.outputs if node else [value])):
-        return
-    if node is None:
-        assert isinstance(value.graph, ir.Graph)
-        del value.graph.initializers[str(value.name)]
-        return
-    remove(node)
+def prune(*values: ir.Value | None) -> None:
+    """Remove each value that nothing uses, and then whatever was needed only to compute it."""
+    pending = list(values)
+    while pending:
+        if (value := pending.pop()) is None or value.graph is None or value.is_graph_input():
+            continue
+        node = value.producer()
+        if any(map(is_used, node.outputs if node else [value])):
+            continue
+        if node is None:
+            assert isinstance(value.graph, ir.Graph)
+            del value.graph.initializers[str(value.name)]
+        else:
+            pending += _detach(node)
 
 
 def remove(node: ir.Node) -> None:
     """Remove a node whose outputs are unused, and then whatever was needed only for it."""
+    prune(*_detach(node))
+
+
+def _detach(node: ir.Node) -> list[ir.Value | None]:
+    """Take a node out of its graph, and return the values that it and its subgraphs read there."""
     assert node.graph is not None
-    inputs = list(node.inputs)
+    inputs, inside = list(node.inputs), nodes_inside(node)
+    graphs = {inner.graph for inner in inside}
+    for inner in inside:
+        for index, value in enumerate(inner.inputs):
+            if value is not None and value.graph not in graphs:
+                inputs.append(value)
+                inner.replace_input_with(index, None)
     node.graph.remove(node, safe=True)
-    for operand in inputs:
-        prune(operand)
+    return inputs
+
+
+def replace_outputs(node: ir.Node, outputs: Sequence[ir.Value | None]) -> None:
+    """Put new values in place of those of a node's outputs that are used, and remove the node."""
+    for old, new in zip(node.outputs, outputs, strict=False):
+        if is_used(old):
+            assert new is not None
+            replace(old, new)
+    remove(node)
 
 
 def rewire(node: ir.Node, index: int, value: ir.Value) -> None:

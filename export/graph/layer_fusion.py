@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from trtrnn.export.graph.cell_layers import fuse_cell, split_cell
 from trtrnn.export.graph.cell_nodes import has_work_to_hoist, is_cell
-from trtrnn.export.graph.editing import Editor, remove, replace, rewire
+from trtrnn.export.graph.editing import Editor, replace_outputs, rewire
 from trtrnn.export.graph.layer_neighbours import absorb_neighbours
 from trtrnn.export.graph.layers import (
     PACKED,
@@ -18,7 +18,7 @@ from trtrnn.export.graph.layers import (
     set_attribute,
     unit_scales,
 )
-from trtrnn.export.graph.queries import is_onnx_op, is_used
+from trtrnn.export.graph.queries import is_onnx_op
 from trtrnn.export.graph.weight_sharing import share_weights
 from trtrnn.native import DOMAIN, core
 
@@ -98,10 +98,7 @@ def _fuse(g: Editor, node: ir.Node) -> str | None:
     }
     name = node.name and node.name.replace(node.op_type, op.name)
     layer = g.add(make_node(op, inputs, attributes, name))
-    for old, new in zip(node.outputs, layer.outputs, strict=True):
-        if is_used(old):
-            replace(old, new)
-    remove(node)
+    replace_outputs(node, layer.outputs)
     store_weights(g, layer)
     absorb_neighbours(g, layer)
     return None

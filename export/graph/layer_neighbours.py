@@ -16,7 +16,7 @@ from trtrnn.export.graph.layers import (
     port_index,
     set_attribute,
 )
-from trtrnn.export.graph.queries import LAYOUT_OPS, constant, is_onnx_op
+from trtrnn.export.graph.queries import constant, is_onnx_op, is_zeros
 from trtrnn.native import core
 
 # An output's axes are written with a letter for each of time, batch, directions and units. An axis
@@ -57,18 +57,6 @@ def _is_swap(node: ir.Node | None, perm: tuple[int, ...] = (1, 0, 2)) -> bool:
     )
 
 
-def _is_zeros(value: ir.Value | None) -> bool:
-    if (array := constant(value)) is not None:
-        return not array.any()
-    if not (node := value and value.producer()):
-        return False
-    if is_onnx_op(node, "ConstantOfShape"):
-        fill = node.attributes.get_tensor("value")
-        return fill is None or not fill.numpy().any()
-    data = node.inputs if node.op_type == "Concat" else node.inputs[:1]
-    return is_onnx_op(node, *LAYOUT_OPS, "Tile", "Split", "Cast") and all(map(_is_zeros, data))
-
-
 def _absorb_zero_states(g: Editor, layer: ir.Node) -> None:
     """Replace zeros that were expanded to the batch with one row of them, which broadcasts."""
     op, inputs, attributes = (
@@ -79,7 +67,7 @@ def _absorb_zero_states(g: Editor, layer: ir.Node) -> None:
     rules, _ = op.rules(tuple((attributes | {"input_size": 1}).values()))
     bias = g.evaluate(inputs.get("bias_ih") or inputs["bias"])
     for name in {"h0", "c0"} & inputs.keys():
-        if bias is not None and inputs[name].producer() and _is_zeros(inputs[name]):
+        if bias is not None and inputs[name].producer() and is_zeros(inputs[name]):
             index = port_index(layer, name)
             zeros = np.zeros(rules[index].placeholder_shape(()), bias.dtype)
             rewire(layer, index, g.shared_weight(zeros, "zeros"))

@@ -20,6 +20,11 @@ def upgraded(model: ir.Model) -> ir.Model:
         return model
     if opset == 10:
         _refuse_shrinking_resize(model)
+    if opset == 8 and any(is_onnx_op(node, "Scan") for node in model.graph.all_nodes()):
+        raise ValueError(
+            f"trtrnn's nodes need opset {OPSET}, and a Scan of opset 8 cannot be converted. "
+            "Export at opset 9 or later."
+        )
     inline_functions(model, set(model.functions.values()))  # The converter would drop them.
     outputs = [(value.type, value.shape) for value in model.graph.outputs]
     _forget_shapes(model)

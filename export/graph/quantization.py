@@ -56,7 +56,7 @@ def quantize_layers(model: ir.Model, kind: str, others: Mapping[str, str]) -> Qu
     before = {node: _parameters(node) for node in layer_nodes(model)}
     for node in before:
         node.name = node.name or g.name(node.op_type)
-        if reason := _quantize(g, node, QUANTIZATIONS[kind]):
+        if reason := quantize_layer(g, node, QUANTIZATIONS[kind]):
             skipped[node.name] = reason
         else:
             done.append(node)
@@ -80,8 +80,13 @@ def _parameters(node: ir.Node) -> dict[ir.Value, NDArray[Any]]:
     }
 
 
-def _quantize(g: Editor, node: ir.Node, dtype: DType) -> str | None:
-    """Narrow one layer's weights, or return why they stay."""
+def quantize_layer(
+    g: Editor, node: ir.Node, dtype: DType, known_scales: Mapping[str, NDArray[Any]] | None = None
+) -> str | None:
+    """Narrow one layer's weights, or return why they stay.
+
+    `known_scales` has the scale of each row of a weight that has been in int8 before.
+    """
     inputs, present = named_inputs(node), WEIGHT_TYPES[named_attributes(node)["weight_type"]]
     if present in (dtype, DType.INT8):
         return None if present == dtype else "its weights are in int8 already"
@@ -100,8 +105,11 @@ def _quantize(g: Editor, node: ir.Node, dtype: DType) -> str | None:
             return "its weights are inputs of the graph, or are computed in it"
         label = f"{name} of {node.name!r}"
         if dtype == DType.INT8:
-            pair = _flat_in_bytes(weight, matrices, label) if matrices else _in_bytes(weight, label)
-            arrays[name], arrays[scale_of(name)] = pair
+            arrays[name], arrays[scale_of(name)] = (
+                _flat_in_bytes(weight, matrices, label)
+                if matrices
+                else _in_bytes(weight, label, (known_scales or {}).get(name))
+            )
         else:
             arrays[name] = rounded(weight, ir.DataType.FLOAT16, label)
     g.before(node)
@@ -111,13 +119,20 @@ def _quantize(g: Editor, node: ir.Node, dtype: DType) -> str | None:
     return None
 
 
-def _in_bytes(weight: NDArray[Any], label: str) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
-    """Return the bytes, and for each row the scale that takes its largest magnitude to 127."""
+def _in_bytes(
+    weight: NDArray[Any], label: str, known: NDArray[Any] | None = None
+) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
+    """Return the bytes, and for each row the scale that takes its largest magnitude to 127.
+
+    A row keeps its `known` scale if its bytes then fit, and so is not rounded a second time.
+    """
     if not np.isfinite(weight).all():
         raise ValueError(f"the weight {label} has NaN or infinite values, which int8 cannot hold")
     weight = weight.astype(np.float32, copy=False)
     # The lower bound serves a row of zeros, and keeps the scales from being denormal.
     scales = np.maximum(np.abs(weight).max(1) / _LARGEST_BYTE, np.finfo(np.float32).tiny)
+    if known is not None:
+        scales = np.where(scales * _LARGEST_BYTE < known * (_LARGEST_BYTE + 0.5), known, scales)
     return np.rint(weight / scales[:, None]).astype(np.int8), scales.astype(np.float32)
 
 

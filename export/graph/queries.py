@@ -92,6 +92,16 @@ def is_onnx_op(node: ir.Node, *op_types: str) -> bool:
     return node.domain == "" and node.op_type in op_types
 
 
+def is_loop(node: ir.Node) -> bool:
+    return is_onnx_op(node, "Scan", "Loop")
+
+
+def name_of(node: ir.Node) -> str:
+    """Return the node's name, or else a description by which a user can find it."""
+    output = next((value.name for value in node.outputs if value.name), "")
+    return node.name or f"the {node.op_type} that computes {output!r}"
+
+
 def is_used(value: ir.Value) -> bool:
     return bool(value.uses()) or value.is_graph_output()
 
@@ -102,6 +112,19 @@ def constant(value: ir.Value | None) -> NDArray[Any] | None:
         return None
     tensor = ir.convenience.get_const_tensor(value)
     return None if tensor is None else tensor.numpy()
+
+
+def is_zeros(value: ir.Value | None) -> bool:
+    """Return whether the value holds nothing but zeros, whatever its shape."""
+    if (array := constant(value)) is not None:
+        return not array.any()
+    if not (node := value and value.producer()):
+        return False
+    if is_onnx_op(node, "ConstantOfShape"):
+        fill = node.attributes.get_tensor("value")
+        return fill is None or not fill.numpy().any()
+    data = node.inputs if node.op_type == "Concat" else node.inputs[:1]
+    return is_onnx_op(node, *LAYOUT_OPS, "Tile", "Split", "Cast") and all(map(is_zeros, data))
 
 
 def attributes_of(node: ir.Node, op: Op) -> Attributes:

@@ -1,25 +1,39 @@
-"""Replacing the LSTM, GRU and RNN nodes of any ONNX file with trtrnn's nodes."""
+"""Replacing the recurrences of any ONNX file with trtrnn's nodes."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import onnx_ir as ir
 
+from trtrnn.cell.errors import Refusal
+from trtrnn.export.graph.cell_nodes import is_cell
 from trtrnn.export.graph.declarations import declare_outputs
 from trtrnn.export.graph.editing import Editor, inline_functions
 from trtrnn.export.graph.fallbacks.attach import attach_functions
 from trtrnn.export.graph.layer_fusion import fuse_layers, store_weights
 from trtrnn.export.graph.layer_neighbours import absorb_neighbours
 from trtrnn.export.graph.layer_splitting import split_layer
+from trtrnn.export.graph.layers import layer_nodes
+from trtrnn.export.graph.lifting.lifter import lift_recurrences
+from trtrnn.export.graph.lifting.scope import scope_before
+from trtrnn.export.graph.lifting.shapes import Shapes, declared_shapes
+from trtrnn.export.graph.lifting.stock_cells import lift_stock_node
 from trtrnn.export.graph.node_checks import check_nodes
 from trtrnn.export.graph.onnx_api import infer_shapes
 from trtrnn.export.graph.opset import upgraded
 from trtrnn.export.graph.other_recurrences import other_recurrences
 from trtrnn.export.graph.precision import separate_transposes
-from trtrnn.export.graph.quantization import Quantization
+from trtrnn.export.graph.quantization import Quantization, quantize_layer
+from trtrnn.export.graph.quantized_lstm import (
+    Scales,
+    dequantize,
+    is_quantized_lstm,
+    quantized_fault,
+)
 from trtrnn.export.graph.queries import LAYOUT_OPS, custom_nodes, functions_containing, is_onnx_op
-from trtrnn.export.graph.stock import STOCK
-from trtrnn.export.graph.stock_replacement import reason_to_keep, replace_node, type_of
+from trtrnn.export.graph.stock import STOCK, StockNode, type_of
+from trtrnn.export.graph.stock_replacement import fits_a_layer, replace_node
+from trtrnn.native import DType
 
 
 @dataclass(frozen=True)
@@ -27,11 +41,11 @@ class RewriteReport:
     """What `rewrite` did, by the names of the nodes."""
 
     replaced: tuple[str, ...]
-    """The stock nodes that became trtrnn's."""
+    """The stock nodes, loops and written-out steps that became trtrnn's nodes."""
     kept: dict[str, str]
     """The stock nodes that stay as they were, with the reason for each."""
     other_recurrences: dict[str, str] = field(default_factory=dict)
-    """The loops and other recurrences that are no stock nodes, with the reason why each stays."""
+    """The loops and other recurrences that stay, with the reason for each."""
     quantization: Quantization | None = None
     """Which layers `quantize` narrowed, and their size before and after."""
     error: float | None = None
@@ -47,42 +61,72 @@ class Rewritten(NamedTuple):
     """The recurrent nodes that are no layer nodes, with the reason for each."""
 
 
-def rewrite_model(model: ir.Model, *, freezes_weights: bool = False) -> Rewritten:
+def rewrite_model(
+    model: ir.Model, *, freezes_weights: bool = False, quantizes: bool = False
+) -> Rewritten:
     """Give a model trtrnn's nodes. Use only the result, since `model` is changed too.
 
-    Each new node has the name of the stock node that it replaces. The nodes that an earlier
-    release wrote become layer nodes too. With `freezes_weights`, a stock node's weights become
-    constants where the file lets a run override them.
+    Each new node has the name of the node that it replaces. The nodes that an earlier release
+    wrote become layer nodes too. With `freezes_weights`, a recurrence's weights become constants
+    where the file lets a run override them. `quantizes` says that they will then be narrowed.
     """
     check_nodes(model)
     inline_functions(model, functions_containing(model, _is_recurrent))
-    nodes = _typed_recurrent_nodes(model)
-    if any(reason_to_keep(node) is None for node in nodes) or custom_nodes(model):
-        nodes = _typed_recurrent_nodes(model := upgraded(model))
-    editor = Editor(model)
-    replaced: list[str] = []
+    declared = declared_shapes(model)
+    if any(_fault(node) is None for node in _typed_recurrent_nodes(model)) or custom_nodes(model):
+        model = upgraded(model)
+    model, replaced, left = lift_recurrences(model, declared, quantizes=quantizes)
+    g, shapes = Editor(model), Shapes(model, declared)
     kept: dict[str, str] = {}
-    for node in nodes:
+    in_int8: dict[str | None, Scales] = {}
+    for node in _typed_recurrent_nodes(model):
+        if node.graph is None:  # It only gave a shape to a node that needs none now.
+            continue
         if not node.name or node.name in (*replaced, *kept):
-            node.name = editor.name(node.op_type)
-        if reason := reason_to_keep(node):
+            node.name = g.name(node.op_type)
+        if reason := _fault(node):
             kept[node.name] = reason
-        else:
+            continue
+        for weight in node.inputs[1:4] if freezes_weights else ():
+            _freeze(model, weight)
+        try:
+            in_int8 |= _replace_stock_node(g, shapes, node)
             replaced.append(node.name)
-            for weight in node.inputs[1:4] if freezes_weights else ():
-                _freeze(model, weight)
-            layer = replace_node(editor, node)
-            obstacle = store_weights(editor, layer)
-            absorb_neighbours(editor, layer)
-            if obstacle:
-                split_layer(editor, layer)
+        except Refusal as refusal:
+            kept[node.name] = f"it {refusal}"
+    for node in filter(is_cell, custom_nodes(model)) if freezes_weights else ():
+        _freeze(model, node.inputs[1])
     unfused = kept | fuse_layers(model)
-    others = other_recurrences(model)
+    g = Editor(model)
+    for node in (node for node in layer_nodes(model) if node.name in in_int8):
+        quantize_layer(g, node, DType.INT8, in_int8[node.name])
+    others = other_recurrences(model, left)
     if replaced:
         separate_transposes(model)
     declare_outputs(model)
     attach_functions(model)
     return Rewritten(model, RewriteReport(tuple(replaced), kept, others), unfused | others)
+
+
+def _replace_stock_node(g: Editor, shapes: Shapes, node: ir.Node) -> dict[str | None, Scales]:
+    """Replace a valid node. If it was in int8, return its scales by the names of the new nodes."""
+    scales, names = None, [str(node.name)]
+    if is_quantized_lstm(node):
+        node, scales = dequantize(g, node)
+    if fits_a_layer(StockNode(node)):
+        layer = replace_node(g, node)
+        obstacle = store_weights(g, layer)
+        absorb_neighbours(g, layer)
+        if obstacle:
+            split_layer(g, layer)
+    else:
+        with scope_before(node, g, shapes) as scope:
+            names = lift_stock_node(scope, node)
+    return dict.fromkeys(names, scales) if scales else {}
+
+
+def _fault(node: ir.Node) -> str | None:
+    return quantized_fault(node) if is_quantized_lstm(node) else StockNode(node).fault()
 
 
 def _freeze(model: ir.Model, value: ir.Value | None) -> None:
@@ -95,7 +139,7 @@ def _freeze(model: ir.Model, value: ir.Value | None) -> None:
 
 
 def _is_recurrent(node: ir.Node) -> bool:
-    return is_onnx_op(node, *STOCK)
+    return is_onnx_op(node, *STOCK) or is_quantized_lstm(node)
 
 
 def _typed_recurrent_nodes(model: ir.Model) -> list[ir.Node]:

@@ -1,87 +1,33 @@
 """Replacing one of ONNX's LSTM, GRU or RNN nodes with one of trtrnn's layer nodes."""
 
-from typing import Any
-
 import numpy as np
 import onnx_ir as ir
 
 from trtrnn.export.graph.editing import Editor, remove, replace
 from trtrnn.export.graph.layers import Layout, PaddingForm, make_node, unit_scales
-from trtrnn.export.graph.queries import constant, is_used
-from trtrnn.export.graph.stock import STOCK
+from trtrnn.export.graph.queries import is_used
+from trtrnn.export.graph.stock import DIRECTIONS, StockNode
 from trtrnn.native import core
 
-_INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
-_DIRECTIONS = ("forward", "reverse", "bidirectional")
 _ELMAN_ACTIVATIONS = {"tanh": 1, "relu": 2}
 
 
-class _StockNode:
-    """A stock node's inputs and attributes, with their defaults."""
-
-    def __init__(self, node: ir.Node) -> None:
-        self.stock = STOCK[node.op_type]
-        self.inputs: dict[str, Any] = dict.fromkeys(_INPUTS) | dict(
-            zip(_INPUTS, node.inputs, strict=False)
-        )
-        self.attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-        self.direction = self.attributes.get("direction", "forward")
-        self.directions = 2 if self.direction == "bidirectional" else 1
-        self.batch_first = bool(self.attributes.get("layout", 0))
-        default = self.stock.activations * self.directions
-        given = self.attributes.get("activations") or default
-        self.activations = tuple(name.lower() for name in given[: len(default)])
-
-        self.dtype: Any = type_of(node)
-        shape = self.inputs["R"] and self.inputs["R"].shape
-        self.hidden: Any = self.attributes.get("hidden_size", shape[-1] if shape else None)
-
-
-def type_of(node: ir.Node) -> ir.DataType | None:
-    """Return a stock node's floating-point type, or None if none of its tensors states one."""
-    inputs = zip(_INPUTS, node.inputs, strict=False)
-    floats = [value for name, value in inputs if value and name != "sequence_lens"]
-    known = [ir.convenience.get_const_tensor(v) or v for v in (*floats, *node.outputs)]
-    return next((value.dtype for value in known if value.dtype), None)
-
-
-def reason_to_keep(node: ir.Node) -> str | None:
-    """Return why trtrnn's node would not give this node's results, or None if it would."""
-    given = _StockNode(node)
-    if given.inputs["P"] and ((p := constant(given.inputs["P"])) is None or p.any()):
-        return "it has peepholes"
-    if "clip" in given.attributes:
-        return "it clips its gates"
-    if given.attributes.get("input_forget"):
-        return "it couples the input and forget gates"
-    allowed = [(name,) for name in _ELMAN_ACTIVATIONS] if node.op_type == "RNN" else []
-    if given.activations not in [a * given.directions for a in (given.stock.activations, *allowed)]:
-        return f"its activations are {', '.join(given.attributes['activations'])}"
-    if given.direction not in _DIRECTIONS:
-        return f"its direction is {given.direction!r}"
-    if not all(given.inputs[name] for name in "XWR"):
-        return "it lacks an input"
-    if given.dtype is None or not isinstance(given.hidden, int):
-        return "the file does not state its type or its hidden size"
-    return _weight_mismatch(given)
-
-
-def _weight_mismatch(given: _StockNode) -> str | None:
-    rows = len(given.stock.gates) * given.hidden
-    for name, start in (("W", (rows,)), ("R", (rows, given.hidden)), ("B", (2 * rows,))):
-        expected, array = (given.directions, *start), constant(given.inputs[name])
-        if array is not None and array.shape[: len(expected)] != expected:
-            return f"its {name} is {array.shape}, which does not fit its attributes"
-    return None
+def fits_a_layer(given: StockNode) -> bool:
+    """Return whether a layer node has this node's equations. Any other needs a program."""
+    names = tuple(activation.name for activation in given.activations)
+    usual = [(name,) for name in _ELMAN_ACTIVATIONS] if given.stock.name == "RNN" else []
+    return not (given.has_peepholes or given.clip is not None or given.couples_gates) and any(
+        names == each * given.directions for each in (given.stock.activations, *usual)
+    )
 
 
 def replace_node(g: Editor, node: ir.Node) -> ir.Node:
-    """Replace a stock node for which `reason_to_keep` gives None, and return the layer node.
+    """Replace a valid stock node that fits a layer, and return the layer node.
 
     That node keeps the stock node's type and takes its weights from wherever they come, so it may
     have to be split before it can run.
     """
-    given = _StockNode(node)
+    given = StockNode(node)
     state_type = given.dtype if given.dtype == ir.DataType.DOUBLE else ir.DataType.FLOAT
     g.before(node)
 
@@ -104,10 +50,10 @@ def replace_node(g: Editor, node: ir.Node) -> ir.Node:
     attributes = {
         "input_size": 0,  # This is known once the weights are.
         "hidden_size": given.hidden,
-        "direction": _DIRECTIONS.index(given.direction),
+        "direction": DIRECTIONS.index(given.direction),
         "proj_size": 0,
         "linear_before_reset": int(given.attributes.get("linear_before_reset", 0) != 0),
-        "activation": _ELMAN_ACTIVATIONS.get(given.activations[0], 0),
+        "activation": _ELMAN_ACTIVATIONS.get(given.activations[0].name, 0),
         "weight_type": 0,
         "padding_form": form if lengths else PaddingForm.MASK,
         "batch_first": int(given.batch_first),
@@ -127,7 +73,7 @@ def replace_node(g: Editor, node: ir.Node) -> ir.Node:
     return layer
 
 
-def _parameters(g: Editor, given: _StockNode, state_type: ir.DataType) -> dict[str, ir.Value]:
+def _parameters(g: Editor, given: StockNode, state_type: ir.DataType) -> dict[str, ir.Value]:
     """Return the weights and the biases, in trtrnn's order of the gates."""
     directions, hidden, gates = given.directions, given.hidden, given.stock.gates
     rows = directions * len(gates) * hidden

@@ -16,6 +16,8 @@ class Cell(NamedTuple):
     kind: str
     update: ir.Node
     states: list[State]
+    results: list[ir.Value]
+    """The new c and h of an LSTM, or the new h of a GRU."""
 
 
 class _Term(NamedTuple):
@@ -40,10 +42,12 @@ def written_cells(flow: DataFlow) -> Iterator[Cell]:
         multiplied = _multiplied(flow, own_gates[0])
         recurrent = [h for h in old if h in multiplied]
         if len(gates) == 2:
-            yield Cell("LSTM", node, _lstm_states(flow, node.outputs[0], old, multiplied))
+            c = next(iter(_results(node.outputs[0], "LayerNormalization")), node.outputs[0])
+            new_h = [h for squashed in _results(c, "Tanh") for h in _results(squashed, "Mul")]
+            yield Cell("LSTM", node, _lstm_states(flow, c, new_h, old, multiplied), [c, *new_h])
         # A highway has the form of a GRU's update, but its gate has one product, and not two.
         elif len(gates) == 1 and len(multiplied) > 1 and recurrent:
-            yield Cell("GRU", node, [State(h, node.outputs[0]) for h in recurrent])
+            yield Cell("GRU", node, [State(h, node.outputs[0]) for h in recurrent], [*node.outputs])
 
 
 def _term(flow: DataFlow, value: ir.Value | None) -> _Term:
@@ -69,16 +73,25 @@ def _multiplied(flow: DataFlow, gate: ir.Value) -> list[ir.Value]:
         return is_onnx_op(node, "Add") or (index == 0 and is_onnx_op(node, *first_only))
 
     makers = filter(None, (value.producer() for value in flow.upstream([gate], passes)))
-    return [x for node in makers if is_onnx_op(node, "MatMul", "Gemm") and (x := node.inputs[0])]
+    factors = [x for node in makers if is_onnx_op(node, "MatMul", "Gemm") and (x := node.inputs[0])]
+    return [part for x in factors for part in _parts(x)]
+
+
+def _parts(value: ir.Value) -> list[ir.Value]:
+    """Return x and h for their Concat, and any other value alone."""
+    node = value.producer()
+    return list(filter(None, node.inputs)) if node and is_onnx_op(node, "Concat") else [value]
 
 
 def _lstm_states(
-    flow: DataFlow, c: ir.Value, old: list[ir.Value], multiplied: list[ir.Value]
+    flow: DataFlow,
+    c: ir.Value,
+    new_h: list[ir.Value],
+    old: list[ir.Value],
+    multiplied: list[ir.Value],
 ) -> list[State]:
     """Return the cell state, and h too if it can be told from x."""
-    c = next(iter(_results(c, "LayerNormalization")), c)
     states = [State(value, c) for value in old]
-    new_h = [h for squashed in _results(c, "Tanh") for h in _results(squashed, "Mul")]
 
     def widths(values: list[ir.Value]) -> set[object]:
         inputs = (value for value in flow.upstream(values, copies) if value in flow.inputs)

@@ -50,10 +50,11 @@ def rewrite(
     verify: bool | Example | Sequence[Example] = True,
     tolerance: float | None = None,
 ) -> RewriteReport:
-    """Write `source` to `target` with trtrnn's nodes for its LSTM, GRU and RNN nodes.
+    """Write `source` to `target` with trtrnn's nodes for its recurrences.
 
-    A node that trtrnn cannot reproduce exactly stays. If any node is replaced, a file below opset
-    18 is converted to that opset. A failure leaves `target` as it was.
+    Those are LSTM, GRU, RNN and DynamicQuantizeLSTM nodes, Scan and Loop nodes, and LSTM and GRU
+    steps in plain operators. The report says why any of them stays. If any is replaced, a file
+    below opset 18 is converted to that opset. A failure leaves `target` as it was.
 
     Args:
         precision: the type in which a float32 model stores its weights and computes its products.
@@ -84,7 +85,7 @@ def rewrite(
     with staging(target) as staged:
         data_name = data_name_for(model, file, Path(target))
         model, report, unfused = rewrite_model(
-            model, freezes_weights=bool(quantize) or precision != "fp32"
+            model, freezes_weights=bool(quantize) or precision != "fp32", quantizes=bool(quantize)
         )
         if precision != "fp32":
             fill_in_types(model := upgraded(model))

@@ -143,7 +143,6 @@ def test_a_weight_that_the_type_cannot_hold_is_named(tmp_path, value, quantize, 
     [
         ({"fed": ("W",)}, "its weights are inputs of the graph"),
         ({"dtype": np.float64}, "it computes in float64"),
-        ({"clip": 2.0}, "it clips its gates"),
     ],
 )
 def test_a_file_in_which_nothing_can_be_quantized_is_refused_with_the_reason(
@@ -167,14 +166,14 @@ def test_weights_that_an_old_exporter_listed_as_inputs_are_quantized(tmp_path):
 
 
 def test_a_layer_that_stays_wide_is_reported(tmp_path):
-    nodes = "a = GRU<hidden_size=4>(x, A, A)  y = GRU<hidden_size=4, clip=1.0>(x, A, A)"
-    graph = f"g (float[T, N, 4] x) => (float[] a, float[] y) {{ {nodes} }}"
+    nodes = "a = GRU<hidden_size=4>(x, A, A)  y = GRU<hidden_size=4>(x, B, A)"
+    graph = f"g (float[T, N, 4] x, float[1, 12, 4] B) => (float[] a, float[] y) {{ {nodes} }}"
     path = write(tmp_path / "m.onnx", graph, A=(1, 12, 4))
     lines = command("rewrite", path, "-o", path, "--quantize", "int8").stdout.splitlines()
     # Equal arrays count once before: the matrices and the biases. Then int8 adds twelve scales.
     before, after = 4 * (48 + 12 + 1), 48 + 4 * (24 + 12)
     assert f"Stored the weights of 1 layer in int8: {before} bytes became {after} (79%)." in lines
-    assert any(line.startswith("Did not quantize") and "clips" in line for line in lines)
+    assert any(line.startswith("Did not quantize") and "inputs" in line for line in lines)
 
 
 @pytest.mark.parametrize(

@@ -76,8 +76,9 @@ def test_what_onnx_runtime_refuses_runs_afterwards(source, options):
     assert_rewrites(source, [stock.inputs(6, 3)], in_the_reference, tolerance)
 
 
-def test_layout_1_is_layout_0_transposed(source, tmp_path):
-    stocks = [StockModel("LSTM", given=ALL, direction="bidirectional", layout=n) for n in (0, 1)]
+@pytest.mark.parametrize("given", [ALL, (*ALL, "P")], ids=["layer", "program"])
+def test_layout_1_is_layout_0_transposed(source, tmp_path, given):
+    stocks = [StockModel("LSTM", given=given, direction="bidirectional", layout=n) for n in (0, 1)]
 
     def transposed(_, inputs):
         swapped = {n: a.swapaxes(0, 1) if a.ndim > 1 else a for n, a in inputs.items()}
@@ -87,19 +88,52 @@ def test_layout_1_is_layout_0_transposed(source, tmp_path):
     assert_rewrites(stocks[1].save(source), [stocks[1].inputs(6, 3)], transposed)
 
 
+BOTH = {"direction": "bidirectional"}
+
+
+@pytest.mark.parametrize(
+    ("op", "options"),
+    [
+        ("LSTM", {"given": (*ALL, "P"), "clip": 0.7, **BOTH}),
+        ("LSTM", {"given": ("P", "lens"), "input_forget": 1, "direction": "reverse", "opset": 7}),
+        ("LSTM", {"given": ("B", "c0"), "input_forget": 1, "fed": ("W", "R", "B")}),
+        ("GRU", {"given": ALL[:3], "clip": 0.7, **BOTH}),
+        ("GRU", {"given": ("B", "h0"), "clip": 0.7, "linear_before_reset": 1}),
+        ("RNN", {"given": ALL[:3], "clip": 0.7, **BOTH}),
+        ("RNN", {"activations": ["Tanh", "Relu"], **BOTH}),
+        ("RNN", {"activations": ["ThresholdedRelu", "Elu"], **BOTH}),
+        ("GRU", {"activations": ["HardSigmoid", "LeakyRelu", "Softsign", "Sigmoid"], **BOTH}),
+        (
+            "LSTM",
+            {
+                "activations": [
+                    *("HardSigmoid", "Softplus", "ScaledTanh"),
+                    *("Affine", "ThresholdedRelu", "LeakyRelu"),
+                ],
+                "activation_alpha": [0.3, 1.5, 0.1, 0.2, 0.4],
+                "activation_beta": [0.4, 0.7, 0.5],
+                **BOTH,
+            },
+        ),
+    ],
+    ids=str,
+)
+def test_the_options_that_no_layer_has_run_as_programs(source, op, options):
+    stock = StockModel(op, **options)
+    target = assert_rewrites(stock.save(source), [stock.inputs(1, 1), stock.inputs(9, 4)])
+    node = "CellRecurrence" if stock.fed else "CellLayer"
+    assert custom_op_types(target) == [node] * stock.directions
+
+
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"given": ("P",)}, "it has peepholes"),
-        ({"clip": 3.0}, "it clips its gates"),
-        ({"input_forget": 1}, "it couples the input and forget gates"),
-        (
-            {"activations": ["HardSigmoid", "Tanh", "Tanh"]},
-            "its activations are HardSigmoid, Tanh, Tanh",
-        ),
+        ({"clip": -1.0}, "its clip is -1.0"),
+        ({"activations": ["Swish", "Tanh", "Tanh"]}, "its activations are Swish, Tanh, Tanh"),
+        ({"activations": ["Tanh"]}, "its activations are Tanh"),
     ],
 )
-def test_a_node_that_ours_cannot_reproduce_stays(source, options, reason):
+def test_a_node_whose_results_are_not_defined_stays(source, options, reason):
     stock, target = StockModel("LSTM", opset=11, **options), source.with_name("target.onnx")
     assert rewrite(stock.save(source), target) == RewriteReport((), {"rnn": reason})
     assert onnx.load(target).graph.node == stock.proto().graph.node

@@ -124,9 +124,9 @@ def test_a_bad_export_is_named(model, factory, example, message):
 
 
 def test_rewrite_says_which_nodes_it_kept_and_why():
-    StockModel("GRU", clip=1.0).save("clip.onnx")
-    assert "Kept rnn, since it clips" in trtrnn("rewrite", "clip.onnx", "-o", "a.onnx").stdout
-    assert report("rewrite", "clip.onnx", "-o", "a.onnx")["kept"] == {"rnn": "it clips its gates"}
+    StockModel("GRU", clip=-1.0).save("clip.onnx")
+    assert "Kept rnn, since its clip" in trtrnn("rewrite", "clip.onnx", "-o", "a.onnx").stdout
+    assert report("rewrite", "clip.onnx", "-o", "a.onnx")["kept"] == {"rnn": "its clip is -1.0"}
 
 
 def test_inspect_shows_ports_axes_and_nodes(stock):

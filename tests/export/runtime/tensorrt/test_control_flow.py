@@ -170,9 +170,9 @@ def test_the_summary_names_what_moved_and_what_is_no_plugin(tmp_path):
 
 
 def test_a_node_that_the_rewriter_keeps_is_in_the_summary(tmp_path):
-    path = write(tmp_path / "m.onnx", gru("y", "A").replace("4>", "4, clip = 1.0>"))
+    path = write(tmp_path / "m.onnx", gru("y", "A").replace("4>", "4, clip = 0.0>"))
     summary = report("build", path, *RANGES, "--rewrite")
-    assert summary["standard_nodes"] == {"gru_A": "it clips its gates"}
+    assert summary["standard_nodes"] == {"gru_A": "its clip is 0.0"}
 
 
 def test_a_file_that_tensorrt_takes_only_with_stock_nodes_is_built_with_them(tmp_path, parsed):

@@ -57,9 +57,8 @@ def test_a_squeeze_without_axes_is_explained(tmp_path):
 
 
 def test_rewriting_is_suggested_for_a_stock_node_unless_it_was_tried(tmp_path):
-    node = (
-        '[r] y = RNN <hidden_size = 4, direction = "bidirectional", activations = ["Tanh", "Relu"]>'
-    )
+    node = """[r] y = RNN <hidden_size = 4, direction = "bidirectional",
+        activations = ["Tanh", "Relu"], clip = 0.0>"""
     weights = "float[2, 4, 4] W"
     path = write(tmp_path / "m.onnx", f"{node} (x, W, W)", weights)
     assert "node 'r' (RNN) is refused. Try --rewrite" in refusal("build", path, *RANGES)

@@ -1,0 +1,116 @@
+"""Lifting all of a model's loops and written-out steps, and noting why the others stay."""
+
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from trtrnn.cell.errors import Refusal
+from trtrnn.export.graph.control_flow import nodes_inside, subgraphs
+from trtrnn.export.graph.data_flow import DataFlow, reads_elements
+from trtrnn.export.graph.editing import Editor, inline_functions, make_names_unique
+from trtrnn.export.graph.lifting.loops import lift_loop
+from trtrnn.export.graph.lifting.scans import lift_scan
+from trtrnn.export.graph.lifting.scope import MALFORMED, scope_before
+from trtrnn.export.graph.lifting.shapes import Declared, Shapes
+from trtrnn.export.graph.lifting.unrolled import chain_from, lift_chain
+from trtrnn.export.graph.opset import upgraded
+from trtrnn.export.graph.queries import (
+    all_nodes,
+    functions_containing,
+    is_fallback,
+    is_loop,
+    is_used,
+    name_of,
+)
+from trtrnn.export.graph.written_cells import Cell, written_cells
+
+_INVALID = "the file is not valid ONNX"
+_LIFTS = {"Scan": lift_scan, "Loop": lift_loop}
+
+
+class Lifted(NamedTuple):
+    model: ir.Model
+    replaced: list[str]
+    """The names of the new nodes."""
+    left: list[tuple[str, str]]
+    """The name of each recurrence that stays, and the reason."""
+
+
+def lift_recurrences(source: ir.Model, declared: Declared, *, quantizes: bool) -> Lifted:
+    """Return a copy of the model with cell nodes, or the model itself if nothing can be lifted.
+
+    `quantizes` says that the cells' weights will be narrowed, which makes more of them faster.
+    """
+    found = [*filter(is_loop, all_nodes(source)), *(cell.update for cell in _cells(source))]
+    if not found:
+        return Lifted(source, [], [])
+    try:
+        source.graph.sort()
+        model = source.clone()
+        inline_functions(model, functions_containing(model, is_loop, skip=_must_stay))
+        make_names_unique(model := upgraded(model))
+    except MALFORMED as error:
+        reason = str(error).removesuffix(".") if type(error) is ValueError else _INVALID
+        return Lifted(source, [], [(name_of(node), reason) for node in found])
+    lifted, g = Lifted(model, [], []), Editor(model)
+    _lift_loops(lifted, g, declared, model.graph)
+    _lift_steps(lifted, g, Shapes(model, declared), quantizes=quantizes)
+    for function in (f for f in model.functions.values() if not is_fallback(f)):
+        for node in filter(is_loop, function.all_nodes()):
+            reason = f"it is in the function {function.name}, for which a plugin may stand"
+            lifted.left.append((name_of(node), reason))
+    return lifted if lifted.replaced else lifted._replace(model=source)
+
+
+def _must_stay(function: ir.Function) -> bool:
+    return is_fallback(function) or "plugin_namespace" in function.attributes
+
+
+def _lift_loops(lifted: Lifted, g: Editor, declared: Declared, graph: ir.Graph) -> None:
+    """Lift a graph's loops, and look for more inside those that stay and inside branches."""
+    for node in list(graph):
+        if is_loop(node) and any(map(is_used, node.outputs)):
+            name, lift = node.name or g.name(node.op_type), _LIFTS[node.op_type]
+            try:
+                with scope_before(node, g, Shapes(lifted.model, declared)) as s:
+                    lift(s, node, name)
+                lifted.replaced.append(name)
+            except Refusal as refusal:
+                lifted.left.append((name_of(node), f"it is a {node.op_type} that {refusal}"))
+        for inner in subgraphs(node) if node.graph is not None else ():
+            _lift_loops(lifted, g, declared, inner)
+
+
+def _lift_steps(lifted: Lifted, g: Editor, shapes: Shapes, *, quantizes: bool) -> None:
+    cells, tried = _cells(lifted.model), set[ir.Node]()
+    left: dict[object, tuple[str, str]] = {}
+    while first := next((cell for cell in cells if cell.update not in tried), None):
+        graph, name = first.update.graph, first.update.name or g.name(first.kind)
+        assert graph is not None
+        chain = None
+        try:
+            with scope_before(first.update, g, shapes) as s:
+                chain = chain_from(s, first, cells)
+                lift_chain(s, chain, name, quantizes=quantizes)
+        except Refusal as refusal:
+            members = chain.cells if chain else [first]
+            tried.update(cell.update for cell in members)
+            steps = f"a chain of {len(members)} {{}} steps" if members[1:] else "one {} step"
+            reason = f"it is part of {steps.format(first.kind)} in plain operators that {refusal}"
+            # Steps that share their weights and form no chain are one layer to the user.
+            weights = chain and frozenset(node.inputs[1] for node in chain.step.products)
+            left.setdefault(weights or first.update, (name_of(first.update), reason))
+        else:
+            graph.sort()
+            lifted.replaced.append(name)
+            cells = _cells(lifted.model)
+    lifted.left.extend(left.values())
+
+
+def _cells(model: ir.Model) -> list[Cell]:
+    """Return the written-out steps, but for those in loops and those that only give a shape."""
+    flow = DataFlow(model)
+    in_loops = {inner for node in filter(is_loop, flow.nodes) for inner in nodes_inside(node)}
+    needed = set(flow.upstream(flow.outputs, reads_elements))
+    cells = (cell for cell in written_cells(flow) if cell.update not in in_loops)
+    return [cell for cell in cells if cell.update.outputs[0] in needed]
