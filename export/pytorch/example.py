@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree as pytree
 
 from trtrnn.export.pytorch.host_vector import HostVector, is_host_vector
+from trtrnn.loops.frames import Frames
 from trtrnn.ops.tracers import is_traced
 
 # The indices, keys and field names that lead to a tensor. An input's path starts with the name of
@@ -157,6 +158,8 @@ def tensors_by_path(tree: Any, root: TreePath = ()) -> dict[TreePath, Tensor]:
                 "a PackedSequence cannot be an input or an output of a graph. Pass the padded "
                 "batch and its lengths, and pack and pad inside the model."
             )
+        elif isinstance(leaf, Frames):
+            found |= tensors_by_path(list(leaf), path)
         elif dataclasses.is_dataclass(leaf):
             found |= tensors_by_path(_fields(leaf), path)
     return found

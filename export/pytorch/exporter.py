@@ -1,23 +1,25 @@
 """Exporting a PyTorch model to an ONNX file."""
 
+import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from trtrnn.export.base.errors import MismatchError
 from trtrnn.export.base.files import PathLike, staging
 from trtrnn.export.graph.narrowing import check_options
 from trtrnn.export.graph.quantization import Quantization
 from trtrnn.export.runtime.comparison import check_tolerance
 from trtrnn.extras import require
+from trtrnn.loops.report import LoopReport
 
 if TYPE_CHECKING:
     import torch
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class ExportReport:
     """What `to_onnx` did."""
 
@@ -32,6 +34,8 @@ class ExportReport:
     """The largest difference from the model's results, if the file was narrowed and verified."""
     tolerance: float | None = None
     """The limit for that error."""
+    loops: tuple[LoopReport, ...] = ()
+    """The Python loops over time in the model, and whether each became a node."""
 
 
 def to_onnx(
@@ -51,9 +55,10 @@ def to_onnx(
 ) -> ExportReport:
     """Export `model`, as in eval mode, with one node and its fallback function for each layer.
 
-    A copy of the model is converted first, as by `trtrnn.convert`. Every input axis that the model
-    leaves free stays dynamic, whatever its size in the example. If `torch.export` fails, other
-    routes are tried, and a warning names the one that worked. A failure leaves `path` as it was.
+    A copy of the model is converted first, as by `trtrnn.convert`, and its Python loops over time
+    are lifted. A warning names each loop that is not. Every input axis that the model leaves free
+    stays dynamic, whatever its size in the example. If `torch.export` fails, other routes are
+    tried, and a warning names the one that worked. A failure leaves `path` as it was.
 
     Args:
         args, kwargs: an example call. `args` is a tuple, or one argument.
@@ -81,12 +86,12 @@ def to_onnx(
         require("onnxruntime", extra="onnxruntime", purpose="to_onnx, unless verify=False,")
     from trtrnn.export.pytorch.checks import Checker
     from trtrnn.export.pytorch.graphs import GraphMaker
-    from trtrnn.export.pytorch.routes import RouteSearch
+    from trtrnn.export.pytorch.routes import RouteSearch, cause_of
     from trtrnn.export.pytorch.source import Source, isolated
+    from trtrnn.export.pytorch.verification import NarrowingError
     from trtrnn.export.pytorch.writing import Writer
 
-    with staging(path) as staged, isolated(model):
-        source = Source(model, args, kwargs, input_names, output_names, dynamic_shapes)
+    def export(source: Source) -> tuple[ExportReport, list[str]]:
         maker = GraphMaker(source, standard=standard)
         checker = None if examples is None else Checker(source, maker.assumptions, examples)
         writer = Writer(
@@ -98,9 +103,27 @@ def to_onnx(
             tolerance=tolerance,
         )
         route = RouteSearch(source, maker, writer.write, verifies=checker is not None).run()
-        for note in (*source.notes, *writer.notes):
+        report = ExportReport(route, writer.verified, writer.quantization, *writer.narrowing_error)
+        return report, [*source.notes, *writer.notes]
+
+    given = model, args, kwargs, input_names, output_names, dynamic_shapes
+    with staging(path) as staged, isolated(model):
+        source, failure = Source(*given, lifts=True), None
+        try:
+            report, notes = export(source)
+        except (ValueError, MismatchError) as error:
+            if not source.loops or isinstance(error, NarrowingError):
+                raise
+            try:
+                report, notes = export(Source(*given, lifts=False))
+            except (ValueError, MismatchError):
+                raise error from error.__cause__
+            failure = f"could then not be exported: {cause_of(error)}"
+        unrolls = any(free.unrolls for free in source.free_axes)
+        loops = source.loops.reports(unrolls=unrolls, failure=failure)
+        for note in (*(f"{loop}." for loop in loops if loop.reason), *notes):
             warnings.warn(note, stacklevel=2)
-    return ExportReport(route, writer.verified, writer.quantization, *writer.narrowing_error)
+    return dataclasses.replace(report, loops=loops)
 
 
 def _read_verify(verify: Any, tolerance: Any) -> tuple[list[Any] | None, float | None]:

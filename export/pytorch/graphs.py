@@ -95,7 +95,7 @@ class GraphMaker:
         The model may need a real list or number, even though that fixes an axis.
         """
         attempt = functools.partial(self._with_export, tensors, dynamic, strict=False)
-        with symbolic_builtins(self._source.seen.code) as acted:
+        with self._source.loops.lifted(), symbolic_builtins(self._source.seen.code) as acted:
             if self._source.seen.packs:
                 with looping_once() as looped:
                     result = _result_or_error(attempt)
@@ -133,6 +133,7 @@ class GraphMaker:
     def _surroundings(self, inputs: Sequence[Tensor], *, watch: bool = False) -> Iterator[None]:
         if watch and inputs:
             self.assumptions.watch(inputs)
+        self._source.loops.start_trace()
         with restoring_attributes(self._source.model), host_values(self._reads):
             yield
 

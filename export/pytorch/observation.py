@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from trtrnn.export.pytorch.host_vector import is_host_vector
 from trtrnn.export.pytorch.user_code import running_code
+from trtrnn.loops.recording import is_watching
 from trtrnn.native import core
 
 _LAYERS = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
@@ -59,6 +60,8 @@ class Observation(TorchFunctionMode):
             return result
         self.code.update(running_code(self._caller))
         name = getattr(func, "__name__", "")
+        if is_watching():  # The first steps of a loop that is then lifted are no recurrences.
+            return result
         if name in _LAYERS or name in _CELLS:
             self.recurrences.append(_torch_extent(name, args))
         elif name == "logcumsumexp" and result.dim():

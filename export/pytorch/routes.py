@@ -119,8 +119,8 @@ class RouteSearch:
         model = self._source.model
         if not isinstance(model, torch.jit.ScriptModule):
             yield Tracer.EXPORT
-            if any(map(registration_of, model.modules())):
-                return  # The others cannot write the node of a registered module.
+            if self._source.loops or any(map(registration_of, model.modules())):
+                return  # The others cannot write the node of a loop or of a registered module.
             # This cannot follow packing, and would make the same wrong graph.
             if not self._source.seen.packs and not self._is_wrong:
                 yield Tracer.STRICT
@@ -171,8 +171,8 @@ class RouteSearch:
         advice = f" {_SCAN_ADVICE}" if source.seen.scans else ""
         return (
             f"{what}, because the model uses that size as a Python number{at(line or '')}. "
-            "A Python loop over a cell or over rows does that, and so can NumPy. Use tensors "
-            "and layers that take the whole sequence, or export one step and pass the state along."
+            "A Python loop that is not lifted does that, and so can NumPy. Use tensors and layers "
+            "that take the whole sequence, or export one step and pass the state along."
             f"{advice}"
         )
 
@@ -184,9 +184,14 @@ class RouteSearch:
             first = (
                 self._failures[0] if self._failures else "torch.export does not take TorchScript"
             )
-            cause = _WAY_OUT.split(str(first))[0].rstrip(".")
+            cause = cause_of(first)
             self._source.notes.append(f"the file was written by another route ({route}): {cause}.")
         return route
+
+
+def cause_of(failure: object) -> str:
+    """Return an error's message without its advice."""
+    return _WAY_OUT.split(str(failure))[0].rstrip(".")
 
 
 class _FixedAxis(ValueError):

@@ -1,6 +1,7 @@
 """The model to export, and all that can be learnt about it by calling it."""
 
 import contextlib
+import dataclasses
 import functools
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from trtrnn.export.pytorch.dynamic_shapes import read_overrides
 from trtrnn.export.pytorch.eager import EagerModel, Results
 from trtrnn.export.pytorch.example import Example, port_names, positional, to_numpy, to_tensors
 from trtrnn.export.pytorch.free_axes import Axis, FreeAxis, axes_of, resizings
+from trtrnn.export.pytorch.loops import Loops
 from trtrnn.export.pytorch.observation import Observation
 from trtrnn.export.pytorch.quiet import quiet
 from trtrnn.export.pytorch.user_code import at, line_of
@@ -25,6 +27,8 @@ from trtrnn.nn.conversion import conversions, copy_of, left_unchanged
 
 # PyTorch's exporters keep their state in globals, so two cannot run at once.
 _EXPORTING = threading.RLock()
+# With this many steps a loop shows whether it can be lifted.
+_TELLING_LENGTH = 4
 
 
 @contextlib.contextmanager
@@ -43,7 +47,7 @@ def isolated(model: nn.Module) -> Iterator[None]:
 class Source:
     """A private copy of the model, on the CPU and in eval mode, with its example and free axes.
 
-    The arguments are those of `to_onnx`.
+    The arguments are those of `to_onnx`, and whether to lift the model's loops.
     """
 
     def __init__(
@@ -54,6 +58,8 @@ class Source:
         input_names: Any,
         output_names: Any,
         dynamic_shapes: Any,
+        *,
+        lifts: bool,
     ) -> None:
         if not isinstance(kwargs, Mapping | None):
             raise TypeError(f"kwargs must be a dict, got {type(kwargs).__name__}")
@@ -65,6 +71,7 @@ class Source:
         self._has_cond = False
         self._dequantize()
         self._conversions = conversions(self.model, for_export=True)
+        self.loops = Loops(self.model, None)
         with self.converted():
             results, self.seen = self._observe()
             if self.seen.operations.has_cond:
@@ -83,10 +90,12 @@ class Source:
         )
         self.overrides = read_overrides(dynamic_shapes, self.example, self.input_names)
 
-        eager, tensors = self.eager, self.tensors
-        with self.converted(), quiet():
-            found = find_free_axes(eager, tensors, self.seen, self.overrides.fixed)
-            found = self._without_squeezed_time(found, results)
+        with quiet():
+            found = self._probe(self.tensors, lifts=lifts)
+            if lifts and (short := [f for f in found if f.unrolls and f.size < _TELLING_LENGTH]):
+                found = self._labelled_at_more_steps(found, short)
+            with self.converted():
+                found = self._without_squeezed_time(found, results)
         self.free_axes = found + self._requested_beyond(found)
 
     @property
@@ -99,12 +108,13 @@ class Source:
 
     @contextlib.contextmanager
     def converted(self) -> Iterator[None]:
-        """Give the model's recurrent layers trtrnn's classes until the block ends."""
+        """Give the model's layers trtrnn's classes, and lift its loops, until the block ends."""
         theirs = {module: type(module) for module in self._conversions}
         for module, ours in self._conversions.items():
             module.__class__ = ours
         try:
-            yield
+            with self.loops.lifted():
+                yield
         finally:
             for module, cls in theirs.items():
                 module.__class__ = cls
@@ -116,6 +126,35 @@ class Source:
             raise ValueError(
                 f"the model refuses the example{at(line_of(error))}: {error}"
             ) from error
+
+    def _probe(self, tensors: Sequence[Tensor], *, lifts: bool) -> list[FreeAxis]:
+        """Find the loops that a call on these tensors reaches, and then the free axes."""
+        if lifts:
+            self.loops = Loops(self.model, None)
+            with self.converted():
+                self.loops = Loops(self.model, functools.partial(self.eager.call, tensors))
+        with self.converted():
+            if self.loops:
+                self.eager.call(tensors, seen := Observation())
+                seen.code |= self.seen.code
+                self.seen = seen
+            return find_free_axes(self.eager, tensors, self.seen, self.overrides.fixed)
+
+    def _labelled_at_more_steps(
+        self, found: list[FreeAxis], short: Sequence[FreeAxis]
+    ) -> list[FreeAxis]:
+        """Look for loops again with a longer input, since a few steps may not show enough."""
+        grown = resizings(self.tensors, {f: f.size * _TELLING_LENGTH for f in short})
+        if (tensors := next(filter(self.eager.try_call, grown), None)) is None:
+            return found
+        labels = {frozenset(free.rates): free for free in self._probe(tensors, lifts=True)}
+        if not self.loops:
+            return found
+        return [
+            dataclasses.replace(free, kind=other.kind, unrolls=other.unrolls)
+            for free in found
+            for other in [labels.get(frozenset(free.rates), free)]
+        ]
 
     def _lengths(self) -> list[list[int]]:
         """Return the lists and NumPy vectors among the arguments that have an entry for each row.

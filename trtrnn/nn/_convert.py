@@ -24,6 +24,7 @@ from trtrnn.nn._sru_cell import SRUCell
 from trtrnn.nn._tile import Tile
 from trtrnn.nn.copying import Model, copy_of
 from trtrnn.nn.dense_forward import allow_compiling
+from trtrnn.nn.loop_conversion import lift_loops, loops_of
 
 # This stands for type[nn.Module], which mypy does not accept as hashable.
 Class = Any
@@ -37,7 +38,7 @@ _OURS = (QRNN, SRU, SRUCell, Tile)
 _QUANTIZED = (quantized.RNNBase, quantized.RNNCellBase, torch.ao.nn.quantizable.LSTM)
 
 
-def convert(model: Model) -> Model:
+def convert(model: Model, *, example: Any = None) -> Model:
     """Return a copy of `model` whose recurrent layers, at any depth, run on trtrnn's kernels.
 
     It covers LSTM, GRU, RNN and their cells from `torch.nn`, and SRU and SRUCell from `sru`. A
@@ -45,32 +46,45 @@ def convert(model: Model) -> Model:
     a model with no such layers. The copy's hooks refer to the copy, or a warning names them. On a
     GPU, a layer for which trtrnn has no fast schedule still runs on PyTorch's kernels, and warns
     when it does.
+
+    Args:
+        example: the arguments of a call, as a tuple or as just one. The Python loops over time that
+            it reaches are lifted onto the kernels too, and checked against the original's outputs
+            and gradients. A warning names each loop that stays, and `trtrnn.nn.loops_of` all.
     """
     converted = copy_of(model, temporary=False)
-    _warn_of_unconverted(converted)
     for module, ours in conversions(converted).items():
         module.__class__ = ours
         if isinstance(module, nn.RNNBase):
             # Copying separates the weights. cuDNN may still run the layer, and wants one buffer.
             module.flatten_parameters()
+    if example is not None:
+        lift_loops(converted, model, example)
+    _warn_of_unconverted(converted, has_example=example is not None)
     return converted
 
 
-def _warn_of_unconverted(model: nn.Module) -> None:
+def _warn_of_unconverted(model: nn.Module, *, has_example: bool) -> None:
     """Warn of quantized recurrent layers, or else of a model that has no recurrent layer at all."""
-    modules = dict(model.named_modules())
+    modules, known = dict(model.named_modules()), (*_OURS, *_replacements())
     if names := [name or "the model" for name, m in modules.items() if isinstance(m, _QUANTIZED)]:
         message = (
             f"convert left {', '.join(names)} on PyTorch's quantized kernels, since trtrnn's take "
             "floating-point weights. Convert the model that was not quantized."
         )
-    elif not any(isinstance(m, (*_OURS, *_replacements())) for m in modules.values()):
+    elif not (loops_of(model) or any(isinstance(m, known) for m in modules.values())):
         scripted = any(isinstance(m, torch.jit.ScriptModule) for m in modules.values())
         message = (
             f"convert found nothing to convert in {type(model).__name__}. It looked among the "
             "submodules for LSTM, GRU, RNN and their cells from torch.nn, and for SRU and SRUCell "
-            "from sru." + (" TorchScript hides its layers: pass the Python module." * scripted)
+            "from sru."
         )
+        if scripted:
+            message += " TorchScript hides its layers: pass the Python module."
+        elif has_example:
+            message += " The example reached no `for` loop over time."
+        else:
+            message += " To lift its own loops over time, pass an example."
     else:
         return
     warnings.warn(message, stacklevel=3)

@@ -18,6 +18,7 @@ from trtrnn.nn.handover import (
     run_padded_in_torch,
 )
 from trtrnn.nn.padding import traced_lengths, zero_padding
+from trtrnn.nn.recorded import recorded_cell, recorded_layers
 from trtrnn.nn.resets import checked_resets, layer_with_resets
 from trtrnn.nn.states import reorder_states, result_types, returned_state, state_depth
 from trtrnn.ops.arguments import Arguments, cast, check_rank
@@ -46,7 +47,7 @@ def run_layers(
     if (
         lengths is None
         and resets is None
-        and (result := train_layers(module, input, hx)) is not None
+        and (result := recorded_layers(module, input, hx) or train_layers(module, input, hx))
     ):
         return result
     name = type(module).__name__
@@ -89,6 +90,8 @@ def run_layers(
 
 def run_cell(cell: nn.RNNCellBase, op: Layer, input: Tensor, hx: Any) -> Any:
     """Check a call of a cell, and return the next state as torch.nn does."""
+    if (result := recorded_cell(cell, input, hx)) is not None:
+        return result
     if (result := train_cell(cell, input, hx)) is not None:
         return result
     given = Arguments(type(cell).__name__, "input", input)

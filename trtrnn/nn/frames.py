@@ -16,7 +16,7 @@ from trtrnn.ops.launcher import runs_on_gpu
 from trtrnn.ops.schedules import OPEN_RECORDS, record
 
 # For each kind of cell, this has PyTorch's function and the node that it stands in for.
-_CELLS: dict[str, tuple[Any, str]] = {
+CELLS: dict[str, tuple[Any, str]] = {
     "lstm": (torch.lstm_cell, "LstmRecurrence"),
     "gru": (torch.gru_cell, "GruRecurrence"),
     "tanh": (torch.rnn_tanh_cell, "ElmanRecurrence"),
@@ -30,7 +30,7 @@ def train_cell(cell: nn.RNNCellBase, x: Any, hx: Any) -> Any:
     if not _is_plain_training(x, 2) or x.shape[1] != cell.input_size:
         return None
     weights = cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh
-    kind, shape = _kind_of(cell), (x.shape[0], cell.hidden_size)
+    kind, shape = kind_of(cell), (x.shape[0], cell.hidden_size)
     if kind is None or (states := _states(kind, x, hx, shape, weights[0])) is None:
         return None
     if not _fit(kind, weights, x.dtype, x.shape[1], cell.hidden_size):
@@ -47,7 +47,7 @@ def train_layers(module: nn.RNNBase, x: Any, hx: Any) -> tuple[Tensor, Any] | No
     if x.shape[time_axis] != 1 or x.shape[2] != module.input_size:
         return None
     weights = [[getattr(module, name) for name in names] for names in module._all_weights]
-    kind, shape = _kind_of(module), (layers, x.shape[1 - time_axis], module.hidden_size)
+    kind, shape = kind_of(module), (layers, x.shape[1 - time_axis], module.hidden_size)
     if kind is None or (states := _states(kind, x, hx, shape, weights[0][0])) is None:
         return None
     for index, parameters in enumerate(weights):
@@ -86,7 +86,7 @@ def _is_plain_training(x: Any, rank: int) -> bool:
     )
 
 
-def _kind_of(module: Any) -> str | None:
+def kind_of(module: Any) -> str | None:
     """Return the key of the module's cell, or None if PyTorch lacks it."""
     if isinstance(module, (nn.GRU, nn.GRUCell)):
         return "gru" if getattr(module, "linear_before_reset", True) else None
@@ -129,7 +129,7 @@ def _fit(kind: str, weights: Any, dtype: torch.dtype, input_size: int, hidden: i
 
 
 def _step(kind: str, x: Tensor, states: Any, weights: Any) -> Any:
-    function, node = _CELLS[kind]
+    function, node = CELLS[kind]
     if OPEN_RECORDS:
         record(node, "torch")
     return function(x, states if kind == "lstm" else states[0], *weights)

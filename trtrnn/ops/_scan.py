@@ -57,14 +57,27 @@ def scan(
             "scan cannot run under torch.jit.trace or torch.onnx.export(dynamo=False). Use "
             "torch.export.export or trtrnn.export.to_onnx."
         )
+    return run_scan(_KERNELS, step, init, xs, bool(reverse), lengths, resets)
+
+
+def run_scan(
+    kernels: StepCache[ScanKernel],
+    step: Callable[[State, Any], tuple[State, Any]],
+    init: State,
+    xs: Any,
+    reverse: bool,
+    lengths: Lengths | None = None,
+    resets: Tensor | None = None,
+) -> tuple[State, Any]:
+    """Do what `scan` does, with the caller's own cache."""
     call = _checked_call(step, init, xs, lengths, resets)
     signature, (steps, batch) = call.signature, call.inputs[0].shape[:2]
     if is_traced():  # Comparing symbolic sizes with a cached call's would fix them.
         compiled = compile_symbolic_step(step, signature, batch)
         kernel, closed_over = ScanKernel(compiled), compiled.trace.closure.originals
     else:
-        kernel, closed_over = _KERNELS(step, signature, batch)
-    results = kernel([*call.inputs, *closed_over], bool(reverse))
+        kernel, closed_over = kernels(step, signature, batch)
+    results = kernel([*call.inputs, *closed_over], reverse)
 
     count = len(signature.states)
     ys = [_shaped(y, (steps, batch), *leaf[:2]) for y, leaf in zip(results, kernel.outputs)]  # noqa: B905

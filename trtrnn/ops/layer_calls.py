@@ -11,7 +11,8 @@ from trtrnn.ops._elman import run_elman
 from trtrnn.ops._gru import run_gru
 from trtrnn.ops._lstm import run_lstm
 from trtrnn.ops._qrnn import run_qrnn
+from trtrnn.ops._scan import run_scan
 from trtrnn.ops._sru import run_sru
 from trtrnn.ops._tile import checked_reps
 
-__all__ = ["checked_reps", "run_elman", "run_gru", "run_lstm", "run_qrnn", "run_sru"]
+__all__ = ["checked_reps", "run_elman", "run_gru", "run_lstm", "run_qrnn", "run_scan", "run_sru"]

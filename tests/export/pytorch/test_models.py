@@ -123,13 +123,16 @@ def test_time_keeps_its_name_behind_a_strided_convolution(path):
 def loop(m, x):
     state = None
     for frame in x:
-        state = m.cell(frame, state)
+        state = m.cell(frame.sort().values, state)
     return state[0]
 
 
-def test_a_python_loop_is_reported_with_its_line(path):
+def test_a_loop_that_is_not_lifted_fixes_the_length_and_is_reported_with_its_line(path):
     model, x = module_of(loop, cell=nn.LSTMCell(4, 3)), torch.randn(5, 2, 4)
-    with pytest.warns(UserWarning, match=r"time became fixed at 5 .*test_models.py:\d+.* loop"):
+    with (
+        pytest.warns(UserWarning, match=r"time became fixed at 5 .*test_models.py:\d+.* loop"),
+        pytest.warns(UserWarning, match=r"test_models.py:\d+ was not lifted.*aten.sort"),
+    ):
         to_onnx(model, x, path)
     assert declared_shapes(path)["x"] == [5, "batch", 4]
     with pytest.raises(ValueError, match="dynamic_shapes cannot be met: time became fixed"):

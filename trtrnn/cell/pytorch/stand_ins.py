@@ -9,20 +9,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from trtrnn.cell.errors import Refusal
 from trtrnn.cell.program import Value, ancestors
+from trtrnn.cell.pytorch.functions import Apply, intercepting_functions
 from trtrnn.cell.pytorch.module_stack import restoring_module_stack
 from trtrnn.cell.pytorch.recorder import READS_VALUES, Recorder, hide_from_dynamo
 from trtrnn.cell.pytorch.signature import Signature
 from trtrnn.cell.pytorch.user_code import current_line
 from trtrnn.cell.pytorch.weights import storage_of, tensors_in
 
-# Tracing replaces a method of autograd's, so only one thread traces at a time.
+# Tracing undoes a step's assignments to its modules, so only one thread traces at a time.
 _LOCK = threading.RLock()
 
 # These may read a tensor's values with no operator that the recorder sees.
@@ -104,14 +104,10 @@ class StandIns(TorchFunctionMode):
             if mode := _active():
                 with torch._C.DisableTorchFunction():
                     args = mode._replaced(args)
-            return super(_SingleLevelFunction, function).apply(*args, **kwargs)  # type: ignore[misc]
+            return Apply(function)(*args, **kwargs)
 
-        _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
-        try:
-            with self._recorder, self:
-                yield
-        finally:
-            del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+        with intercepting_functions(apply), self._recorder, self:
+            yield
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None

@@ -1,6 +1,7 @@
 """Watching the Python code of a step: which line is running, and which names it may have read."""
 
 import contextlib
+import contextvars
 import dis
 import inspect
 import re
@@ -18,6 +19,7 @@ _LIBRARIES = frozenset({"torch", "trtrnn", "numpy", "sympy", "tqdm", *sys.stdlib
 _LAYERS = ("torch.nn.modules.", "torch.nn.utils.", "torch.ao.", "trtrnn.nn.")
 _READS_BY_NAME = {"getattr", "attrgetter", "vars", "__dict__"}
 _MODULE_BASE = "torch.nn.modules.module"
+_REPLAYED_LINE = contextvars.ContextVar("replayed_line", default="")
 
 
 def is_library(module_name: object) -> bool:
@@ -26,6 +28,8 @@ def is_library(module_name: object) -> bool:
 
 def current_line() -> str:
     """Return the innermost line of the user's code on this thread's stack, as file:number."""
+    if line := _REPLAYED_LINE.get():
+        return line
     for frame, number in traceback.walk_stack(inspect.currentframe()):
         if not is_library(frame.f_globals.get("__name__")):
             return f"{frame.f_code.co_filename}:{number}"
@@ -35,6 +39,16 @@ def current_line() -> str:
             if places:
                 return ":".join(places[-1])
     return "an unknown line"
+
+
+@contextlib.contextmanager
+def standing_for(line: str) -> Iterator[None]:
+    """Make `current_line` name the user's line whose call is being replayed."""
+    token = _REPLAYED_LINE.set(line)
+    try:
+        yield
+    finally:
+        _REPLAYED_LINE.reset(token)
 
 
 def warn(problem: str) -> None:

@@ -1,0 +1,125 @@
+"""Writing list comprehensions and counted `while` loops as the `for` loops that they stand for."""
+
+import ast
+import copy
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from trtrnn.loops.liveness import loaded, stored, walk
+
+PREFIX = "_trtrnn_"
+HOOKS = f"{PREFIX}hooks"
+
+
+def template(code: str, place: ast.AST, **holes: Any) -> Any:
+    """Parse statements that lie at `place`, with nodes for the names in `holes`.
+
+    A list of statements takes the place of a name that stands alone.
+    """
+
+    class Filler(ast.NodeTransformer):
+        def visit_Expr(self, node: ast.Expr) -> Any:
+            block = holes.get(node.value.id) if isinstance(node.value, ast.Name) else None
+            return block if isinstance(block, list) else self.generic_visit(node)
+
+        def visit_Name(self, node: ast.Name) -> Any:
+            return holes.get(node.id, node)
+
+    tree = ast.parse(code)
+    for node in ast.walk(tree):
+        ast.copy_location(node, place)
+    return Filler().visit(tree).body
+
+
+class Desugarer(ast.NodeTransformer):
+    def __init__(self) -> None:
+        self._numbers = itertools.count()
+        self.counted: set[ast.While] = set()
+        """The loops that now run only if their bounds are no integers."""
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> Any:
+        return node
+
+    def visit_Assign(self, node: ast.Assign | ast.Return) -> Any:
+        """Move a comprehension into a loop before its statement, if nothing is computed earlier."""
+        found = next(filter(_is_simple, _computed_first(node.value)), None)
+        if not isinstance(found, ast.ListComp):
+            return node
+        [source], result = found.generators, f"{PREFIX}{next(self._numbers)}"
+        own = stored(source.target)
+        for name in walk([source.target, found.elt]):
+            if isinstance(name, ast.Name) and name.id in own:
+                name.id = f"{result}_{name.id}"
+
+        class Replacer(ast.NodeTransformer):
+            def visit_ListComp(self, inner: ast.ListComp) -> Any:
+                return template(result, found)[0].value if inner is found else inner
+
+        code = f"{result} = []\nfor TARGET in SOURCE: {result}.append(ITEM)"
+        loop = template(code, found, TARGET=source.target, SOURCE=source.iter, ITEM=found.elt)
+        return [*loop, Replacer().visit(node)]
+
+    visit_Return = visit_Assign
+
+    def visit_While(self, node: ast.While) -> Any:
+        """Rewrite `while t < end: ...; t += 1`, if nothing else can change t or end."""
+        self.generic_visit(node)
+        match node.test, node.body[-1]:
+            case (
+                ast.Compare(left=ast.Name(id=t), ops=[ast.Lt()], comparators=[end]),
+                ast.AugAssign(target=ast.Name(id=counter), op=ast.Add(), value=ast.Constant(1)),
+            ) if t == counter and _is_size(end) and not node.orelse:
+                jumps = any(isinstance(inner, ast.Continue) for inner in walk(node.body))
+                if not (jumps or t in loaded(end) or stored(*node.body[:-1]) & (loaded(end) | {t})):
+                    code = f"""
+if {HOOKS!r}.are_integers({t}, END):
+    for {t} in range({t}, STOP): BODY
+else: LOOP"""
+                    stop, body = copy.deepcopy((end, node.body))
+                    self.counted.add(node)
+                    return template(code, node.test, END=end, STOP=stop, BODY=body, LOOP=[node])
+        return node
+
+
+def _computed_first(node: ast.expr | None) -> Iterator[ast.expr]:
+    """Yield the expression, then the part of it that is computed first, and so on."""
+    while node is not None:
+        yield node
+        match node:
+            case ast.Call(func=function, args=[first, *_]) if _is_dotted_name(function):
+                node = first
+            case (
+                ast.Call(func=first)
+                | ast.Attribute(value=first)
+                | ast.Subscript(value=first)
+                | ast.BinOp(left=first)
+                | ast.Tuple(elts=[first, *_])
+            ):
+                node = first
+            case _:
+                node = None
+
+
+def _is_dotted_name(node: ast.expr) -> bool:
+    return (
+        _is_dotted_name(node.value) if isinstance(node, ast.Attribute) else type(node) is ast.Name
+    )
+
+
+def _is_size(node: ast.expr) -> bool:
+    match node:
+        case ast.BinOp(left=left, right=right):
+            return _is_size(left) and _is_size(right)
+        case ast.Call(func=ast.Attribute(value=ast.Name(), attr="size")):
+            return True
+        case ast.Subscript(value=ast.Attribute(value=ast.Name(), attr="shape")):
+            return True
+    return isinstance(node, ast.Name | ast.Constant)
+
+
+def _is_simple(node: ast.expr) -> bool:
+    """Return whether this is a list comprehension with one `for`, no `if` and no inner scope."""
+    if not isinstance(node, ast.ListComp) or len(node.generators) > 1 or node.generators[0].ifs:
+        return False
+    return not any(isinstance(n, ast.Lambda | ast.comprehension) for n in ast.walk(node.elt))
