@@ -51,10 +51,16 @@ class GraphMaker:
             self._reads = find_value_reads(source.eager, source.tensors)
         self.assumptions = Assumptions(self._reads.answers)
 
-    def make(self, tracer: Tracer, wanted: Sequence[FreeAxis]) -> Traced:
-        """Trace with these axes dynamic as far as the tracer can, or raise a ValueError."""
+    def make(
+        self, tracer: Tracer, wanted: Sequence[FreeAxis], resized: Sequence[FreeAxis] = ()
+    ) -> Traced:
+        """Trace with these axes dynamic as far as the tracer can, or raise a ValueError.
+
+        Those in `resized` are traced at another size than the example's.
+        """
         # A tracer takes a size of 1 for a constant, so such an axis grows first.
-        grown = {free: free.other_size for free in wanted if free.size == 1 and free.other_size}
+        changing = [free for free in wanted if free.size == 1 or free in resized]
+        grown = {free: free.other_size for free in changing if free.other_size}
         tensors = self._accepted_at(grown)
         axes = [free for free in wanted if free.size > 1 or free in grown]
         if tracer is Tracer.TORCHSCRIPT:

@@ -7,10 +7,13 @@ The routes are tried in this order, until the graph of one passes verification:
 3. A graph from those steps in which the tracer fixed time or batch.
 4. Fewer and fewer dynamic axes.
 
+Only `torch.export` takes lifted loops. In place of step 2, it tries other sizes than the example's.
+
 Steps 3 and 4 are left out if step 1 gave wrong values without having fixed a size. The model then
 computes differently at some size, and its user must decide which sizes matter.
 """
 
+import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -102,6 +105,8 @@ class RouteSearch:
                 else:
                     frozen.append(attempt)
                     self._failures.append(_FixedAxis(self._explain(lost[0])))
+                if lost and self._verifies and self._source.loops:
+                    yield from self._at_other_sizes(attempt, lost)
                 if lost:
                     break
         for attempt in frozen:
@@ -114,6 +119,13 @@ class RouteSearch:
                 attempt = self._trace(tracer, axes)
                 if attempt and not set(self._lost(attempt)) & set(self._required):
                     yield attempt
+
+    def _at_other_sizes(self, attempt: _Attempt, lost: Sequence[FreeAxis]) -> Iterator[_Attempt]:
+        """Trace again, since a model may only compare a size with the one that it last saw."""
+        with contextlib.suppress(ValueError):
+            traced = self._maker.make(attempt.tracer, attempt.wanted, lost)
+            if not self._lost(again := attempt._replace(traced=traced)):
+                yield again
 
     def _tracers(self) -> Iterator[Tracer]:
         model = self._source.model

@@ -164,6 +164,8 @@ class Recording(TorchFunctionMode):
         self.unwritten.write_out_before(self.values[number] for number in operands)
         changed = self._sharing(args, kwargs) if operators.is_in_place(name, kwargs) else ()
         result = func(*args, **kwargs)
+        if result is NotImplemented:  # Python goes on to answer `tensor == None` itself.
+            return result
         results = tensors_of(result)
         is_new = name == "contiguous" or not (results and all(map(self.knows, results)))
         if (operands or results) and (changed or is_new):

@@ -13,8 +13,8 @@ import torch
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 _count_modes = torch._C._len_torch_dispatch_stack
 
-# `torch.onnx.export` calls the model from this module.
-_ONNX_CAPTURE = "torch.onnx._internal.exporter._capture_strategies"
+# `torch.onnx.export` calls the model from the first module, and composite ops from the second.
+_ONNX_CALLERS = {f"torch.onnx._internal.exporter.{name}" for name in ("_capture_strategies", "_core")}
 
 
 def is_traced() -> bool:
@@ -38,4 +38,4 @@ def has_values(tensor: torch.Tensor) -> bool:
 def is_inside_onnx_export() -> bool:
     """Return whether `torch.onnx.export` is among the callers. It leaves no other mark on them."""
     frames = traceback.walk_stack(inspect.currentframe())
-    return any(frame.f_globals.get("__name__") == _ONNX_CAPTURE for frame, _ in frames)
+    return any(frame.f_globals.get("__name__") in _ONNX_CALLERS for frame, _ in frames)
