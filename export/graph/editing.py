@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -183,13 +183,15 @@ def _detach(node: ir.Node) -> list[ir.Value | None]:
     return inputs
 
 
-def replace_outputs(node: ir.Node, outputs: Sequence[ir.Value | None]) -> None:
-    """Put new values in place of those of a node's outputs that are used, and remove the node."""
-    for old, new in zip(node.outputs, outputs, strict=False):
-        if is_used(old):
-            assert new is not None
-            replace(old, new)
-    remove(node)
+def replace_values(replacements: Mapping[ir.Value, ir.Value]) -> None:
+    """Replace those of the old values that are used, and remove the nodes that computed them."""
+    for old in list(filter(is_used, replacements)):
+        replace(old, replacements[old])
+    prune(*replacements)
+
+
+def replace_outputs(node: ir.Node, outputs: Sequence[ir.Value]) -> None:
+    replace_values(dict(zip(node.outputs, outputs, strict=False)))
 
 
 def rewire(node: ir.Node, index: int, value: ir.Value) -> None:

@@ -21,7 +21,11 @@ def convert_version(model: ir.Model, opset: int) -> ir.Model:
     """Return a copy at another opset, or raise a ValueError. The copy loses all functions."""
     try:
         return _transformed(model, lambda p: onnx.version_converter.convert_version(p, opset))
-    except (RuntimeError, onnx.version_converter.ConvertError) as error:
+    except (
+        RuntimeError,
+        onnx.version_converter.ConvertError,
+        onnx.shape_inference.InferenceError,
+    ) as error:
         raise ValueError(str(error)) from error
 
 
@@ -102,7 +106,10 @@ def _weight_folder(model: ir.Model) -> Any:
 def evaluate_node(node: ir.Node, inputs: Mapping[str, Any], opset: int) -> list[NDArray[Any]]:
     """Compute the outputs of a standard node in NumPy, from its inputs by name."""
     evaluator = _evaluator(ir.serde.serialize_node(node), opsets={"": opset})
-    return [np.asarray(result) for result in evaluator.run(None, dict(inputs))]
+    try:
+        return [np.asarray(result) for result in evaluator.run(None, dict(inputs))]
+    except (TypeError, IndexError) as error:
+        raise ValueError(f"the inputs of node {node.name!r} do not fit {node.op_type}") from error
 
 
 def evaluate_model(model: ir.Model, inputs: Arrays, new_ops: Sequence[type]) -> Arrays:

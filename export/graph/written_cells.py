@@ -70,7 +70,8 @@ def _multiplied(flow: DataFlow, gate: ir.Value) -> list[ir.Value]:
 
     def passes(node: ir.Node, index: int) -> bool:
         first_only = ("Split", "Slice", "Sigmoid", "HardSigmoid", "LayerNormalization")
-        return is_onnx_op(node, "Add") or (index == 0 and is_onnx_op(node, *first_only))
+        is_term = is_onnx_op(node, "Add") or (index == 2 and is_onnx_op(node, "Gemm"))
+        return is_term or (index == 0 and is_onnx_op(node, *first_only))
 
     makers = filter(None, (value.producer() for value in flow.upstream([gate], passes)))
     factors = [x for node in makers if is_onnx_op(node, "MatMul", "Gemm") and (x := node.inputs[0])]

@@ -10,7 +10,17 @@ from pathlib import Path
 
 import torch
 
-from tests.benchmarks import cells, columns, dense, published, report, serving, stress, timing
+from tests.benchmarks import (
+    cells,
+    columns,
+    dense,
+    published,
+    report,
+    rewriting,
+    serving,
+    stress,
+    timing,
+)
 from tests.benchmarks.implementations import SITE
 from tests.benchmarks.publishing import publish
 from trtrnn.native import core
@@ -18,6 +28,7 @@ from trtrnn.native import core
 SUITES = {
     "serving": serving,
     "published": published,
+    "rewriting": rewriting,
     "dense": dense,
     "columns": columns,
     "cells": cells,

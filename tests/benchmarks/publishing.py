@@ -49,6 +49,22 @@ TABLES = {
         ("int8 LSTM, batch 1", "LSTM, int8", BATCH_OF_ONE, 1, ITS_INT8),
         ("int8 LSTM, a frame", "LSTM, int8", FRAME, 1, ITS_INT8),
     ],
+    "rewriting": [
+        ("A masked Keras loop, batch 1", "masked .*", BATCH_OF_ONE, 1, published.ORIGINAL),
+        ("the same at batch 16", "masked .*", BATCHES, 1, published.ORIGINAL),
+        (
+            "LSTM with peepholes or `clip`",
+            "LSTM with (peepholes|clip)",
+            ".*",
+            1,
+            published.ORIGINAL,
+        ),
+        ("LSTM and GRU with a hard sigmoid", ".* with a hard sigmoid", ".*", 1, published.ORIGINAL),
+        ("`DynamicQuantizeLSTM`", "DynamicQuantizeLSTM", ".*", 1, published.ORIGINAL),
+        ("8 unrolled steps, batch 1", "unrolled .*", r"\(8, 1,.*", 1, published.ORIGINAL),
+        ("the same at batch 16", "unrolled .*", r"\(8, 16,.*", 1, published.ORIGINAL),
+        ("One step, H = 16 and 64", "unrolled .*", FRAME, 1, published.ORIGINAL),
+    ],
     "cells": [
         *((f"Training, {s}", TRAINED, p, 2, cells.LOOP) for s, p in CELL_SHAPES.items()),
         *(("Training, all", TRAINED, ".*", 2, peer) for peer in (cells.COMPILED, cells.JAX)),

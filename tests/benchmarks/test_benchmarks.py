@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.benchmarks import cells, columns, dense, report, serving, stress, timing
+from tests.benchmarks import cells, columns, dense, report, rewriting, serving, stress, timing
 from tests.benchmarks.implementations import BUILT_IN, checked
 from tests.benchmarks.publishing import publish
 from tests.support.sru_package import IGNORE_ITS_WARNINGS
@@ -26,6 +26,10 @@ SHAPE = (6, 2, 8)
         partial(serving.inference, "GRU", (1, 1, 8), with_openvino=False),
         partial(serving.inference, "LSTM", SHAPE, quantize="int8", with_openvino=False),
         partial(serving.runner, SHAPE),
+        partial(rewriting.keras_loop, "GRU", SHAPE),
+        partial(rewriting.stock_node, "LSTM with peepholes", SHAPE),
+        partial(rewriting.quantized_lstm, SHAPE),
+        partial(rewriting.steps, "LSTM", SHAPE),
         partial(dense.in_training, "GRU", SHAPE),
         partial(dense.eager_call, "RNN", SHAPE),
         partial(cells.in_training, cells.Selective, SHAPE, with_compilers=False),

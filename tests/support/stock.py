@@ -12,18 +12,26 @@ class StockModel:
     """A model of one LSTM, GRU or RNN node with random weights.
 
     `given` names the optional inputs that the node has. `fed` names the weights that are inputs of
-    the graph, and not initializers.
+    the graph, and not initializers. `size` is that of both the input and the state.
     """
 
-    def __init__(self, op, *, given=("B",), fed=(), dtype=np.float32, opset=17, **attributes):
+    def __init__(
+        self, op, *, given=("B",), fed=(), dtype=np.float32, opset=17, size=None, **attributes
+    ):
+        self.size, self.hidden = size or SIZE, size or HIDDEN
         self.op, self.given, self.fed, self.dtype, self.opset = op, given, fed, dtype, opset
         self.attributes = attributes
         self.directions = d = 2 if attributes.get("direction") == "bidirectional" else 1
-        rows = GATES[op] * HIDDEN
-        shapes = {"W": (rows, SIZE), "R": (rows, HIDDEN), "B": (2 * rows,), "P": (3 * HIDDEN,)}
+        rows = GATES[op] * self.hidden
+        shapes = {
+            "W": (rows, self.size),
+            "R": (rows, self.hidden),
+            "B": (2 * rows,),
+            "P": (3 * self.hidden,),
+        }
         self.random = np.random.default_rng(0)
         self.weights = {
-            name: self._draw((d, *shape)) / 2
+            name: self._draw((d, *shape)) / (size**0.5 if size else 2)
             for name, shape in shapes.items()
             if name in ("W", "R", *given)
         }
@@ -33,9 +41,18 @@ class StockModel:
 
     def _shapes(self, time, batch):
         d, order = self.directions, slice(None, None, -1 if self.attributes.get("layout") else 1)
-        state = (*(d, batch)[order], HIDDEN)
-        inputs = {"X": (*(time, batch)[order], SIZE), "lens": (batch,), "h0": state, "c0": state}
-        y = (batch, time, d, HIDDEN) if self.attributes.get("layout") else (time, d, batch, HIDDEN)
+        state = (*(d, batch)[order], self.hidden)
+        inputs = {
+            "X": (*(time, batch)[order], self.size),
+            "lens": (batch,),
+            "h0": state,
+            "c0": state,
+        }
+        y = (
+            (batch, time, d, self.hidden)
+            if self.attributes.get("layout")
+            else (time, d, batch, self.hidden)
+        )
         return (
             {name: shape for name, shape in inputs.items() if name in ("X", *self.given)}
             | {name: self.weights[name].shape for name in self.fed},
@@ -60,7 +77,12 @@ class StockModel:
         optional = ("B", "lens", "h0", "c0", "P")[: 5 if self.op == "LSTM" else 3]
         names = ["X", "W", "R", *(name if name in self.given else "" for name in optional)]
         node = helper.make_node(
-            self.op, names, [v.name for v in outputs], "rnn", hidden_size=HIDDEN, **self.attributes
+            self.op,
+            names,
+            [v.name for v in outputs],
+            "rnn",
+            hidden_size=self.hidden,
+            **self.attributes,
         )
         weights = [
             numpy_helper.from_array(a, n) for n, a in self.weights.items() if n not in self.fed

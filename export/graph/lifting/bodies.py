@@ -28,7 +28,7 @@ class Variable(NamedTuple):
         return self.update is self.value
 
     def dims(self, shapes: Shapes) -> Dims:
-        return shapes.with_width(shapes.dims(self.initial, self.value), self.initial, self.value)
+        return shapes.completed(shapes.dims(self.initial, self.value), self.initial, self.value)
 
     def as_state(self, t: Tensors) -> Rows:
         shapes = t.f.scope.shapes

@@ -13,7 +13,7 @@ from trtrnn.export.graph.lifting.lowering import Layout, Rows
 from trtrnn.export.graph.lifting.scope import Scope
 from trtrnn.export.graph.lifting.tensors import Tensors
 from trtrnn.export.graph.lifting.trip_counts import TripCount
-from trtrnn.export.graph.lifting.writing import flipped, moved_axis
+from trtrnn.export.graph.lifting.writing import flipped, merged_steps, moved_axis
 from trtrnn.export.graph.queries import is_onnx_op, is_used
 
 Results = dict[ir.Value, ir.Value]
@@ -59,8 +59,10 @@ class Collector(NamedTuple):
             return self._lists(s, steps, layout)
         if self.node.op_type == "Concat":
             if self.node.inputs[0] is self.variable.value:
-                return {final: s("Concat", initial, _joined(s, steps, layout, axis), axis=axis)}
-            joined = _joined(s, flipped(s, steps, 0), layout, axis)
+                return {
+                    final: s("Concat", initial, merged_steps(s, steps, layout, axis), axis=axis)
+                }
+            joined = merged_steps(s, flipped(s, steps, 0), layout, axis)
             return {final: s("Concat", joined, initial, axis=axis)}
         rank = layout.rank + 1
         if not count.is_all_of(self.variable.dims(s.shapes)[axis], position):
@@ -86,17 +88,6 @@ class Collector(NamedTuple):
                 if user.attributes.get_int("new_axis"):
                     joined = moved_axis(s, steps, layout.rank + 1, 0, axis)
                 else:
-                    joined = _joined(s, steps, layout, axis)
+                    joined = merged_steps(s, steps, layout, axis)
                 results[user.outputs[0]] = s.g("Identity", joined)
         return results
-
-
-def _joined(s: Scope, steps: ir.Value, layout: Layout, axis: int) -> ir.Value:
-    """Return the Concat of all steps' outputs along one of their axes."""
-    axis = range(layout.rank)[axis]
-    steps = moved_axis(s, steps, layout.rank + 1, 0, axis)
-    pair = s("Shape", steps, start=axis, end=axis + 2)
-    length = s("Mul", s("Gather", pair, (0,)), s("Gather", pair, (1,)))
-    around = s("Shape", steps, end=axis), s("Shape", steps, start=axis + 2)
-    sizes = [*around[: axis > 0], length, *(around[1:] if axis + 1 < layout.rank else ())]
-    return s("Reshape", steps, s("Concat", *sizes, axis=0))

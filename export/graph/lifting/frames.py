@@ -71,9 +71,9 @@ def _frame(
     before, after = source.dims[:axis], source.dims[axis + 1 :]
     if isinstance(source, Unread):
         return Unread((*before, *[1] * kept_axes, *after))
-    dims = (*before, *after)
-    if after:
-        dims = t.f.scope.shapes.with_width(dims, data, source.value, node.outputs[0])
+    # The values that have the axis of time can give only the width.
+    aliases = [node.outputs[0], data, source.value] if after else []
+    dims = t.f.scope.shapes.completed((*before, *after), *aliases)
     frame = t.f.frame(Frame(source.value, axis, position), dims, source.dtype)
     return Rows(np.expand_dims(frame.elements, tuple(range(axis, axis + kept_axes))), frame.dtype)
 

@@ -8,11 +8,12 @@ from trtrnn.cell.errors import Refusal
 from trtrnn.export.graph.control_flow import nodes_inside, subgraphs
 from trtrnn.export.graph.data_flow import DataFlow, reads_elements
 from trtrnn.export.graph.editing import Editor, inline_functions, make_names_unique
+from trtrnn.export.graph.lifting.chains import chain_from
 from trtrnn.export.graph.lifting.loops import lift_loop
 from trtrnn.export.graph.lifting.scans import lift_scan
 from trtrnn.export.graph.lifting.scope import MALFORMED, scope_before
 from trtrnn.export.graph.lifting.shapes import Declared, Shapes
-from trtrnn.export.graph.lifting.unrolled import chain_from, lift_chain
+from trtrnn.export.graph.lifting.unrolled import lift_chain
 from trtrnn.export.graph.opset import upgraded
 from trtrnn.export.graph.queries import (
     all_nodes,
@@ -82,7 +83,7 @@ def _lift_loops(lifted: Lifted, g: Editor, declared: Declared, graph: ir.Graph) 
 
 
 def _lift_steps(lifted: Lifted, g: Editor, shapes: Shapes, *, quantizes: bool) -> None:
-    cells, tried = _cells(lifted.model), set[ir.Node]()
+    cells, tried = _cells(lifted.model), set[ir.Node | None]()
     left: dict[object, tuple[str, str]] = {}
     while first := next((cell for cell in cells if cell.update not in tried), None):
         graph, name = first.update.graph, first.update.name or g.name(first.kind)
@@ -93,10 +94,12 @@ def _lift_steps(lifted: Lifted, g: Editor, shapes: Shapes, *, quantizes: bool) -
                 chain = chain_from(s, first, cells)
                 lift_chain(s, chain, name, quantizes=quantizes)
         except Refusal as refusal:
-            members = chain.cells if chain else [first]
-            tried.update(cell.update for cell in members)
-            steps = f"a chain of {len(members)} {{}} steps" if members[1:] else "one {} step"
-            reason = f"it is part of {steps.format(first.kind)} in plain operators that {refusal}"
+            tried |= {first.update, *(chain.nodes if chain else ())}
+            count = len(chain.matches) if chain else 1
+            steps = (
+                f"a chain of {count} {first.kind} steps" if count > 1 else f"one {first.kind} step"
+            )
+            reason = f"it is part of {steps} in plain operators that {refusal}"
             # Steps that share their weights and form no chain are one layer to the user.
             weights = chain and frozenset(node.inputs[1] for node in chain.step.products)
             left.setdefault(weights or first.update, (name_of(first.update), reason))

@@ -7,13 +7,14 @@ import onnx_ir as ir
 
 from trtrnn.cell.errors import Refusal
 from trtrnn.export.graph.data_flow import reads_elements
-from trtrnn.export.graph.editing import prune, replace
+from trtrnn.export.graph.editing import replace_values
+from trtrnn.export.graph.lifting.batches import lower
 from trtrnn.export.graph.lifting.bodies import Variable, body_of, hoist
 from trtrnn.export.graph.lifting.collectors import Collector
 from trtrnn.export.graph.lifting.frames import Frame
 from trtrnn.export.graph.lifting.integers import STEP, Condition, Linear, NotLinear
 from trtrnn.export.graph.lifting.interpreter import run
-from trtrnn.export.graph.lifting.lowering import Lowering, lower
+from trtrnn.export.graph.lifting.lowering import Lowering
 from trtrnn.export.graph.lifting.scope import Scope
 from trtrnn.export.graph.lifting.tensors import READS_OUTPUTS, Tensors, Unread
 from trtrnn.export.graph.lifting.trip_counts import TripCount
@@ -76,9 +77,7 @@ def lift_loop(s: Scope, node: ir.Node, name: str) -> None:
         results[variable.final] = s.g("Cast", final, to=int(s.shapes.dtype(variable.initial)))
     for i, collector in enumerate(wanted):
         results |= collector.results(s, cell.outputs[i], f.outputs[i], places[i], count)
-    for old in filter(is_used, list(results)):
-        replace(old, results[old])
-    prune(*results)
+    replace_values(results)
 
 
 def _counter(s: Scope, variable: Variable, hoisted: dict[ir.Value, ir.Value]) -> Linear | None:

@@ -1,9 +1,9 @@
 """What each tensor of a step is to its program: a row's own, a constant, or a matrix."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -19,13 +19,6 @@ from trtrnn.export.graph.lifting.scope import Scope
 from trtrnn.export.graph.lifting.shapes import Dims
 from trtrnn.export.graph.queries import is_zeros
 from trtrnn.native import core
-
-T = TypeVar("T")
-
-# Equal programs from these two batch sizes serve every size. Other axes seldom have them.
-_PROBES = (7, 11)
-# A program shares its work among threads by rows, so only a small state may be a single one.
-_WIDEST_SINGLE_ROW = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +49,16 @@ class Layout(NamedTuple):
     @property
     def rank(self) -> int:
         return len(self.shape) + (self.batch_axis is not None)
+
+    @property
+    def leading_ones(self) -> tuple[int, ...]:
+        """The axes before the batch if they all have size 1, so that no copy need move it."""
+        axes = tuple(range(self.batch_axis or 0))
+        return axes if all(self.shape[axis] == 1 for axis in axes) else ()
+
+    def squeezed(self) -> "Layout":
+        count = len(self.leading_ones)
+        return Layout(self.shape[count:], 0, self.dtype) if count else self
 
 
 class Lowering(Builder):
@@ -214,26 +217,3 @@ class Lowering(Builder):
             if len(cuts) == 1:
                 return [(0, int(cuts[0])), (int(cuts[0]), len(line))]
         return [(0, len(line))]
-
-
-def lower(scope: Scope, state: Dims, trace: Callable[[Lowering], T]) -> tuple[Lowering, T]:
-    """Lower a step with `trace`, which must call `finish`. `state` is the shape of any state."""
-
-    def traced(batch: int, *, is_dynamic: bool) -> tuple[Lowering, T]:
-        f = Lowering(scope, batch, is_dynamic=is_dynamic)
-        return f, trace(f)
-
-    sizes = [size for size in state if isinstance(size, int)]
-    if len(sizes) < len(state):
-        (f, result), (other, again) = (traced(batch, is_dynamic=True) for batch in _PROBES)
-        if (f.signature(), result) != (other.signature(), again):
-            raise Refusal("computes with the size of a dynamic axis")
-        return f, result
-    # Where all axes are fixed, any that the step does not mix may serve as the batch.
-    if len(long := [size for size in sizes if size > 1]) > 1:
-        try:
-            return traced(long[0], is_dynamic=False)
-        except Refusal:
-            if math.prod(sizes) > _WIDEST_SINGLE_ROW:
-                raise
-    return traced(1, is_dynamic=False)

@@ -2,9 +2,8 @@
 
 import math
 import string
-from typing import Any
-
-import numpy as np
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from trtrnn.cell.builder import Elements
 from trtrnn.cell.errors import Refusal
@@ -13,16 +12,16 @@ from trtrnn.export.graph.lifting.lowering import Fixed, Lowering, Rows
 
 Tensor = Rows | Fixed
 
-# Without a matrix of weights, a product runs as elementwise instructions. With more terms than
-# this for each row, those are slower than ONNX Runtime's product.
-_MOST_TERMS = 4096
+# Without weights, a product runs as elementwise instructions. That suits a matrix and a vector, but
+# two matrices with more terms than this for each row are multiplied faster by ONNX Runtime.
+_MOST_TERMS = 16
 
 
 def matmul(f: Lowering, a: Tensor, b: Tensor) -> Elements:
-    ranks = [len(_shape(f, x)) for x in (a, b)]
-    stack = string.ascii_uppercase[: max(*ranks, 2) - 2]
-    left, right = (stack + "mk")[-ranks[0] :], "k" if ranks[1] == 1 else (stack + "kn")[-ranks[1] :]
-    return _contract(f, a, left, b, right, stack + "m" * (ranks[0] > 1) + "n" * (ranks[1] > 1))
+    first, second = (len(_shape(f, x)) for x in (a, b))
+    stack = string.ascii_uppercase[: max(first, second, 2) - 2]
+    left, right = (stack + "mk")[-first:], (stack + "kn")[-second:] if second > 1 else "k"
+    return _contract(f, a, left, b, right, stack + "m" * (first > 1) + "n" * (second > 1))
 
 
 def gemm(
@@ -49,63 +48,84 @@ def einsum(f: Lowering, *operands: Tensor, equation: str) -> Elements:
     return _contract(f, operands[0], terms[0], operands[1], terms[1], result)
 
 
-def _shape(f: Lowering, x: Tensor) -> tuple[int, ...]:
-    return x.elements.shape if isinstance(x, Rows) else f.shape(x.dims)
+class _Axes(NamedTuple):
+    """The letters of a product's axes. One of size 1 broadcasts, and so counts as absent."""
 
+    sizes: Mapping[str, int]
+    left: list[str]
+    right: list[str]
+    blocks: list[str]
+    """These are in both factors and in the result."""
+    lines: list[str]
+    """These are in the left factor and the result, as `outputs` are in the right one."""
+    outputs: list[str]
+    summed: list[str]
 
-def _is_weight(x: Tensor) -> bool:
-    return isinstance(x, Fixed) and all(isinstance(size, int) for size in x.dims)
+    def shape(self, axes: Sequence[str]) -> tuple[int, ...]:
+        return tuple(self.sizes[axis] for axis in axes)
+
+    def merged(self, *groups: list[str]) -> tuple[int, ...]:
+        return tuple(math.prod(self.shape(group)) for group in groups)
+
+    def arranged(self, elements: Elements, present: list[str], wanted: Sequence[str]) -> Elements:
+        order = [present.index(axis) for axis in wanted if axis in present]
+        shape = [self.sizes[axis] if axis in present else 1 for axis in wanted]
+        return elements.reshape(self.shape(present)).transpose(order).reshape(shape)
 
 
 def _contract(f: Lowering, a: Tensor, left: str, b: Tensor, right: str, result: str) -> Elements:
     """Multiply two tensors whose axes have these letters, and sum those that the result lacks."""
     if _is_weight(a) and not _is_weight(b):
         a, left, b, right = b, right, a, left
-    first, second = (
-        dict(zip(axes, _shape(f, x), strict=True)) for x, axes in ((a, left), (b, right))
-    )
+    axes, x = _sort_axes(left, _shape(f, a), right, _shape(f, b), result), f.elements(a)
+    product = _by_matrix(f, axes, x, b) if isinstance(b, Fixed) and _is_weight(b) else None
+    if product is None:
+        product = _by_elements(f, axes, x, f.elements(b))
+    return axes.arranged(product, axes.blocks + axes.lines + axes.outputs, result)
+
+
+def _sort_axes(
+    left: str, left_shape: Sequence[int], right: str, right_shape: Sequence[int], result: str
+) -> _Axes:
+    first = dict(zip(left, left_shape, strict=True))
+    second = dict(zip(right, right_shape, strict=True))
     sizes = {axis: max(first.get(axis, 1), second.get(axis, 1)) for axis in first | second}
     if any(size not in (1, sizes[axis]) for axis, size in (*first.items(), *second.items())):
-        raise ValueError(f"the shapes {_shape(f, a)} and {_shape(f, b)} do not fit")
-    # An axis of size 1 broadcasts, as one that is absent does.
+        raise ValueError(f"the shapes {left_shape} and {right_shape} do not fit")
     own, other = ([axis for axis in axes if axes[axis] > 1] for axes in (first, second))
-    elements = f.elements(a).reshape([sizes[axis] for axis in own])
     summed = [axis for axis in dict.fromkeys(own + other) if axis not in result]
     blocks = [axis for axis in result if axis in own and axis in other]
     lines, outputs = ([x for x in axes if x not in blocks + summed] for axes in (own, other))
-    order = blocks + lines + outputs
+    return _Axes(sizes, own, other, blocks, lines, outputs, summed)
 
-    def arranged(array: Elements, axes: list[str], *groups: list[str]) -> Elements:
-        wanted = [axis for group in groups for axis in group]
-        array = array.transpose([axes.index(axis) for axis in wanted if axis in axes])
-        return array.reshape([sizes[axis] if axis in axes else 1 for axis in wanted])
 
-    def merged(*groups: list[str]) -> tuple[int, ...]:
-        return tuple(math.prod(sizes[axis] for axis in group) for group in groups)
+def _by_matrix(f: Lowering, axes: _Axes, x: Elements, weight: Fixed) -> Elements | None:
+    """Return the product as that instruction, or None if it has not that form."""
+    _, left, right, blocks, lines, outputs, summed = axes
+    if not (outputs and summed and {*summed} <= {*left} & {*right}):
+        return None
+    x = axes.arranged(x, left, blocks + lines + summed).reshape(axes.merged(blocks, lines, summed))
+    # A fixed batch may run along the blocks, which gives each row a matrix of its own.
+    if blocks and not f.has_every_row(x[0].ravel(), along=0):
+        return None
+    perm = [right.index(axis) for axis in blocks + outputs + summed]
+    turned = f.scope("Transpose", f.scope("Reshape", weight.value, axes.shape(right)), perm=perm)
+    shape = axes.merged(blocks, outputs, summed)
+    return f.multiply(x, Fixed(f.scope("Reshape", turned, shape), shape, weight.dtype))
 
-    product: Any = None
-    if (
-        isinstance(b, Fixed)
-        and _is_weight(b)
-        and outputs
-        and summed
-        and {*summed} <= {*own} & {*other}
-    ):
-        x = arranged(elements, own, blocks, lines, summed).reshape(merged(blocks, lines, summed))
-        # A fixed batch may run along the blocks, which gives each row a matrix of its own.
-        if not blocks or f.has_every_row(x[0].ravel(), along=0):
-            weight = f.scope("Reshape", b.value, tuple(sizes[axis] for axis in other))
-            perm = [other.index(axis) for axis in blocks + outputs + summed]
-            shape = merged(blocks, outputs, summed)
-            weight = f.scope("Reshape", f.scope("Transpose", weight, perm=perm), shape)
-            product = f.multiply(x, Fixed(weight, shape, b.dtype))
-    if product is None:
-        if math.prod(sizes.values()) > _MOST_TERMS * f.batch:
-            raise Refusal("multiplies two large tensors of which neither is a weight")
-        factor = f.elements(b).reshape([sizes[axis] for axis in other])
-        terms = f(
-            Op.MUL, arranged(elements, own, order, summed), arranged(factor, other, order, summed)
-        )
-        product = f.reduce(Op.SUM, terms.reshape(*terms.shape[: len(order)], -1))
-    product = np.reshape(product, [sizes[axis] for axis in order])
-    return arranged(product, order, list(result))
+
+def _by_elements(f: Lowering, axes: _Axes, x: Elements, y: Elements) -> Elements:
+    sizes, left, right, blocks, lines, outputs, summed = axes
+    if lines and outputs and summed and math.prod(sizes.values()) > _MOST_TERMS * f.batch:
+        raise Refusal("would be slower as a node, since it multiplies matrices that are no weights")
+    order = blocks + lines + outputs + summed
+    terms = f(Op.MUL, axes.arranged(x, left, order), axes.arranged(y, right, order))
+    return f.reduce(Op.SUM, terms.reshape(-1, *axes.merged(summed)))
+
+
+def _shape(f: Lowering, x: Tensor) -> tuple[int, ...]:
+    return x.elements.shape if isinstance(x, Rows) else f.shape(x.dims)
+
+
+def _is_weight(x: Tensor) -> bool:
+    return isinstance(x, Fixed) and all(isinstance(size, int) for size in x.dims)

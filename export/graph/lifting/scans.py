@@ -4,10 +4,11 @@ from collections.abc import Hashable
 
 import onnx_ir as ir
 
-from trtrnn.export.graph.editing import replace_outputs
+from trtrnn.export.graph.editing import replace_values
+from trtrnn.export.graph.lifting.batches import lower
 from trtrnn.export.graph.lifting.bodies import body_of, hoist
 from trtrnn.export.graph.lifting.interpreter import run
-from trtrnn.export.graph.lifting.lowering import Lowering, lower
+from trtrnn.export.graph.lifting.lowering import Lowering
 from trtrnn.export.graph.lifting.scope import Scope
 from trtrnn.export.graph.lifting.tensors import Tensors
 from trtrnn.export.graph.lifting.writing import flipped, moved_axis, write_cell
@@ -35,7 +36,7 @@ def lift_scan(s: Scope, node: ir.Node, name: str) -> None:
             input_axes[i] = range(len(dims))[input_axes[i]]
             del dims[input_axes[i]]
             aliases = [frame, sequence] if input_axes[i] < len(dims) else [frame]
-            shape = s.shapes.with_width(tuple(dims), *aliases)
+            shape = s.shapes.completed(tuple(dims), *aliases)
             t.known[frame] = f.frame(i, shape, s.shapes.dtype(sequence))
         run(t, body)
         results = [t.rows(body.outputs[count + i]) for i in used]
@@ -55,4 +56,4 @@ def lift_scan(s: Scope, node: ir.Node, name: str) -> None:
     for i, value, layout in zip(used, cell.outputs, f.outputs, strict=True):
         value = in_order(value, 0, prepends[i])
         results[outputs[i]] = moved_axis(s, value, layout.rank + 1, 0, output_axes[i])
-    replace_outputs(node, [results.get(value) for value in node.outputs])
+    replace_values(results)

@@ -1,13 +1,14 @@
 """The types and shapes of a model's values, as far as they follow from those of its inputs."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 
 from trtrnn.cell.errors import Refusal
+from trtrnn.export.base.specs import UNNAMED, Shape
 from trtrnn.export.graph.data_flow import operand
 from trtrnn.export.graph.declarations import declared_dtype, declared_shape
 from trtrnn.export.graph.editing import Editor, remove, replace
@@ -38,7 +39,7 @@ class Shapes:
     """What ONNX infers for a model, whose values must have unique names.
 
     Files often declare the sizes of an example for axes that are dynamic. So `declared`, which has
-    their shapes by name, gives only the ranks and the widths that cannot be inferred.
+    their shapes by name, gives only what cannot be inferred.
     """
 
     def __init__(self, model: ir.Model, declared: Declared) -> None:
@@ -59,31 +60,51 @@ class Shapes:
 
     def dims(self, value: ir.Value, *aliases: ir.Value) -> Dims:
         """Return a value's shape. `aliases` have the same one, and may declare its rank."""
-        shape = declared_shape(self._inferred.get(value.name, value))
+        shape = self._shape(value)
         if shape is None:
             shapes = (self._declared.get(each.name) for each in (value, *aliases))
             if (rank := next((len(each) for each in shapes if each is not None), None)) is None:
                 raise Refusal(f"reads {value.name!r}, whose shape the file does not state")
-            shape = ["?"] * rank
+            shape = [UNNAMED] * rank
         return tuple(
-            n if isinstance(n, int) else Size(f"{value.name}:{i}" if n == "?" else n, value, i)
+            n if isinstance(n, int) else Size(f"{value.name}:{i}" if n == UNNAMED else n, value, i)
             for i, n in enumerate(shape)
         )
 
-    def with_width(self, dims: Dims, *values: ir.Value) -> Dims:
-        """Fill in the last axis, if one of the values declares it or is multiplied by a matrix."""
-        if len(dims) < 2 or isinstance(dims[-1], int):
-            return dims
-        widths: list[object] = [
-            shape[-1] for value in values if (shape := self._declared.get(value.name))
-        ]
-        for node, index in (use for value in values for use in value.uses()):
+    def sizes(self, value: ir.Value) -> tuple[int, ...]:
+        """Return a value's shape as a Reshape takes it, with -1 for a dynamic axis."""
+        dims = self.completed(self.dims(value), value)
+        return tuple(size if isinstance(size, int) else -1 for size in dims)
+
+    def completed(self, dims: Dims, *aliases: ir.Value) -> Dims:
+        """Fill in the sizes of a step's tensor that ONNX cannot infer, from values of its shape.
+
+        A matrix that multiplies one of them gives the width, and what they declare the rest.
+        """
+        hints: list[Sequence[object]] = [[width] for x in aliases for width in self._widths(x)]
+        hints += [list(shape) for x in aliases if (shape := self._declared.get(x.name))]
+        of_inputs = {n for x in self._model.graph.inputs for n in self._shape(x) or ()}
+
+        def size(axis: int) -> int | Size:
+            own = dims[axis]
+            if isinstance(own, int):
+                return own
+            stated = (hint[axis] for hint in hints if len(hint) == len(dims) or axis == -1)
+            is_open = own.name not in of_inputs or (axis == -1 and len(dims) > 1)
+            return next((n for n in stated if is_open and isinstance(n, int) and n > 0), own)
+
+        return tuple(map(size, range(-len(dims), 0)))
+
+    def _widths(self, value: ir.Value) -> Iterator[int | str]:
+        for node, index in value.uses():
             is_product = is_onnx_op(node, "MatMul", "Gemm") and index == 0
             if is_product and not node.attributes.get_int("transA") and (b := operand(node, 1)):
-                matrix = declared_shape(self._inferred.get(b.name, b)) or ()
+                matrix = self._shape(b) or ()
                 if len(matrix) == 2:
-                    widths.insert(0, matrix[bool(node.attributes.get_int("transB"))])
-        return (*dims[:-1], next((n for n in widths if isinstance(n, int) and n > 0), dims[-1]))
+                    yield matrix[bool(node.attributes.get_int("transB"))]
+
+    def _shape(self, value: ir.Value) -> Shape | None:
+        return declared_shape(self._inferred.get(value.name, value))
 
 
 def _without_declarations(model: ir.Model) -> ir.Model:

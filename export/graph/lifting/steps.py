@@ -32,6 +32,15 @@ class Step(NamedTuple):
     def products(self) -> list[ir.Node]:
         return [node for node in self.nodes if is_onnx_op(node, *_PRODUCTS)]
 
+    def nodes_in(self, match: Match) -> set[ir.Node | None]:
+        return {twin.producer() for value, twin in match.items() if value.producer() in self.nodes}
+
+    def is_closed(self, match: Match) -> bool:
+        """Return whether other nodes read nothing of a matching step but its results."""
+        nodes, results = self.nodes_in(match), {match[value] for value in self.results}
+        inner = (value for node in nodes if node for value in node.outputs if value not in results)
+        return all(not v.is_graph_output() and nodes.issuperset(v.consumers()) for v in inner)
+
 
 def step_of(s: Scope, cell: Cell, other_results: set[ir.Value]) -> Step:
     """Return the nodes from a cell's products to its results, short of the other cells' results."""
@@ -61,14 +70,13 @@ def _upstream(
         if not node or node in order or value in ends or node.graph is not graph:
             return
         if is_onnx_op(node, *op_types):
-            # Before a product lie the Concat of x and h, and a GRU's reset of h.
-            is_before = is_onnx_op(node, *_PRODUCTS, "Concat")
-            for each in node.inputs[:1] if node.op_type in _PRODUCTS else node.inputs:
-                if not is_before:
+            for index, each in enumerate(node.inputs):
+                if node.op_type != "Concat" and (node.op_type not in _PRODUCTS or index == 2):
                     visit(each, (*_WITHIN_A_STEP, *_PRODUCTS))
+                # Before a product lie the Concat of x and h, and a GRU's reset of h.
                 elif _is_reset(each, ends):
                     visit(each, ["Mul"])
-                elif node.op_type != "Concat":
+                elif node.op_type != "Concat" and index == 0:
                     visit(each, ["Concat"])
             order[node] = None
 

@@ -55,6 +55,9 @@ def write_cell(f: Lowering, name: str, sequence_of: SequenceOf, *, reverse: bool
     weight = s("Concat", *flat, axis=0) if flat else zeros(data_type, 1)
     weight.dtype = data_type
     constants = [_rows(s, *f.constants[value], state_type) for value in program.constants]
+    if constants[1:] and not all(part.is_shared for part in constants):
+        # A dynamic axis may have size 1 in a run, and then broadcasts.
+        constants = [_for_each_row(f, _Part(part.value, True), sequences) for part in constants]
     # Zeros that a file expands to the batch need not be computed.
     states = [
         _rows(s, initial, layout, state_type)
@@ -92,6 +95,21 @@ def flipped(s: Scope, value: ir.Value, axis: int) -> ir.Value:
     return s("Slice", value, (-1,), (1 - 2**63,), (axis,), (-1,))
 
 
+def merged_steps(s: Scope, steps: ir.Value, layout: Layout, axis: int) -> ir.Value:
+    """Return the Concat of all steps' outputs along one of their axes."""
+    axis = range(layout.rank)[axis]
+    steps = moved_axis(s, steps, layout.rank + 1, 0, axis)
+    if layout.batch_axis is None or layout.batch_axis == axis:
+        sizes = list(layout.shape)
+        sizes[axis : axis + (layout.batch_axis is None)] = [-1]
+        return s("Reshape", steps, tuple(sizes))
+    pair = s("Shape", steps, start=axis, end=axis + 2)
+    length = s("Mul", s("Gather", pair, (0,)), s("Gather", pair, (1,)))
+    around = s("Shape", steps, end=axis), s("Shape", steps, start=axis + 2)
+    parts = [*around[: axis > 0], length, *(around[1:] if axis + 1 < layout.rank else ())]
+    return s("Reshape", steps, s("Concat", *parts, axis=0))
+
+
 def _widest(dtypes: Sequence[ir.DataType]) -> ir.DataType:
     """Return the type in which the node takes these. Integers would be rounded in 16 bits."""
     kinds = set(dtypes) - {ir.DataType.BOOL}
@@ -103,6 +121,9 @@ def _widest(dtypes: Sequence[ir.DataType]) -> ir.DataType:
 def _rows(
     s: Scope, value: ir.Value, layout: Layout, dtype: ir.DataType, time_axis: int | None = None
 ) -> _Part:
+    if layout.leading_ones and not time_axis:
+        value = s("Squeeze", value, tuple(axis + (time_axis == 0) for axis in layout.leading_ones))
+        layout = layout.squeezed()
     axes = list(range(layout.rank + (time_axis is not None)))
     leading = [axes.pop(axis) for axis in (time_axis, layout.batch_axis) if axis is not None]
     value = transposed(s, cast(s, value, layout.dtype, dtype), leading + axes)
@@ -140,11 +161,14 @@ def _tensors(
         split = ir.node("Split", [joined, widths], {"axis": -1}, num_outputs=len(layouts))
         parts = list(s.g.add(split).outputs)
     for value, layout in zip(parts, layouts, strict=False):
+        ones, layout = layout.leading_ones, layout.squeezed()
         has_batch = layout.batch_axis is not None
         if not has_batch or len(layout.shape) != 1:
             value = s("Reshape", value, (*[0] * (has_time + has_batch), *layout.shape))
         if layout.batch_axis:
             rank = has_time + layout.rank
             value = moved_axis(s, value, rank, has_time, has_time + layout.batch_axis)
+        if ones:
+            value = s("Unsqueeze", value, tuple(axis + has_time for axis in ones))
         tensors.append(cast(s, value, joined.dtype, layout.dtype))
     return tensors

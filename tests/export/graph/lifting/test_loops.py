@@ -1,6 +1,7 @@
 """A Loop with a known number of steps becomes a cell, or stays with the reason."""
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -9,7 +10,7 @@ from tests.export.graph.lifting.checks import assert_lifts, assert_stays, inputs
 from tests.support.commands import report
 from tests.support.text_models import write
 from tests.support.written_models import masked_loop
-from trtrnn.export import build_engine, rewrite
+from trtrnn.export import build_engine, load, rewrite
 
 CONSTANTS = {"R": (4, 4), "zero": 0, "one": 1, "two": 2, "four": 4, "first": [0], "yes": True}
 READ, GOES_ON = "frame = Gather(x, i)", "go = Identity(on)"
@@ -64,6 +65,17 @@ FORMS = {
 def test_the_ways_to_count_and_to_read(tmp_path, form):
     sizes = [{"time": 7, "batch": 3}, {"time": 4, "batch": 1}]
     assert_lifts(loop(tmp_path, **FORMS[form]), sizes=sizes)
+
+
+@pytest.mark.parametrize("form", ["by the step's number", "a counter that falls", "a condition"])
+def test_an_empty_sequence_leaves_the_variables_as_they_were(tmp_path, form):
+    source = loop(tmp_path, **FORMS[form])
+    inputs = inputs_for(source, {"time": 0, "batch": 2})
+    end, counter, _ = onnxruntime.InferenceSession(source).run(None, inputs)
+    rewrite(source, source)
+    results = load(source).run(inputs)
+    np.testing.assert_array_equal(results["end"], end)
+    assert (results["t9"], results["y"].shape) == (counter, (0, 2, 4))
 
 
 LEFT = {

@@ -67,8 +67,9 @@ def test_several_states_inputs_and_outputs(model):
 def test_work_on_weights_and_on_rows_that_never_change_stays_outside(model):
     body = """square = MatMul(Q, Q)  p = MatMul(h, square)  sorted = CumSum(context, axis)
         s = Sum(p, frame, sorted, bias)  next = Tanh(s)"""
-    ports = f"{PORTS}, float[4, 4] Q, float[batch, 4] context, float[4] bias"
-    target = assert_lifts(model(f"end, y = {scan(body)}", ports, axis=1))
+    ports = f"{PORTS}, float[4, 4] Q, float[rows, 4] context, float[4] bias"
+    sizes = [{"time": 4, "batch": 3, "rows": rows} for rows in (3, 1)]
+    target = assert_lifts(model(f"end, y = {scan(body)}", ports, axis=1), sizes=sizes)
     assert {"CumSum", "CellRecurrence"} <= set(op_types(target))
 
 
@@ -81,17 +82,28 @@ def test_the_inputs_half_of_a_product_leaves_the_loop(model):
 @pytest.mark.parametrize(
     ("state", "body"),
     [
-        ("4", ELMAN),
-        ("1, 4", ELMAN),
-        ("4, 4", ELMAN),
-        ("4, 3", "p = MatMul(R, h)  s = Add(p, frame)  next = Tanh(s)"),
-        ("3, 4", "mean = ReduceMean(h, first)  s = Add(mean, frame)  next = Tanh(s)"),
-        ("2, 1, 2", "p = MatMul(h, heads)  s = Add(p, frame)  next = Tanh(s)"),
+        ("16", ELMAN),
+        ("1, 16", ELMAN),
+        ("16, 16", ELMAN),
+        ("1, 3, 16", ELMAN),
+        ("1, batch, 16", ELMAN),
+        ("16, 16", "p = MatMul(R, h)  s = Add(p, frame)  next = Tanh(s)"),
+        ("3, 16", "mean = ReduceMean(h, first)  s = Add(mean, frame)  next = Tanh(s)"),
+        ("2, 1, 16", "p = MatMul(h, heads)  s = Add(p, frame)  next = Tanh(s)"),
     ],
 )
-def test_fixed_shapes_need_no_batch(model, state, body):
+def test_the_batch_may_be_any_axis_or_none(model, state, body):
     ports = f"float[time, {state}] x, float[{state}] h0"
-    assert_lifts(model(f"end, y = {scan(body)}", ports, f"float[{state}] end, float[?, {state}] y"))
+    results = f"float[{state}] end, float[?, {state}] y"
+    assert_lifts(model(f"end, y = {scan(body)}", ports, results, R=(16, 16), heads=(2, 16, 16)))
+
+
+@pytest.mark.parametrize(
+    "body", ["next = MatMul(h, frame)", "next = Transpose <perm = [0, 2, 1]> (h)"]
+)
+def test_a_scan_that_would_be_slower_stays(model, body):
+    ports = "float[time, batch, 32, 32] x, float[batch, 32, 32] h0"
+    assert_stays(model(f"end, y = {scan(body)}", ports, "end, y"), "would be slower")
 
 
 @pytest.mark.parametrize(
@@ -168,6 +180,15 @@ def test_a_wrong_declared_batch_is_not_believed(model):
     source = model(f"start = Neg(h0)  end, y = {scan(inputs='start, x')}")
     proto = onnx.load(source)
     proto.graph.value_info.append(onnx.helper.make_tensor_value_info("start", 1, [1, 4]))
+    onnx.save(proto, source)
+    assert_lifts(source)
+
+
+def test_sizes_that_only_a_declaration_gives(model):
+    nodes = f"hidden = com.microsoft.Gelu(x)  end, y = {scan(inputs='h0, hidden')}"
+    nodes = nodes.replace("(h, frame) =>", "(float[2, 4] h, float[2, 4] frame) =>")
+    proto = onnx.load(source := model(nodes, "float[time, 2, 4] x, float[2, 4] h0"))
+    proto.graph.value_info.append(onnx.helper.make_tensor_value_info("hidden", 1, [None] * 3))
     onnx.save(proto, source)
     assert_lifts(source)
 

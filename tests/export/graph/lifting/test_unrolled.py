@@ -1,5 +1,8 @@
 """LSTM and GRU steps in plain operators become a cell where that is faster."""
 
+import re
+
+import numpy as np
 import pytest
 
 from tests.export.graph.lifting.checks import assert_lifts, assert_stays, op_types
@@ -49,6 +52,16 @@ def test_stacked_layers_that_start_from_one_tensor(path):
     ports = ", ".join(f"{ROW} {name}" for name in ("x0", "x1", "x2", "h0"))
     text = f"g ({ports}) => ({ROW} hb2, {ROW} ca1) {{ {nodes.replace(' c0)', ' h0)')} }}"
     assert_lifts(write(path, text, **weights("LSTM", 4), Q=(4, 16)), cells=2)
+
+
+def test_a_chain_from_zeros_whose_products_an_optimizer_has_fused(path):
+    nodes = "shape = Shape(x0)  h0 = Expand(zero, shape)  c0 = Identity(h0)"
+    for t in range(3):
+        nodes += f" {step('LSTM', str(t + 1), f'x{t}', t)}"
+    nodes = re.sub(r"hr(.) = MatMul\((..), R\) .*? Add\(.*?\)", r"s\1 = Gemm(\2, R, xw\1)", nodes)
+    text = f"g ({ROW} x0, {ROW} x1, {ROW} x2) => ({ROW} h3) {{ {nodes} }}"
+    assert op_types(write(path, text, **weights("LSTM", 4), zero=np.float32(0))).count("Gemm") == 3
+    assert {"MatMul", "Gemm"}.isdisjoint(op_types(assert_lifts(path)))
 
 
 def test_steps_that_feed_their_outputs_back_form_no_chain(path):
