@@ -149,7 +149,7 @@ def rewrite(
     tolerance: ToleranceOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Replace the stock LSTM, GRU and RNN nodes of an ONNX file with trtrnn's.
+    """Replace an ONNX file's recurrent nodes, loops and unrolled steps with trtrnn's nodes.
 
     The error of a narrowed file is measured on --input, or else on made-up inputs.
     """
@@ -169,21 +169,17 @@ def rewrite(
     if as_json:
         print_json({"file": output} | dataclasses.asdict(report))
         return
-    if total := len(report.replaced) + len(report.kept):
-        count = f"{len(report.replaced)} of {total}"
-        say(f"Wrote {output}, with {count} stock recurrent nodes replaced.")
+    if total := len(report.replaced) + len(report.kept) + len(report.other_recurrences):
+        say(f"Wrote {output}, with {len(report.replaced)} of {total} recurrences replaced.")
     else:
         say(
-            f"Wrote {output}, with nothing replaced. Looked for ONNX's LSTM, GRU and RNN nodes in "
-            "the graph, its subgraphs and its functions, and found none."
+            f"Wrote {output}, with nothing replaced. Looked for recurrent nodes, loops and cells "
+            "in plain operators, in the graph, its subgraphs and its functions, and found none."
         )
         if ours := custom_nodes(read_outline(Path(output))):
             say(f"The file already has {len(ours)} of trtrnn's nodes.")
-        elif not report.other_recurrences:
-            say(
-                "Nor was a Scan, a Loop or a cell in plain operators found. If the model has a "
-                "recurrent layer, export it from PyTorch with: trtrnn export"
-            )
+        else:
+            say("If the model has a recurrent layer, export it from PyTorch with: trtrnn export")
     for name, reason in (*report.kept.items(), *report.other_recurrences.items()):
         say(f"Kept {name}, since {reason}.")
     _say_narrowing(report, "the float32 file's")
