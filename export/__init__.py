@@ -11,10 +11,12 @@ from trtrnn.export.runtime.rewriting import rewrite
 from trtrnn.export.runtime.runner import Runner
 from trtrnn.export.runtime.tensorrt.builder import EngineSummary, build_engine
 from trtrnn.export.runtime.tensorrt.registry import register_plugins
+from trtrnn.loops.report import LoopReport
 
 __all__ = [
     "EngineSummary",
     "ExportReport",
+    "LoopReport",
     "MismatchError",
     "NoGpuError",
     "RewriteReport",

@@ -19,6 +19,7 @@ from trtrnn.export.pytorch.free_axes import all_axes
 from trtrnn.export.pytorch.module_functions import attach_variants
 from trtrnn.export.pytorch.registration import VARIANT, VERSION, Registration, registration_of
 from trtrnn.export.pytorch.tracing import trace
+from trtrnn.loops.recording import is_watching
 
 # The size at which to trace an axis that depends on data. The tracer treats 0 and 1 as constants.
 _ANY_SIZE = 3
@@ -61,7 +62,8 @@ def _emit_node(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if is_tracing():  # In a step of `scan` the module joins the program, which is one node.
+    # In a step of `scan` or of a lifted loop the module joins the program, which is one node.
+    if is_tracing() or is_watching():
         return forward(*args, **kwargs)
     example = Example(module, args, kwargs)
     # This gives the outputs' shapes and types. Nothing uses its values, so its nodes are dropped.

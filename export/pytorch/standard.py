@@ -22,7 +22,16 @@ from trtrnn.export.graph.editing import Editor, make_names_unique
 from trtrnn.export.graph.fallbacks.attach import attach_functions
 from trtrnn.export.graph.queries import is_onnx_op
 from trtrnn.export.graph.stock import STOCK, Stock
+from trtrnn.export.pytorch.redirection import redirected
+from trtrnn.loops.whole_sequences import run_layer
 from trtrnn.nn import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
+
+_LIFTED: dict[str, tuple[Stock, dict[str, Any]]] = {
+    "lstm": (STOCK["LSTM"], {}),
+    "gru": (STOCK["GRU"], {"linear_before_reset": 1}),
+    "rnn_tanh": (STOCK["RNN"], {"activations": ["Tanh"]}),
+    "rnn_relu": (STOCK["RNN"], {"activations": ["Relu"]}),
+}
 
 
 def lower(model: ir.Model) -> None:
@@ -53,8 +62,15 @@ def stock_layers(model: nn.Module) -> Iterator[None]:
     for module, (stock, attributes) in layers:
         emit = functools.partial(_layer, stock, attributes, module.hidden_size)
         vars(module)["_layer"] = functools.partial(_outside_a_step, emit, module._layer)
+
+    def lifted_layer(kind: str, direction: str, x: Tensor, *rest: Any) -> Any:
+        if x.dtype != torch.float32:
+            return usual(kind, direction, x, *rest)
+        return _layer(*_LIFTED[kind], rest[1].shape[1], x, *rest, direction=direction)
+
     try:
-        yield
+        with redirected(run_layer, lifted_layer) as usual:
+            yield
     finally:
         for module, _ in layers:
             del vars(module)["_layer"]
@@ -118,7 +134,7 @@ def _layer(
         stock.name,
         [x, reordered(weight_ih), reordered(weight_hh), bias, lengths, *states],
         attributes
-        | {"hidden_size": hidden, "direction": "bidirectional" if directions == 2 else "forward"},
+        | {"hidden_size": hidden, "direction": "bidirectional" if directions == 2 else direction},
         dtypes=[x.dtype] * (1 + stock.states),
         shapes=[(steps, directions, batch, hidden), *[(directions, batch, hidden)] * stock.states],
     )

@@ -14,8 +14,8 @@ from trtrnn.export.pytorch.checks import Check
 from trtrnn.export.runtime.comparison import error_of, sizes_text
 from trtrnn.export.runtime.loading import load
 
-# On a long sequence, a file may differ by this many times as much as rounding changes the model's
-# own results.
+# A chaotic model's file may differ by this many times as much as rounding changes the model's own
+# results. Unless the sequence is long, it must be in full precision and have passed another check.
 _ROUNDING_MARGIN = 10
 
 
@@ -37,9 +37,9 @@ def verify_file(
     """Run the file on its fallback functions and on the kernels, and raise on a mismatch.
 
     `with_rounding` gives the model's results under other rounding errors. Return the largest error,
-    and a warning if a long sequence passes only because those differ as much.
+    and a warning if a check passes only because those differ as much.
     """
-    notes, largest = {}, 0.0
+    notes, largest, passed = {}, 0.0, set()
     for native in (False, True) if custom_nodes(read_outline(path)) else (False,):
         route = "on the native kernels" if native else "in stock ONNX Runtime"
         try:
@@ -57,11 +57,12 @@ def verify_file(
                 actual = _squeezed_like(outputs[name], wanted, check)
                 largest = max(largest, found := error_of(actual, wanted))
                 if found <= tolerance:
+                    passed.add(name)
                     continue
                 how = f"differs from PyTorch's by {found:.2g} (the limit is {tolerance:g})"
                 if actual.shape != wanted.shape:
                     how = f"is {actual.shape} where PyTorch's is {wanted.shape}"
-                elif check.is_long:
+                elif check.is_long or (name in passed and not narrowed_to):
                     own = error_of(with_rounding(check)[name], wanted)
                     if found <= _ROUNDING_MARGIN * own < float("inf"):
                         notes[name] = (

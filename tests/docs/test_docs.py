@@ -67,6 +67,7 @@ FILES = {
         [write_stock_lstm, write_tagger],
         ["cell.onnx", "scale.onnx", "outputs.npz", "rewritten.onnx"],
     ),
+    "loops.md": ([], ["lifted.onnx"]),
     "onnxruntime.md": ([write_lstm], []),
     "tensorrt.md": ([], ["models/gru_engine/config.pbtxt"]),
 }
@@ -80,8 +81,12 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     for prepare in preparations:
         prepare()
     variables = {"__name__": __name__}
-    for example in examples(page):
-        exec(example, variables) if isinstance(example, str) else commands.trtrnn(*example)
+    for number, example in enumerate(examples(page)):
+        if isinstance(example, str):
+            (file := tmp_path / f"example_{number}.py").write_text(example)
+            exec(compile(example, file, "exec"), variables)
+        else:
+            commands.trtrnn(*example)
     assert [name for name in results if not Path(name).exists()] == []
 
 

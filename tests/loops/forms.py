@@ -32,7 +32,8 @@ class Parts(nn.Module):
         return x.new_zeros(x.shape[0], 6)
 
     def forward(self, x):
-        return [form(self, x) for form in self.forms]
+        # An exporter would merge two loops that compute the same from one input.
+        return [form(self, x + i / 8) for i, form in enumerate(self.forms)]
 
 
 class Spike(torch.autograd.Function):

@@ -1,6 +1,7 @@
 """Loops that must stay in Python. Each is a form for `Parts`, with words of its reason."""
 
 import logging
+import queue
 import random
 
 import torch
@@ -231,6 +232,16 @@ def runs_while(self, x):
     while t:
         t -= 1
         h = self.step(x[:, t], h)
+    return h
+
+
+def unseen(self, x):
+    """Only a comparison of the results shows that its later steps differ."""
+    h, factors = self.zeros(x), queue.SimpleQueue()
+    for factor in (1, 1, 1, *[-1] * 2000):
+        factors.put(factor)
+    for t in range(x.shape[1]):
+        h = self.step(x[:, t], h) * factors.get()
     return h
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import queue
 import re
 import runpy
 import threading
@@ -18,7 +17,8 @@ import trtrnn
 from tests.loops import forms
 from tests.loops.compare import assert_same, runs_python_at_each_step
 from tests.loops.forms import Parts
-from trtrnn.nn import loops_of
+from tests.loops.left_alone import unseen
+from trtrnn import loops_of
 
 X = torch.linspace(-2, 2, 40, dtype=torch.float64).view(2, 5, 4).sin()
 
@@ -213,18 +213,9 @@ def test_parametrizations_can_be_removed_afterwards():
     assert not runs_python_at_each_step(converted)
 
 
-def unseen(self, x):
-    h, factors = self.zeros(x), queue.SimpleQueue()
-    for factor in [1, 1, 1, *[-1] * x.shape[1]]:
-        factors.put(factor)
-    for t in range(x.shape[1]):
-        h = self.step(x[:, t], h) * factors.get()
-    return h
-
-
 def test_the_check_leaves_only_the_loop_whose_results_differ():
     model = Parts(forms.index_and_stack, unseen).double()
-    with pytest.warns(UserWarning, match="test_convert.py.* made output 2 differ"):
+    with pytest.warns(UserWarning, match="left_alone.py.* made output 2 differ"):
         converted = trtrnn.convert(model, example=X)
     assert [loop.reason is None for loop in loops_of(converted)] == [True, False]
     assert_same(converted, model)

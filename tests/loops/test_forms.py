@@ -29,7 +29,7 @@ def converted(model, batch=2, steps=5):
 def test_a_lifted_loop_has_the_results_and_gradients_of_the_original(form):
     model = Parts(form).double()
     copy = converted(model)
-    assert [loop.reason for loop in trtrnn.nn.loops_of(copy)] == [None] * LIFTED[form]
+    assert [loop.reason for loop in trtrnn.loops_of(copy)] == [None] * LIFTED[form]
     assert_same(copy, model)
     assert_same(copy.eval(), model.eval(), [(2, 11)])
     assert not runs_python_at_each_step(copy)
@@ -61,7 +61,7 @@ def test_a_loop_over_something_else_is_not_mentioned(form):
     model = Parts(form).double()
     with warnings.catch_warnings(action="error"):
         copy = converted(model)
-    assert (trtrnn.nn.loops_of(copy), type(copy)) == ((), Parts)
+    assert (trtrnn.loops_of(copy), type(copy)) == ((), Parts)
 
 
 @pytest.mark.parametrize(("batch", "steps"), [(1, 2), (2, 2), (6, 6), (4, 3)])
@@ -70,7 +70,7 @@ def test_sizes_that_coincide_in_the_example_do_not_matter(batch, steps):
         forms.layers_in_one_loop, forms.one_frame_of_a_layer, forms.counting_down
     ).double()
     copy = converted(model, batch, steps)
-    assert [loop.reason for loop in trtrnn.nn.loops_of(copy)] == [None] * 3
+    assert [loop.reason for loop in trtrnn.loops_of(copy)] == [None] * 3
     assert_same(copy, model, [(batch, 9), (3, 8)])
 
 

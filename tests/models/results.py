@@ -50,7 +50,7 @@ def stored(recipe, exporter):
     return json.loads(file.read_text()) if file.exists() else None
 
 
-def _table(rows):
+def table(rows):
     rows = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
@@ -76,7 +76,7 @@ def verdicts(recipes):
     header = ["Model", "`to_onnx`", "`dynamo=True`", "`dynamo=False`", "Route", "Nodes", "Error"]
     rows = [[f"`{r.name}`", *(verdict(r, e) for e in EXPORTERS), *details(r)] for r in recipes]
     totals = [f"**{sum(verdict(r, e) == 'right' for r in recipes)}**" for e in EXPORTERS]
-    return _table([header, *rows, [f"**Right, of {len(recipes)}**", *totals, "", "", ""]])
+    return table([header, *rows, [f"**Right, of {len(recipes)}**", *totals, "", "", ""]])
 
 
 def descriptions(recipes):
@@ -84,12 +84,12 @@ def descriptions(recipes):
         [f"`{r.name}`", r.field, f"{r.package} {version(r.package)}", r.description]
         for r in recipes
     ]
-    return _table([["Model", "Field", "Package", "Class, and what is hard about it"], *rows])
+    return table([["Model", "Field", "Package", "Class, and what is hard about it"], *rows])
 
 
 def publish(recipes):
     text = PAGE.read_text()
     tables = {"verdicts": verdicts(recipes), "descriptions": descriptions(recipes)}
-    for marker, table in tables.items():
-        text = re.sub(rf"(?<=<!-- {marker} -->\n)(\|.*\n)*", table, text)
+    for marker, rows in tables.items():
+        text = re.sub(rf"(?<=<!-- {marker} -->\n)(\|.*\n)*", rows, text)
     PAGE.write_text(text)

@@ -76,17 +76,21 @@ def run_cell(
     """Run one of torch.nn's cells as a layer. Return h at all steps, and the final states."""
     ((x,), hx, weight_ih, weight_hh, *biases), _ = decoded(call.arguments, value)
     states = [state[None] for state in (hx if call.name == "lstm_cell" else [hx])]
-    options: dict[str, Any] = {"direction": "reverse" if is_reverse else "forward"}
-    hidden, kind = weight_hh.shape[1], call.name.removesuffix("_cell")
-    rest: Any = linear(x, weight_ih), weight_hh, *(*biases, None, None)[:2], *states
-    if kind == "lstm":
-        y, *finals = run_lstm("LSTMCell", hidden, 0, *rest, **options)
-    elif kind == "gru":
-        y, *finals = run_gru("GRUCell", hidden, True, *rest, **options)
-    else:
-        activation: Any = kind.removeprefix("rnn_")
-        y, *finals = run_elman("RNNCell", hidden, activation, *rest, **options)
+    weights = weight_ih, weight_hh, *(*biases, None, None)[:2]
+    direction = "reverse" if is_reverse else "forward"
+    y, *finals = run_layer(call.name.removesuffix("_cell"), direction, x, *weights, *states)
     return y, [final[0] for final in finals]
+
+
+def run_layer(kind: str, direction: Any, x: Tensor, weight_ih: Any, *rest: Any) -> Any:
+    """Run a built-in layer. To write ONNX's own nodes, the exporter replaces this function."""
+    hidden, gates = rest[0].shape[1], linear(x, weight_ih)
+    if kind == "lstm":
+        return run_lstm("LSTMCell", hidden, 0, gates, *rest, direction=direction)
+    if kind == "gru":
+        return run_gru("GRUCell", hidden, True, gates, *rest, direction=direction)
+    activation: Any = kind.removeprefix("rnn_")
+    return run_elman("RNNCell", hidden, activation, gates, *rest, direction=direction)
 
 
 def state_operands(call: Call) -> tuple[int, ...]:

@@ -13,7 +13,6 @@ from trtrnn.nn._sru import SRU
 from trtrnn.nn._sru_cell import SRUCell
 from trtrnn.nn._tile import Tile
 from trtrnn.nn.fx_leaves import register_leaves as _register_leaves
-from trtrnn.nn.loop_conversion import loops_of
 
 _register_leaves()
 
@@ -34,5 +33,4 @@ __all__ = [
     "Recurrent",
     "SRUCell",
     "Tile",
-    "loops_of",
 ]

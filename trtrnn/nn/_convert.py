@@ -50,7 +50,7 @@ def convert(model: Model, *, example: Any = None) -> Model:
     Args:
         example: the arguments of a call, as a tuple or as just one. The Python loops over time that
             it reaches are lifted onto the kernels too, and checked against the original's outputs
-            and gradients. A warning names each loop that stays, and `trtrnn.nn.loops_of` all.
+            and gradients. A warning names each loop that stays, and `trtrnn.loops_of` all.
     """
     converted = copy_of(model, temporary=False)
     for module, ours in conversions(converted).items():

@@ -43,8 +43,7 @@ def lift_loops(converted: nn.Module, original: nn.Module, example: Any) -> None:
         own = {site: by_path[path] for site, by_path in survey.lifted.items() if path in by_path}
         loops = frozenset((survey.functions[site], site) for site in own)
         lift_loops_of(converted.get_submodule(path), set().union(*own.values()), loops)
-    has_layers = any(isinstance(module, nn.RNNBase) for module in converted.modules())
-    reports = survey.reports + (() if has_layers or owners else tuple(survey.unread))
+    reports = [*survey.reports, *survey.unread]
     vars(converted)[_REPORTS] = tuple(map(dataclasses.astuple, reports))
     for report in reports:
         if report.reason:

@@ -14,7 +14,9 @@ _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 _count_modes = torch._C._len_torch_dispatch_stack
 
 # `torch.onnx.export` calls the model from the first module, and composite ops from the second.
-_ONNX_CALLERS = {f"torch.onnx._internal.exporter.{name}" for name in ("_capture_strategies", "_core")}
+_ONNX_CALLERS = {
+    f"torch.onnx._internal.exporter.{name}" for name in ("_capture_strategies", "_core")
+}
 
 
 def is_traced() -> bool:

@@ -130,6 +130,9 @@ def export(
         return
     print_onnx(report)
     say(f"Exported with {done.route}, and {'verified' if done.verified else 'not verified'}.")
+    for loop in done.loops:
+        if not loop.reason:  # The others have had their warnings.
+            say(f"Lifted the loop at {loop.file}:{loop.line}.")
     _say_narrowing(done, "PyTorch's")
     layers = [core().layers[stock.layer] for stock in STOCK.values()]
     dense = {op.name for layer in layers for op in (layer, recurrence_of(layer))}
