@@ -96,7 +96,7 @@ def build_engine(
         plugins: your own plugins, as shared libraries, Python files or names of modules.
         native: False builds trtrnn's nodes from their fallback functions, as loops.
         embed_plugins: put the C++ libraries of the plugin layers inside the engine.
-        rewrite: first replace standard LSTM, GRU and RNN nodes with trtrnn's.
+        rewrite: first replace standard recurrent nodes and loops with trtrnn's.
         workspace: the most scratch memory that a layer may ask for, in bytes.
         timing_cache: a file that is read if it exists, and written after the build.
         optimization_level: from 0 to 5. A higher level takes longer to build.

@@ -77,7 +77,7 @@ def build(
     ] = None,
     plugins: PluginOption = None,
     rewrite: Annotated[
-        bool, typer.Option("--rewrite", help="First replace standard LSTM, GRU and RNN nodes.")
+        bool, typer.Option("--rewrite", help="First replace standard recurrent nodes and loops.")
     ] = False,
     no_plugins: Annotated[
         bool, typer.Option("--no-plugins", help="Build trtrnn's nodes as their fallback loops.")
