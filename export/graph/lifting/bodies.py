@@ -27,6 +27,12 @@ class Variable(NamedTuple):
     def is_invariant(self) -> bool:
         return self.update is self.value
 
+    @property
+    def operands(self) -> list[ir.Value]:
+        """The inputs of the node that computes the update."""
+        node = self.update.producer()
+        return [_without_identities(x) for x in node.inputs if x] if node else []
+
     def dims(self, shapes: Shapes) -> Dims:
         return shapes.completed(shapes.dims(self.initial, self.value), self.initial, self.value)
 

@@ -27,6 +27,11 @@ class Chain(NamedTuple):
     def nodes(self) -> set[ir.Node | None]:
         return {node for match in self.matches for node in self.step.nodes_in(match)}
 
+    def waits_for_itself(self) -> bool:
+        """Return whether a step's results reach one of its own inputs through other nodes."""
+        inputs = [match[value] for match in self.matches for value in self.frames]
+        return _depend_on(inputs, {m[value] for m in self.matches for value in self.step.results})
+
 
 def chain_from(s: Scope, first: Cell, cells: Sequence[Cell]) -> Chain:
     """Return the longest chain that goes on from this cell, which may be the cell alone."""

@@ -28,12 +28,12 @@ class Collector(NamedTuple):
     def of(variable: Variable, is_stepping: set[ir.Value]) -> "Collector | None":
         """Recognize a collector. `is_stepping` holds all that depends on the step's number."""
         node, own = variable.update.producer(), variable.value
-        if node is None or own not in node.inputs:
+        if node is None or own not in variable.operands:
             return None
         is_joined = is_onnx_op(node, "SequenceInsert", "Concat") and len(node.inputs) == 2
         is_filled = (
             is_onnx_op(node, "ScatterND")
-            and node.inputs[0] is own
+            and variable.operands[0] is own
             and operand(node, 1) in is_stepping
             and node.attributes.get_string("reduction", "none") == "none"
         )
@@ -42,7 +42,7 @@ class Collector(NamedTuple):
     def frame(self, t: Tensors) -> tuple[Rows, tuple[int, Linear]]:
         """Return a step's output, with the axis and the index at which it is written."""
         if self.node.op_type != "ScatterND":
-            [item] = (x for x in self.node.inputs if x and x is not self.variable.value)
+            [item] = (x for x in self.variable.operands if x is not self.variable.value)
             return t.rows(item), (self.node.attributes.get_int("axis", 0), STEP)
         try:
             rows, axis, position = written_frame(t, self.node, self.variable.dims(t.f.scope.shapes))
@@ -58,7 +58,7 @@ class Collector(NamedTuple):
         if self.node.op_type == "SequenceInsert":
             return self._lists(s, steps, layout)
         if self.node.op_type == "Concat":
-            if self.node.inputs[0] is self.variable.value:
+            if self.variable.operands[0] is self.variable.value:
                 return {
                     final: s("Concat", initial, merged_steps(s, steps, layout, axis), axis=axis)
                 }

@@ -20,6 +20,7 @@ from trtrnn.export.graph.queries import (
     functions_containing,
     is_fallback,
     is_loop,
+    is_onnx_op,
     is_used,
     name_of,
 )
@@ -43,12 +44,17 @@ def lift_recurrences(source: ir.Model, declared: Declared, *, quantizes: bool) -
     `quantizes` says that the cells' weights will be narrowed, which makes more of them faster.
     """
     found = [*filter(is_loop, all_nodes(source)), *(cell.update for cell in _cells(source))]
-    if not found:
+
+    # A function may hold a loop, or the candidate of a written-out step.
+    def is_wanted(node: ir.Node) -> bool:
+        return is_loop(node) or is_onnx_op(node, "Tanh")
+
+    if not (found or functions_containing(source, is_wanted, skip=_must_stay)):
         return Lifted(source, [], [])
     try:
         source.graph.sort()
         model = source.clone()
-        inline_functions(model, functions_containing(model, is_loop, skip=_must_stay))
+        inline_functions(model, functions_containing(model, is_wanted, skip=_must_stay))
         make_names_unique(model := upgraded(model))
     except MALFORMED as error:
         reason = str(error).removesuffix(".") if type(error) is ValueError else _INVALID
@@ -89,16 +95,15 @@ def _lift_steps(lifted: Lifted, g: Editor, shapes: Shapes, *, quantizes: bool) -
         graph, name = first.update.graph, first.update.name or g.name(first.kind)
         assert graph is not None
         chain = None
+        tried.add(first.update)
         try:
             with scope_before(first.update, g, shapes) as s:
                 chain = chain_from(s, first, cells)
                 lift_chain(s, chain, name, quantizes=quantizes)
         except Refusal as refusal:
-            tried |= {first.update, *(chain.nodes if chain else ())}
+            tried.update(chain.nodes if chain else ())
             count = len(chain.matches) if chain else 1
-            steps = (
-                f"a chain of {count} {first.kind} steps" if count > 1 else f"one {first.kind} step"
-            )
+            steps = f"{count} {first.kind} steps" if count > 1 else f"one {first.kind} step"
             reason = f"it is part of {steps} in plain operators that {refusal}"
             # Steps that share their weights and form no chain are one layer to the user.
             weights = chain and frozenset(node.inputs[1] for node in chain.step.products)

@@ -83,13 +83,13 @@ def lift_loop(s: Scope, node: ir.Node, name: str) -> None:
 def _counter(s: Scope, variable: Variable, hoisted: dict[ir.Value, ir.Value]) -> Linear | None:
     """Return an integer's value at each step, if each step adds a constant to it."""
     node = variable.update.producer()
-    if not (node and is_onnx_op(node, "Add", "Sub") and variable.value in node.inputs):
+    if not (node and is_onnx_op(node, "Add", "Sub") and variable.value in variable.operands):
         return None
-    others = [hoisted.get(x, x) for x in node.inputs if x and x is not variable.value]
+    others = [hoisted.get(x, x) for x in variable.operands if x is not variable.value]
     change = s.array(others[0]) if len(others) == 1 else None
     if change is None or change.size != 1 or change.dtype.kind != "i":
         return None
-    if node.op_type == "Sub" and node.inputs[0] is not variable.value:
+    if node.op_type == "Sub" and variable.operands[0] is not variable.value:
         return None
     try:
         start = s.integers(variable.initial)

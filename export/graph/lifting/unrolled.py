@@ -23,6 +23,8 @@ _MOST_WEIGHTS_OF_ONE_STEP = 100_000
 
 def lift_chain(s: Scope, chain: Chain, name: str, *, quantizes: bool) -> None:
     _check_gain(s, chain, quantizes=quantizes)
+    if chain.waits_for_itself():
+        raise Refusal("has other operators between its new state and its output")
     (step, matches, states), nodes, count = chain, chain.nodes, len(chain.matches)
 
     def is_wanted(value: ir.Value, among: Sequence[Match]) -> bool:

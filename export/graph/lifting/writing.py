@@ -47,11 +47,10 @@ def write_cell(f: Lowering, name: str, sequence_of: SequenceOf, *, reverse: bool
         values = [part.value for part in parts]
         return s("Concat", *values, axis=-1) if len(values) > 1 else values[0]
 
-    x = joined(
-        [_rows(s, v, layout, data_type, axis) for v, axis, layout in sequences], has_all_rows=True
-    )
+    parts = [_rows(s, value, layout, data_type, axis) for value, axis, layout in sequences]
+    x = joined(parts, has_all_rows=True)
     x.dtype = data_type
-    flat = [cast(s, s("Reshape", m.value, (-1,)), m.dtype, data_type) for m in matrices]
+    flat = [_cast(s, s("Reshape", m.value, (-1,)), m.dtype, data_type) for m in matrices]
     weight = s("Concat", *flat, axis=0) if flat else zeros(data_type, 1)
     weight.dtype = data_type
     constants = [_rows(s, *f.constants[value], state_type) for value in program.constants]
@@ -65,30 +64,25 @@ def write_cell(f: Lowering, name: str, sequence_of: SequenceOf, *, reverse: bool
         else _Part(zeros(state_type, 1, value.width), True)
         for value, (initial, layout) in f.states.items()
     ]
-    inputs = [
-        x,
-        weight,
-        joined(constants) if constants else zeros(state_type, 1, 1),
-        joined(states),
-    ]
+    inputs = x, weight, joined(constants) if constants else zeros(state_type, 1, 1), joined(states)
     y, h = s.g.add(make_cell_node(RECURRENCE, inputs, Cell(f.words, int(reverse)), name)).outputs
     y.dtype, h.dtype = data_type, state_type
     finals = _tensors(s, h, [layout for _, layout in f.states.values()], has_time=False)
     return Written(finals, _tensors(s, y, f.outputs, has_time=True))
 
 
-def cast(s: Scope, value: ir.Value, present: ir.DataType | None, wanted: ir.DataType) -> ir.Value:
+def _cast(s: Scope, value: ir.Value, present: ir.DataType | None, wanted: ir.DataType) -> ir.Value:
     return value if present == wanted else s("Cast", value, to=int(wanted))
 
 
-def transposed(s: Scope, value: ir.Value, perm: list[int]) -> ir.Value:
+def _transposed(s: Scope, value: ir.Value, perm: list[int]) -> ir.Value:
     return value if perm == sorted(perm) else s("Transpose", value, perm=perm)
 
 
 def moved_axis(s: Scope, value: ir.Value, rank: int, source: int, target: int) -> ir.Value:
     perm = list(range(rank))
     perm.insert(target % rank, perm.pop(source))
-    return transposed(s, value, perm)
+    return _transposed(s, value, perm)
 
 
 def flipped(s: Scope, value: ir.Value, axis: int) -> ir.Value:
@@ -126,12 +120,11 @@ def _rows(
         layout = layout.squeezed()
     axes = list(range(layout.rank + (time_axis is not None)))
     leading = [axes.pop(axis) for axis in (time_axis, layout.batch_axis) if axis is not None]
-    value = transposed(s, cast(s, value, layout.dtype, dtype), leading + axes)
+    value = _transposed(s, _cast(s, value, layout.dtype, dtype), leading + axes)
     is_shared = layout.batch_axis is None
     if is_shared or len(layout.shape) != 1:
-        value = s(
-            "Reshape", value, (*[0] * len(leading), *[1] * is_shared, math.prod(layout.shape))
-        )
+        kept = [0] * len(leading) + [1] * is_shared
+        value = s("Reshape", value, (*kept, math.prod(layout.shape)))
     return _Part(value, is_shared)
 
 
@@ -170,5 +163,5 @@ def _tensors(
             value = moved_axis(s, value, rank, has_time, has_time + layout.batch_axis)
         if ones:
             value = s("Unsqueeze", value, tuple(axis + has_time for axis in ones))
-        tensors.append(cast(s, value, joined.dtype, layout.dtype))
+        tensors.append(_cast(s, value, joined.dtype, layout.dtype))
     return tensors

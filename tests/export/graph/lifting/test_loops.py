@@ -23,7 +23,8 @@ def loop(path, read=READ, goes_on=GOES_ON, count='time, ""', start="zero", strid
         shape = Shape(x)  time = Gather(shape, zero)  top = Sub(time, one)  any = Less(zero, time)
         end, t9, y = Loop({count}, h0, {start}) <body = step (int64 i, bool on, float[?, 4] h,
             int64 t) => (bool go, float[?, 4] next, int64 t1, float[?, 4] out) {{
-            t1 = Add(t, {stride})  {read}  p = MatMul(h, R)  s = Add(p, frame)  next = Tanh(s)
+            copy = Identity(t)  t1 = Add(copy, {stride})  {read}
+            p = MatMul(h, R)  s = Add(p, frame)  next = Tanh(s)
             out = Identity(next)  {goes_on} }}> }}"""
     return write(path / "m.onnx", text, **CONSTANTS, back=-1, half=np.float32(0.5))
 

@@ -64,6 +64,22 @@ def test_a_chain_from_zeros_whose_products_an_optimizer_has_fused(path):
     assert {"MatMul", "Gemm"}.isdisjoint(op_types(assert_lifts(path)))
 
 
+def test_a_step_in_a_function(path):
+    text = f"""g ({ROW} x, {ROW} h) => ({ROW} y) {{ y = mine.Cell(x, h, W, R, B) }}
+        <domain: "mine", opset_import: ["": 18]>
+        Cell (x, h0, W, R, B) => (h1) {{ {step("GRU", "1", "x", 0)} }}"""
+    assert_lifts(write(path, text, **weights("GRU", 4)))
+
+
+def test_a_step_with_another_operator_in_its_middle_stays(path):
+    nodes = step("LSTM", "1", "x", 0).replace("o1 = Sigmoid(zo1)", "")
+    nodes = nodes.replace(
+        "tc1 =", "peep = Cos(c1)  seen = Add(zo1, peep)  o1 = Sigmoid(seen)  tc1 ="
+    )
+    text = f"g ({ROW} x, {ROW} h0, {ROW} c0) => ({ROW} h1) {{ {nodes} }}"
+    assert_stays(write(path, text, **weights("LSTM", 4)), "other operators between")
+
+
 def test_steps_that_feed_their_outputs_back_form_no_chain(path):
     nodes = "".join(f"x{t} = Cos(h{t})  {step('GRU', str(t + 1), f'x{t}', t)}" for t in range(3))
     text = f"g ({ROW} h0) => ({ROW} h3) {{ {nodes} }}"
