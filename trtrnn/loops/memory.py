@@ -12,15 +12,14 @@ from trtrnn.loops.sites import Site
 from trtrnn.ops.tracers import is_traced
 
 _CACHED = 256
-# After this many new steps in a row, compiling costs more than it saves.
-_MOST_MISSES = 16
+# It takes about this many runs to gain the time that compiling a step has cost.
+_RUNS_PER_STEP = 8
+_MOST_DEBT = 16 * _RUNS_PER_STEP
 
 
 class Memory:
     def __init__(self) -> None:
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
-        self._newest: Plan | None = None
-        self._misses = 0
         self.checked: OrderedDict[Hashable, None] = OrderedDict()
         """The steps that repeated themselves with no side effect, with the settings of the time."""
 
@@ -34,16 +33,22 @@ class Memory:
             plan = self._plans.get(body.graph)
         except TypeError as error:
             raise Unliftable(f"passes PyTorch an object of {error}") from None
-        # The steps of one run have one plan, which therefore counts only if it is older.
-        if plan and plan is not self._newest:
-            self._misses = 0
-        elif not plan:
-            self._misses += 1
-            self._newest = plan = Plan(body.graph, body.recording.lines)
-            _add(self._plans, body.graph, plan)
-            if self._misses > _MOST_MISSES:
-                raise Unliftable("computes with a Python number that changes from call to call")
+        if plan is None:
+            _add(self._plans, body.graph, plan := Plan(body.graph, body.recording.lines))
         return plan
+
+
+class Budget:
+    """Stops a model from compiling new steps faster than running them can pay for."""
+
+    def __init__(self) -> None:
+        self._debt = 0
+
+    def charge(self, plan: Plan) -> None:
+        is_new, plan.was_wanted = not plan.was_wanted, True
+        self._debt = min(max(self._debt + (_RUNS_PER_STEP if is_new else -1), 0), 2 * _MOST_DEBT)
+        if is_new and self._debt > _MOST_DEBT:
+            raise Unliftable("computes with a Python number that changes from call to call")
 
 
 _MEMORIES: weakref.WeakKeyDictionary[Site, Memory] = weakref.WeakKeyDictionary()

@@ -28,6 +28,7 @@ class Plan:
         last = [v for v in graph.leftovers if v in self.varying and v not in nexts]
         self.outputs = list(dict.fromkeys([*graph.outputs, *last]))
         needed = _needed(graph.calls, [*self.outputs, *nexts])
+        self.was_wanted = False
         self.scanner: Scanner | None = None
         self.whole = [call for call in needed if not self.varying.isdisjoint(call.operands)]
         """The calls that run on whole sequences, before any scan."""

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from trtrnn.cell.pytorch.stand_ins import is_tracing
 from trtrnn.loops.iterables import BUILTINS, METHODS, is_sequence, steps_of
+from trtrnn.loops.memory import Budget
 from trtrnn.loops.recording import Recording, active_recording
 from trtrnn.loops.report import Unliftable
 from trtrnn.loops.rewriting import Variant, variant_of
@@ -31,6 +32,7 @@ class Scope:
     fewest_steps: int = 1
     is_final: bool = False
     """Whether it also decides for the modules inside it that lift their own loops."""
+    budget: Budget = dataclasses.field(default_factory=Budget)
 
 
 _SCOPE: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("scope", default=None)
@@ -99,7 +101,7 @@ class _Hooks:
             return contextlib.nullcontext(_reporting(source, scope, site))
         if type(steps.count) is int and steps.count < scope.fewest_steps:
             return contextlib.nullcontext(source)
-        return Watcher(site, steps, variables, scope.done)
+        return Watcher(site, steps, variables, scope.done, scope.budget)
 
     @staticmethod
     def builtin(name: str, usual: Callable[..., Any]) -> Callable[..., Any]:

@@ -15,7 +15,7 @@ from torch import nn
 from trtrnn.loops.body import Body, repeats
 from trtrnn.loops.effects import Effects
 from trtrnn.loops.iterables import Steps
-from trtrnn.loops.memory import memory_of_site
+from trtrnn.loops.memory import Budget, memory_of_site
 from trtrnn.loops.recording import Recording
 from trtrnn.loops.report import Interrupted, NoTimeLoop, Unliftable
 from trtrnn.loops.sites import ListUse, Site
@@ -42,7 +42,9 @@ class Watcher:
         steps: Steps,
         variables: FunctionType,
         done: Callable[[Site, Unliftable | None], None],
+        budget: Budget,
     ) -> None:
+        self._budget = budget
         self._site, self._steps, self._variables, self._done = site, steps, variables, done
         names, cells = variables.__code__.co_freevars, variables.__closure__ or ()
         self._cells = dict(zip(names, cells, strict=True))
@@ -99,6 +101,7 @@ class Watcher:
                     memory.add_checked(key)
                 # An exporter has made the thorough check on real tensors, and verifies its file.
                 if is_traced() or is_last or key in memory.checked:
+                    self._budget.charge(plan)
                     takeover = Takeover(plan, bodies, step - is_repeat, count)
                     return takeover.finish(self._site, self._cells)
             if is_last:
