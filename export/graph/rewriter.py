@@ -72,6 +72,7 @@ def rewrite_model(
     """
     check_nodes(model)
     inline_functions(model, functions_containing(model, _is_recurrent))
+    model.graph.sort()  # This also refuses a cycle, around which the passes would walk forever.
     declared = declared_shapes(model)
     if any(_fault(node) is None for node in _typed_recurrent_nodes(model)) or custom_nodes(model):
         model = upgraded(model)

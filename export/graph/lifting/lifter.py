@@ -52,7 +52,6 @@ def lift_recurrences(source: ir.Model, declared: Declared, *, quantizes: bool) -
     if not (found or functions_containing(source, is_wanted, skip=_must_stay)):
         return Lifted(source, [], [])
     try:
-        source.graph.sort()
         model = source.clone()
         inline_functions(model, functions_containing(model, is_wanted, skip=_must_stay))
         make_names_unique(model := upgraded(model))

@@ -139,6 +139,14 @@ def test_a_node_whose_results_are_not_defined_stays(source, options, reason):
     assert onnx.load(target).graph.node == stock.proto().graph.node
 
 
+def test_a_cycle_is_refused(source):
+    model = StockModel("LSTM", given=("P",)).proto()
+    model.graph.node[0].input[7] = "Y_h"
+    onnx.save(model, source)
+    with pytest.raises(ValueError, match="cycle"):
+        rewrite(source, source)
+
+
 def test_subgraphs_with_weights_from_outside_them(source):
     stock = StockModel("GRU")
     model = stock.proto()
