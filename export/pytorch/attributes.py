@@ -78,10 +78,19 @@ def demote_caches(model: nn.Module, call: Callable[[], object]) -> None:
         call()
         now = model.named_buffers(remove_duplicate=False)
         assigned = [name for name, tensor in now if tensor is not buffers.get(name)]
+    moved = []
     for path, _, key in (name.rpartition(".") for name in assigned):
         module = model.get_submodule(path)
         if _tables(module) and key in module._buffers:
             vars(module)[key] = module._buffers.pop(key)
+            moved.append((module, key))
+    try:
+        with restoring_attributes(model):
+            if moved:
+                call()
+    except Exception:  # The model looks for them among its buffers.
+        for module, key in moved:
+            module._buffers[key] = vars(module).pop(key)
 
 
 def stored_tensors(model: nn.Module) -> list[Tensor]:

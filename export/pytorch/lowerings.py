@@ -16,6 +16,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from trtrnn.export.pytorch import complex_numbers, spectral
+from trtrnn.loops import iterables
+from trtrnn.loops.scope import is_lifting
 
 
 class Lowerings(TorchFunctionMode):
@@ -50,13 +52,17 @@ def _squeeze(input: Tensor, dim: Any = None) -> Any:
 
 
 # PyTorch exports the next three as sequences of tensors, which TensorRT lacks.
-def _unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+def _unbind(input: Tensor, dim: int = 0) -> Sequence[Tensor]:
+    if is_lifting() and not _is_static(input.shape[dim]):  # The loop may be in another function.
+        return iterables.unbind(input, dim)
     return tuple(input.select(dim, i) for i in range(input.shape[dim]))
 
 
 def _split(tensor: Tensor, split_size_or_sections: Any = None, dim: int = 0, **named: Any) -> Any:
     widths = named.get("split_size", split_size_or_sections)
     size = tensor.shape[dim]
+    if is_lifting() and not _is_static(size) and type(widths) is int and widths == 1:
+        return iterables.split(tensor, 1, dim)
     if isinstance(widths, int | torch.SymInt):
         if _is_static(size, widths):
             return tensor.split([min(widths, size - n) for n in range(0, size, widths)] or [0], dim)

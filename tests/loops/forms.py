@@ -36,17 +36,22 @@ class Parts(nn.Module):
         return [form(self, x + i / 8) for i, form in enumerate(self.forms)]
 
 
+@dataclasses.dataclass
+class Options:
+    slope: float
+
+
 class Spike(torch.autograd.Function):
     """A smooth stand-in for a threshold, whose gradient is not its derivative."""
 
     @staticmethod
-    def forward(ctx, v):
+    def forward(ctx, v, options):
         ctx.save_for_backward(v)
-        return torch.sigmoid(4 * v)
+        return torch.sigmoid(options.slope * v)
 
     @staticmethod
     def backward(ctx, d):
-        return d / (1 + ctx.saved_tensors[0].abs()) ** 2
+        return d / (1 + ctx.saved_tensors[0].abs()) ** 2, None
 
 
 class Neuron(nn.Module):
@@ -55,7 +60,7 @@ class Neuron(nn.Module):
 
     def forward(self, current):
         self.v = 0.5 * self.v + current
-        spike = Spike.apply(self.v - 1)
+        spike = Spike.apply(self.v - 1, Options(slope=4))
         with torch.no_grad():
             keep = 1 - spike
         self.v = self.v * keep
@@ -86,6 +91,14 @@ def unbind_and_cat(self, x):
         h = self.step(frame, h)
         ys += [self.out(h).unsqueeze(1)]
     return torch.cat(ys, 1)
+
+
+@lifted(2)
+def a_head_on_each_output(self, x):
+    h, ys = self.zeros(x), []
+    for frame in x.unbind(1):
+        ys.append(h := self.step(frame, h))
+    return torch.stack([self.out(y) for y in ys])
 
 
 @lifted()
@@ -370,7 +383,7 @@ def _helper(step, frames, h):
 
 @lifted(2)
 def in_a_helper(self, x):
-    pairs = _helper(self.step, x.transpose(0, 1), self.zeros(x))
+    pairs = _helper(self.step, x.unbind(1), self.zeros(x))
     return torch.stack([first + second for first, second in pairs])
 
 
@@ -393,8 +406,8 @@ def in_a_nested_function(self, x):
 @lifted()
 def a_list_made_beforehand(self, x):
     h, ys = self.zeros(x), [None] * x.shape[1]
-    for t in reversed(range(x.shape[1])):
-        ys[t] = h = self.step(x[:, t], h)
+    for t in list(range(x.shape[1]))[::-1]:
+        ys[t] = h = self.step(x[:, t], h) / x.shape[1]
     return torch.stack(ys, 1)
 
 
@@ -410,7 +423,7 @@ def a_tensor_that_grows(self, x):
 @lifted()
 def a_while_loop(self, x):
     h, t = self.zeros(x), 0
-    while t < x.size(1):
+    while t < len(x[0]):
         h = self.step(x[:, t], h)
         t += 1
     return h / t

@@ -1,9 +1,12 @@
 """Loops that must stay in Python. Each is a form for `Parts`, with words of its reason."""
 
+import dataclasses
 import logging
 import queue
 import random
+from typing import ClassVar
 
+import numpy as np
 import torch
 
 LEFT, IGNORED = {}, []
@@ -226,6 +229,61 @@ def reads_what_it_writes(self, x):
     return y
 
 
+@left("side effect: it changes first")
+def swaps_modules(self, x):
+    h, first, second = self.zeros(x), self.stack[0], self.gru
+    for t in range(x.shape[1]):
+        h = first(x[:, t], h)
+        first, second = second, first
+    return h
+
+
+@dataclasses.dataclass(slots=True)
+class Clock:
+    ticks: int = 0
+
+
+@left("keeps a Python value in clock.ticks")
+def counts_in_slots(self, x):
+    h, clock = self.zeros(x), Clock()
+    for frame in x.unbind(1):
+        clock.ticks += 1
+        h = self.step(frame, h if clock.ticks < 9 else -h)
+    return h
+
+
+class Tracer:
+    seen: ClassVar = []
+
+    def note(self, h):
+        self.seen.append(h.detach())
+
+
+@left("side effect: it changes the global seen")
+def records_in_a_class(self, x):
+    h, tracer = self.zeros(x), Tracer()
+    tracer.seen.clear()
+    for frame in x.unbind(1):
+        tracer.note(h := self.step(frame, h))
+    return h, *tracer.seen
+
+
+@left("keeps a Python value in generator")
+def draws_from_its_own_generator(self, x):
+    h, generator = self.zeros(x), np.random.RandomState(0)
+    for t in range(x.shape[1]):
+        h = self.step(x[:, t] if generator.rand() < 0.8 else self.out(h), h)
+    return h
+
+
+@left("computes integers that float32 cannot hold")
+def counts_far(self, x):
+    h, count = self.zeros(x).float(), torch.ones(len(x), 1, dtype=torch.int64)
+    for frame in x.float().unbind(1):
+        h, count = h / 2 + frame[:, :1], count + 10_000_001
+    return h, count % 7
+
+
 @left("is a while loop of another form")
 def runs_while(self, x):
     h, t = self.zeros(x), x.shape[1]
@@ -253,6 +311,16 @@ def over_layers(self, x):
     for cell in self.stack[1:]:
         h = cell(h)
     return h
+
+
+@ignored
+def over_rows_and_features(self, x):
+    columns, loss = [], 0
+    for i in range(x.shape[2]):
+        columns.append(x[:, :, i].sort(1).values)
+    for row in x.repeat(2, 1, 1):
+        loss = loss + row[row > 0].mean()
+    return torch.stack(columns), loss
 
 
 @ignored

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import random
 import re
 import runpy
 import threading
@@ -19,6 +20,7 @@ from tests.loops.compare import assert_same, runs_python_at_each_step
 from tests.loops.forms import Parts
 from tests.loops.left_alone import unseen
 from trtrnn import loops_of
+from trtrnn.cell.pytorch import cache
 
 X = torch.linspace(-2, 2, 40, dtype=torch.float64).view(2, 5, 4).sin()
 
@@ -135,17 +137,95 @@ def test_a_changed_attribute_takes_effect(pair):
         assert_same(*pair)
 
 
-def test_a_number_that_changes_with_each_call_stops_being_compiled(pair):
-    x = torch.cat([X] * 2, 1)
+@pytest.fixture
+def compilations(monkeypatch):
+    steps, compile_step = [], cache.compile_step
+    monkeypatch.setattr(cache, "compile_step", lambda *a: steps.append(a) or compile_step(*a))
+    return steps
 
-    def anneal():
-        for i in range(20):
-            for model in pair:
-                model.encoder.gain = 0.7 + i / 1000
-            torch.testing.assert_close(pair[0](x), pair[1](x))
 
-    with torch.no_grad(), pytest.warns(UserWarning, match="number that changes from call to call"):
-        anneal()
+def averaging(self, x):
+    (batch, steps, _), h = x.shape, self.zeros(x)
+    for t in range(steps):
+        h = h + self.step(x[:, t], h.view(batch, 2, 3).flip(1).reshape(batch, 6)) / steps
+    return h
+
+
+def test_a_length_or_a_batch_as_a_number_needs_no_program_of_its_own(compilations):
+    model = Parts(averaging).double()
+    converted = trtrnn.convert(model, example=X)
+    assert_same(converted, model, [(4, 9)])
+    compilations.clear()
+    assert_same(converted, model, [(batch, 5 + batch) for batch in range(7, 20)])
+    assert not compilations
+
+
+def attending(self, x):
+    h, keys = self.zeros(x), self.wx(x)
+    for t in range(x.shape[1]):
+        weights = (keys * h[:, None]).sum(2, keepdim=True).softmax(1)
+        h = self.step(x[:, t], (weights * keys).sum(1))
+    return h
+
+
+def test_a_step_whose_sizes_keep_changing_is_compiled_only_for_those_that_recur(compilations):
+    model = Parts(attending).double()
+    converted = trtrnn.convert(model, example=X)
+    compilations.clear()
+    with torch.no_grad(), pytest.warns(UserWarning, match="another program for almost every call"):
+        results = [
+            (converted(x), model(x))
+            for steps in (*range(8, 24), *[30] * 20)
+            for x in [torch.randn(2, steps, 4, dtype=torch.float64)]
+        ]
+    torch.testing.assert_close(*zip(*results, strict=True))
+    assert len(compilations) == 8 + 1
+
+
+def chunked(self, x):
+    h = self.zeros(x)
+    for chunk in x.split(2, 1):
+        h = self.step(chunk.sum(1), h)
+    return h
+
+
+def test_frames_that_turn_out_to_differ_run_in_python():
+    model = Parts(chunked).double()
+    converted = trtrnn.convert(model, example=X.repeat(1, 2, 1))
+    with pytest.warns(UserWarning, match="tensors differ in shape"):
+        assert_same(converted, model, [(2, 21)])
+
+
+NOISE = {"rate": 0.0}
+
+
+def sometimes(self, x):
+    h = self.zeros(x)
+    for frame in x.unbind(1):
+        h = self.step(frame, h * 0 if NOISE["rate"] and random.random() < NOISE["rate"] else h)
+    return h
+
+
+def test_a_changed_global_takes_effect(monkeypatch):
+    model = Parts(sometimes).double()
+    converted = trtrnn.convert(model, example=X)
+    monkeypatch.setitem(NOISE, "rate", 0.1)
+    with pytest.warns(UserWarning, match="draws random numbers in Python"):
+        assert_same(converted, model, [(2, 30)])
+
+
+def with_gaps(self, x):
+    gaps = x.diff(dim=1, prepend=torch.full_like(x[:, :1], torch.nan)).detach()
+    for t, gap in enumerate(gaps.unbind(1)):
+        h = x[:, t] if t == 0 else x[:, t] + gap.sigmoid() * h  # noqa: F821
+    return h
+
+
+def test_an_input_that_the_first_step_ignores_may_be_nan():
+    model = Parts(with_gaps).double()
+    converted = trtrnn.convert(model, example=X)
+    assert [loop.reason for loop in loops_of(converted)] == [None]
+    assert_same(converted, model)
 
 
 def test_a_hook_that_is_added_later_sees_every_step(pair):
@@ -155,6 +235,17 @@ def test_a_hook_that_is_added_later_sees_every_step(pair):
     with pytest.warns(UserWarning, match="side effect"):
         pair[0](x)
     assert len(seen) == 10
+
+
+def test_so_does_a_hook_for_all_modules(pair):
+    seen, x = [], torch.cat([X] * 2, 1)
+    pair[0](x)
+    with (
+        nn.modules.module.register_module_forward_hook(lambda m, args, y: seen.append(m)),
+        pytest.warns(UserWarning, match="side effect"),
+    ):
+        pair[0](x)
+    assert seen.count(pair[0].encoder.wh) == 10
 
 
 def test_an_error_in_a_step_reaches_the_caller_as_it_is(pair):

@@ -41,6 +41,8 @@ def power(f: Apply, x: Any, y: Any) -> Elements:
         if y in (0, 0.5, 1):
             return f(Op.SQRT, x) if y == 0.5 else f(Op.MUL, x, 1) if y else f(Op.WHERE, x, 1, 1)
         return f(Op.MUL, power(f, x, half := y // 2 or 1), power(f, x, y - half))
+    if isinstance(x, int | float) and x > 0:
+        return f(Op.EXP, f(Op.MUL, y, math.log(x)))
     size = f(Op.EXP, f(Op.MUL, y, f(Op.LOG, f(Op.ABS, x))))
     # A negative base gives NaN, unless the exponent is whole.
     parity = f(Op.SUB, y, f(Op.MUL, f(Op.FLOOR, f(Op.MUL, y, 0.5)), 2))

@@ -55,7 +55,8 @@ class Body:
         self.collected = [self._collected(growth) for growth in difference.growths.values()]
         if not recording.tails <= difference.growths.keys():
             self._unsteady("reads a list beyond its end")
-        for change in changes:
+        # A change of another kind explains more than its consequences for the tensors do.
+        for change in sorted(changes, key=lambda change: isinstance(change.old, Tensor)):
             self._note(change)
         for growth, *_ in self.collected:
             self._note_neighbour(growth)
@@ -115,7 +116,7 @@ class Body:
         before, after = map(recording.number_of, (old, new))
         match [call for call in recording.calls if {before, after} & {*call.operands}]:
             case [Call(operands=(first, value), results=results) as call] if call.name in JOINS:
-                args, kwargs = decoded(call.arguments, lambda number: number)
+                args, kwargs = decoded(call.arguments, lambda number: number, ())
                 if (first, *results) == (before, after) and before != value:
                     self.joined[change.path] = Joined(old, value, [*args, *kwargs.values(), 0][1])
         return change.path in self.joined
@@ -177,7 +178,8 @@ class Body:
                     else:
                         others.append(read.place.tensor)
             if recording.knows(place.tensor) or storage in map(memory_of, others):
-                self._refuse("assigns to one step of a tensor, and reads other steps of it")
+                self._unsteady(reason := "assigns to one step of a tensor, and reads other steps")
+                self._refuse(reason)
         targets = [(write.target, positions_of(write)) for write in recording.writes]
         if any(a == c and b != d for a, b in targets for c, d in targets):
             self._refuse("assigns to several steps of one tensor")
@@ -192,6 +194,8 @@ class Body:
 def repeats(earlier: Body, later: Body) -> bool:
     """Return whether two steady steps compute the same from the same constants and sequences."""
     if earlier.unsteady or earlier.graph != later.graph:
+        return False
+    if earlier.recording.numbers != later.recording.numbers:
         return False
     starts = {later.recording.number_of(each.start) for each in later.joined.values()}
     constants = {*later.recording.outside} - later.states.keys() - starts

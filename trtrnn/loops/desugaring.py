@@ -71,7 +71,8 @@ class Desugarer(ast.NodeTransformer):
                 ast.AugAssign(target=ast.Name(id=counter), op=ast.Add(), value=ast.Constant(1)),
             ) if t == counter and _is_size(end) and not node.orelse:
                 jumps = any(isinstance(inner, ast.Continue) for inner in walk(node.body))
-                if not (jumps or t in loaded(end) or stored(*node.body[:-1]) & (loaded(end) | {t})):
+                changed = stored(*node.body[:-1]) | _resizable(node.body, end)
+                if not (jumps or t in loaded(end) or changed & (loaded(end) | {t})):
                     code = f"""
 if {HOOKS!r}.are_integers({t}, END):
     for {t} in range({t}, STOP): BODY
@@ -115,7 +116,17 @@ def _is_size(node: ast.expr) -> bool:
             return True
         case ast.Subscript(value=ast.Attribute(value=ast.Name(), attr="shape")):
             return True
+        case ast.Call(func=ast.Name(id="len"), args=[ast.Name() | ast.Subscript()]):
+            return True
     return isinstance(node, ast.Name | ast.Constant)
+
+
+def _resizable(body: list[ast.stmt], end: ast.expr) -> frozenset[str]:
+    """Return the variables that the body does more with than index, if `end` takes a `len`."""
+    reads = (n for n in walk(body) if isinstance(n, ast.Subscript) and isinstance(n.ctx, ast.Load))
+    indexed = {read.value for read in reads}
+    others = (node for node in walk(body) if isinstance(node, ast.Name) and node not in indexed)
+    return loaded(*others) & loaded(end) - {"len"} if "len" in loaded(end) else frozenset()
 
 
 def _is_simple(node: ast.expr) -> bool:

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from trtrnn.loops.body import Body, same_sequence
-from trtrnn.loops.graph import Argument, Call, is_container
+from trtrnn.loops.graph import Argument, Call, Extent, Operand, is_container
 from trtrnn.loops.writes import positions_of
+from trtrnn.ops.tracers import is_traced
 
 _SUMS = {"add", "__add__", "__radd__"}
 # These are zero if any operand is.
@@ -48,6 +49,11 @@ class _Matcher:
     def __init__(self, first: Body, steady: Body) -> None:
         self._first, self._steady = first, steady
         self._made_first, self._made_steady = map(_makers, (first, steady))
+        # Zero times NaN is not zero. So only an exporter takes that risk, for which a file stays
+        # one node that can be streamed, and only with inputs that the first step reads too.
+        self._may_drop_terms = is_traced() and all(
+            any(same_sequence(first, a, steady, b) for a in first.reads) for b in steady.reads
+        )
         self._bound: dict[int, Argument] = {}
         self._known: dict[tuple[int, int], bool] = {}
 
@@ -82,7 +88,8 @@ class _Matcher:
             if self._match_arguments(call.arguments, twin.arguments):
                 return True
             self._bound, self._known = bound, known
-        if call.name not in _SUMS or len(call.operands) != 2 or call.arguments[1][1][1]:
+        is_sum = call.name in _SUMS and len(call.operands) == 2 and not call.arguments[1][1][1]
+        if not (is_sum and self._may_drop_terms):
             return False
         # The first step may leave out a term that is zero without a state.
         return first.values[other].shape == steady.values[value].shape and any(
@@ -92,7 +99,8 @@ class _Matcher:
         )
 
     def _match_arguments(self, argument: Argument, other: Argument) -> bool:
-        (kind, content), (other_kind, other_content) = argument, other
+        kind, content = _resolved(argument, self._steady)
+        other_kind, other_content = other = _resolved(other, self._first)
         if kind is Tensor and other_kind is Tensor:
             return self.match(content, other_content)
         if kind is Tensor:
@@ -122,6 +130,13 @@ class _Matcher:
         if call is None or call.name not in _PRODUCTS or len(call.operands) > 2:
             return None
         return next((s for s in map(self._factor_of, call.operands) if s is not None), None)
+
+
+def _resolved(argument: Argument, body: Body) -> Argument:
+    kind, content = argument
+    if kind in (Operand, Extent):
+        return type(number := body.recording.numbers[content]), number
+    return argument
 
 
 def _makers(body: Body) -> dict[int, Call]:

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from trtrnn.loops.report import Unliftable
 from trtrnn.loops.step_numbers import INTEGERS, Size
+from trtrnn.ops.tracers import is_traced
 
 _JOINS = {torch.stack, torch.cat, torch.concat, torch.concatenate}
 
@@ -35,6 +37,8 @@ class Block:
 
     def items(self) -> list[Any]:
         leaves, nesting = pytree.tree_flatten(self.steps)
+        if is_traced():  # An exporter's `unbind` would return a block again.
+            return [self.item(index) for index in range(self.count)]
         columns = [x.unbind() if isinstance(x, Tensor) else [x] * self.count for x in leaves]
         items = [nesting.unflatten(row) for row in zip(*columns, strict=True)]
         return items[::-1] if self.is_reversed else items
@@ -138,7 +142,7 @@ def stacked(items: Sequence[Any]) -> Any:
     if len(parts) == 1 and type(parts[0]) is Block:
         return parts[0].in_order()
     if not any(type(part) is Block for part in parts):
-        return pytree.tree_map(lambda *steps: torch.stack(steps), *parts)
+        return pytree.tree_map(_alike_stacked, *parts)
     return pytree.tree_map(lambda *steps: torch.cat(steps), *map(_steps_of, parts))
 
 
@@ -174,6 +178,12 @@ def _joined(part: Any, dim: int, stacks: bool) -> Any:
     return (
         moved.squeeze(dim + 1) if str(moved.shape[dim + 1]) == "1" else moved.flatten(dim, dim + 1)
     )
+
+
+def _alike_stacked(*steps: Tensor) -> Tensor:
+    if any((step.shape, step.dtype) != (steps[0].shape, steps[0].dtype) for step in steps):
+        raise Unliftable("reads a list whose tensors differ in shape or type")
+    return torch.stack(steps)
 
 
 def _steps_of(part: Any) -> Any:

@@ -1,12 +1,22 @@
 """One step of a loop as a list of PyTorch's calls. Equal steps have equal graphs."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-# An argument is (Tensor, a value's number), (a container's type, its items) or (type, constant).
+# An argument is (Tensor, a value's number), (a container's type, its items), (type, constant), or
+# (Operand or Extent, an index among the step's Python numbers).
 Argument = tuple[type, Any]
+
+
+class Operand:
+    """Marks a Python number in arithmetic. It is kept beside the graph, since it may vary."""
+
+
+class Extent:
+    """Marks a Python number in a shape, which is kept there too."""
 
 
 class Call(NamedTuple):
@@ -52,29 +62,38 @@ def encoded(tree: Any, leaf: Callable[[Any], Argument]) -> Argument:
         return dict, tuple([encoded(pair, leaf) for pair in tree.items()])
     if kind is slice:
         return slice, tuple([encoded(item, leaf) for item in (tree.start, tree.stop, tree.step)])
+    if dataclasses.is_dataclass(kind):
+        return kind, tuple([encoded(getattr(tree, f.name), leaf) for f in dataclasses.fields(kind)])
     return leaf(tree)
 
 
 def is_container(kind: type) -> bool:
-    return issubclass(kind, tuple | list | dict | slice)
+    return issubclass(kind, tuple | list | slice) or kind is dict or dataclasses.is_dataclass(kind)
 
 
-def decoded(argument: Argument, value: Callable[[int], Any]) -> Any:
+def decoded(argument: Argument, value: Callable[[int], Any], numbers: Sequence[Any]) -> Any:
     kind, content = argument
     if kind is Tensor:
         return value(content)
+    if kind in (Operand, Extent):
+        return numbers[content]
     if not is_container(kind):
         return content
-    items = [decoded(item, value) for item in content]
+    items = [decoded(item, value, numbers) for item in content]
+    if dataclasses.is_dataclass(kind):
+        record = object.__new__(kind)
+        for field, item in zip(dataclasses.fields(kind), items, strict=True):
+            object.__setattr__(record, field.name, item)
+        return record
     return kind(*items) if kind is slice or hasattr(kind, "_fields") else kind(items)
 
 
-def constants_in(argument: Argument) -> Iterator[Any]:
+def leaves_of(argument: Argument) -> Iterator[Argument]:
     kind, content = argument
     if is_container(kind):
-        yield from (constant for item in content for constant in constants_in(item))
-    elif kind is not Tensor:
-        yield content
+        yield from (leaf for item in content for leaf in leaves_of(item))
+    else:
+        yield argument
 
 
 def tensors_of(result: Any) -> Sequence[Tensor]:

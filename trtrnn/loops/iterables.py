@@ -1,15 +1,18 @@
 """Stand-ins for `range`, `zip`, `unbind` and their kin, which know a loop's steps in advance."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from trtrnn.loops.frames import Block, Frames
 from trtrnn.loops.step_numbers import INTEGERS, Size, StepNumber
+from trtrnn.ops.tracers import is_traced
 
 # This returns an item of a list or a tuple, given a step number.
 Lookup = Callable[[Sequence[Any], Any], Any]
@@ -49,9 +52,14 @@ class SymbolicRange(Sequence[int]):
     def __len__(self) -> int:
         return max(int(self.size), 0)
 
+    def reverse(self) -> None:
+        """This also stands for the list of a range."""
+        self.start, self.step = self.start + (self.size - 1) * self.step, -self.step
+
     def __getitem__(self, index: Any) -> Any:
         if index == slice(None, None, -1):
-            return SymbolicRange(self.start + (self.size - 1) * self.step, self.size, -self.step)
+            (other := copy.copy(self)).reverse()
+            return other
         return range(self.start, self.start + self.size * self.step, self.step)[index]
 
 
@@ -60,6 +68,7 @@ def steps_of(source: Any) -> Steps | None:
     usual = functools.partial(iter, source)
     if isinstance(source, Steps):
         return None if source.started else source
+    source = _as_range(source)
     if isinstance(source, range | SymbolicRange):
         count = len(source) if isinstance(source, range) else source.size
         return Steps(count, lambda t, _: t * source.step + source.start, usual)
@@ -70,6 +79,16 @@ def steps_of(source: Any) -> Steps | None:
         count = len(source) if is_list else source.size
         return Steps(count, lambda t, lookup: lookup(source, t), usual, is_list=is_list)
     return None
+
+
+def _as_range(source: Any) -> Any:
+    """Return the range that a list or an array of consecutive integers is, or else the argument."""
+    items = source.tolist() if isinstance(source, np.ndarray) and source.ndim == 1 else source
+    if type(items) is not list or len(items) < 2 or {*map(type, items)} != {int}:
+        return source
+    step = 1 if items[1] > items[0] else -1
+    numbers = range(items[0], items[0] + step * len(items), step)
+    return numbers if list(numbers) == items else source
 
 
 def is_sequence(items: Any) -> bool:
@@ -139,8 +158,15 @@ def _len(source: Any) -> Any:
 
 
 def _list(source: Any = ()) -> Any:
+    if isinstance(source, SymbolicRange):
+        return copy.copy(source)
     frames = source.frames if isinstance(source, Steps) and not source.started else source
     return frames.copy() if isinstance(frames, Frames) else NotImplemented
+
+
+def _tuple(source: Any = ()) -> Any:
+    """A real tuple would fix a traced length."""
+    return _list(source) if is_traced() else NotImplemented
 
 
 def _blanks(count: Any) -> Any:
@@ -148,11 +174,11 @@ def _blanks(count: Any) -> Any:
     return Frames([Block(None, count)]) if isinstance(count, torch.SymInt) else NotImplemented
 
 
-def _unbind(tensor: Tensor, dim: int = 0) -> Any:
+def unbind(tensor: Tensor, dim: int = 0) -> Frames:
     return Frames([Block(tensor.movedim(dim, 0), tensor.shape[dim])])
 
 
-def _split(tensor: Tensor, split_size: Any = None, dim: int = 0, **named: Any) -> Any:
+def split(tensor: Tensor, split_size: Any = None, dim: int = 0, **named: Any) -> Any:
     width = named.get("split_size_or_sections", split_size)
     if not isinstance(width, INTEGERS) or str(width) != "1":
         return NotImplemented
@@ -162,7 +188,7 @@ def _split(tensor: Tensor, split_size: Any = None, dim: int = 0, **named: Any) -
 
 
 def _chunk(tensor: Tensor, chunks: Size, dim: int = 0) -> Any:
-    return _split(tensor, 1, dim) if str(chunks) == str(tensor.shape[dim]) else NotImplemented
+    return split(tensor, 1, dim) if str(chunks) == str(tensor.shape[dim]) else NotImplemented
 
 
 def _select(tensor: Tensor, dim: int, index: Any) -> Any:
@@ -180,12 +206,12 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     "zip": _zip,
     "len": _len,
     "list": _list,
-    "tuple": _list,
+    "tuple": _tuple,
     "blanks": _blanks,
 }
 METHODS: dict[str, Callable[..., Any]] = {
-    "unbind": _unbind,
-    "split": _split,
+    "unbind": unbind,
+    "split": split,
     "chunk": _chunk,
     "select": _select,
 }

@@ -14,6 +14,13 @@ DESCRIPTIONS = frozenset(
 )
 DRAWS = frozenset(["rand", "randn", "rand_like", "randn_like"])
 DROPOUTS = frozenset(["dropout", "dropout1d", "dropout2d", "dropout3d"])
+SHAPING = frozenset(
+    {"view", "reshape", "expand", "broadcast_to", "repeat", "unflatten"}
+    | {f"{prefix}{name}" for prefix in ("", "new_") for name in ("zeros", "ones", "empty")}
+)
+ARITHMETIC = frozenset(
+    {"add", "sub", "mul", "div", "__rsub__", "__rdiv__", "__rtruediv__", "add_", "mul_", "div_"}
+)
 
 _CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "long", "int", "bool"}
 _OTHER_ELEMENTWISE = {"contiguous", "detach", "truediv", "invert", "and", "or", "softplus"}

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from trtrnn.cell.pytorch.functions import Apply
 from trtrnn.loops.graph import Call, Graph
 from trtrnn.loops.operators import may_be_random
+from trtrnn.loops.replay import Step
 from trtrnn.loops.report import Unliftable
-from trtrnn.loops.scanning import Scanner, Step
+from trtrnn.loops.scanning import Scanner
 from trtrnn.loops.whole_sequences import CELLS, NOT_IN_PROGRAMS, has_rule, state_operands
 
 _READS_VALUES = "branches on a tensor's values, or needs them in Python"
@@ -28,7 +29,6 @@ class Plan:
         last = [v for v in graph.leftovers if v in self.varying and v not in nexts]
         self.outputs = list(dict.fromkeys([*graph.outputs, *last]))
         needed = _needed(graph.calls, [*self.outputs, *nexts])
-        self.was_wanted = False
         self.scanner: Scanner | None = None
         self.whole = [call for call in needed if not self.varying.isdisjoint(call.operands)]
         """The calls that run on whole sequences, before any scan."""

@@ -17,12 +17,13 @@ from trtrnn.cell.pytorch.recorder import hide_from_dynamo
 from trtrnn.cell.pytorch.user_code import current_line
 from trtrnn.loops import operators
 from trtrnn.loops.frames import stacked
-from trtrnn.loops.graph import Argument, Call, encoded, name_of, tensors_of
+from trtrnn.loops.graph import Argument, Call, Extent, Operand, encoded, name_of, tensors_of
 from trtrnn.loops.iterables import is_sequence
 from trtrnn.loops.sequences import Draw, Indexing, Positions, Read, indexing_of, memory_of
 from trtrnn.loops.step_numbers import StepNumber, Uses, plain
 from trtrnn.loops.writes import ListWrite, TensorWrite, Unwritten, Write, positions_of
 
+_NUMBERS = int, float, torch.SymInt, torch.SymFloat
 _WATCHING = contextvars.ContextVar("watching", default=False)
 
 
@@ -49,6 +50,7 @@ class Recording(TorchFunctionMode):
         self.refusal: str | None = None
         self.values: list[Tensor] = []
         self.calls: list[Call] = []
+        self.numbers: list[Any] = []
         self.lines: list[str] = []
         self.frames: dict[int, Read | Draw] = {}
         self.writes: list[Write] = []
@@ -59,7 +61,7 @@ class Recording(TorchFunctionMode):
         """The ids of the lists whose last item was found by the step's number."""
         self.layer_counts: set[int] = set()
         """The lengths of the lists of modules that the step's number has indexed."""
-        self._numbers: dict[int, int] = {}
+        self._indices: dict[int, int] = {}
         self.unwritten: Unwritten = previous.unwritten if previous else Unwritten()
         self._sequences: set[int] = previous._sequences if previous else set()
         self._has_gradient = torch.is_grad_enabled()
@@ -78,10 +80,10 @@ class Recording(TorchFunctionMode):
         self.refusal = self.refusal or f"{reason} (at {current_line()})"
 
     def knows(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._numbers
+        return id(tensor) in self._indices
 
     def number_of(self, tensor: Tensor) -> int:
-        if (number := self._numbers.get(id(tensor))) is None:
+        if (number := self._indices.get(id(tensor))) is None:
             self.outside.append(number := self._add(tensor))
         return number
 
@@ -95,6 +97,9 @@ class Recording(TorchFunctionMode):
             return items[index]
         with _pop_mode_temporarily():
             item, size = items[index.value], getattr(items, "size", None) or len(items)
+            if not is_sequence([item]):
+                self.refuse("reads a list whose items are of different kinds")
+                return item
             is_last = type(size) is int and (index.stride, index.value) == (1, size - 1)
             if is_last and id(items) not in self._sequences:
                 self.tails.add(id(items))
@@ -147,17 +152,23 @@ class Recording(TorchFunctionMode):
 
     def _call(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         operands: list[int] = []
-        has_numbers = False
+        has_numbers, name = False, name_of(func)
+        mark = (
+            Extent if name in operators.SHAPING else Operand if _is_arithmetic(name, args) else None
+        )
 
         def leaf(item: Any) -> Argument:
             nonlocal has_numbers
             if isinstance(item, Tensor):
                 operands.append(self.number_of(item))
                 return Tensor, operands[-1]
+            if mark and type(item) in _NUMBERS and not (mark is Operand and kwargs):
+                self.numbers.append(item)
+                return mark, len(self.numbers) - 1
             has_numbers |= type(item) is StepNumber
             return type(item), item
 
-        arguments, name = encoded((args, kwargs), leaf), name_of(func)
+        arguments = encoded((args, kwargs), leaf)
         if has_numbers:
             self.refuse(f"passes the step's number to {name}, and not to take one step of a tensor")
             return func(*plain(args), **plain(kwargs))
@@ -171,7 +182,7 @@ class Recording(TorchFunctionMode):
         if (operands or results) and (changed or is_new):
             if torch._C._is_any_autocast_enabled() != self._has_autocast:
                 self.refuse("turns autocast on or off")
-            numbers = [self._numbers[id(t)] if self.knows(t) else self._add(t) for t in results]
+            numbers = [self._indices[id(t)] if self.knows(t) else self._add(t) for t in results]
             drops = self._has_gradient and not torch.is_grad_enabled()
             self.calls.append(Call(func, arguments, (*operands,), (*numbers,), changed, drops))
             self.lines.append(current_line())
@@ -183,7 +194,9 @@ class Recording(TorchFunctionMode):
         storages = set(map(memory_of, tensors_of(target)))
         found = [i for i, value in enumerate(self.values) if memory_of(value) in storages]
         if any(isinstance(self.frames.get(number), Read) for number in found):
-            self.refuse("changes a step of its input in place")
+            self.refuse(
+                "changes one step of a tensor in place, where only a plain assignment is understood"
+            )
         if len(outside := {*found} & {*self.outside}) > 1:
             self.refuse("changes in place a tensor that it also reads through another view")
         for number in outside - self.before_change.keys():
@@ -191,7 +204,7 @@ class Recording(TorchFunctionMode):
         return tuple(found)
 
     def _add(self, tensor: Tensor) -> int:
-        self._numbers[id(tensor)] = len(self.values)
+        self._indices[id(tensor)] = len(self.values)
         self.values.append(tensor)
         return len(self.values) - 1
 
@@ -237,3 +250,9 @@ class Recording(TorchFunctionMode):
 
 
 hide_from_dynamo(Recording.__torch_function__)
+
+
+def _is_arithmetic(name: str, args: Sequence[Any]) -> bool:
+    """Return whether a tensor of one element could take the place of a number in this call."""
+    first = args[0] if name in operators.ARITHMETIC and len(args) == 2 else None
+    return isinstance(first, Tensor) and first.is_floating_point() and first.dim() > 0

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
+import numbers
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -13,8 +14,8 @@ import torch
 from torch import Tensor
 
 from trtrnn.cell.pytorch.stand_ins import is_tracing
+from trtrnn.loops.budget import Budget
 from trtrnn.loops.iterables import BUILTINS, METHODS, is_sequence, steps_of
-from trtrnn.loops.memory import Budget
 from trtrnn.loops.recording import Recording, active_recording
 from trtrnn.loops.report import Unliftable
 from trtrnn.loops.rewriting import Variant, variant_of
@@ -32,7 +33,7 @@ class Scope:
     fewest_steps: int = 1
     is_final: bool = False
     """Whether it also decides for the modules inside it that lift their own loops."""
-    budget: Budget = dataclasses.field(default_factory=Budget)
+    budget: Budget | None = None
 
 
 _SCOPE: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("scope", default=None)
@@ -63,6 +64,10 @@ def lifting(scope: Scope) -> Iterator[bool]:
                 swap.users -= 1
                 if not swap.users:
                     function.__code__ = swap.original
+
+
+def is_lifting() -> bool:
+    return _SCOPE.get() is not None
 
 
 def sites_of(function: FunctionType) -> list[Site]:
@@ -156,12 +161,12 @@ def _trying(stand_in: Callable[..., Any], usual: Callable[..., Any], *first: Any
 
 
 def _reporting(source: Iterable[Any], scope: Scope, site: Site) -> Iterator[Any]:
-    """Yield the items of something that does not tell its steps, and say so if they are tensors."""
+    """Yield the items of something that does not tell its steps, and report a time loop."""
     count, item = 0, None
     for count, item in enumerate(source, 1):  # noqa: B007
         yield item
-    is_time = count >= FEWEST_FIXED_STEPS and not site.has_fixed_count and is_sequence([item])
-    if is_time and site.carried & site.kept:
+    is_step = isinstance(item, numbers.Integral) or is_sequence([item])
+    if is_step and count >= FEWEST_FIXED_STEPS and site.updates and not site.has_fixed_count:
         kind = type(source).__name__
         scope.done(
             site, Unliftable(f"iterates over a {kind}, whose steps are not known beforehand")

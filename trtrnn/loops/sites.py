@@ -38,6 +38,10 @@ class Site:
     has_fixed_count: bool
     """Whether the number of steps follows from the model alone, and from no argument."""
     obstacle: str | None
+    attributes: Names = frozenset()
+    """The names of the attributes that the body mentions."""
+    updates: bool = False
+    """Whether the body assigns a variable that it may have read first."""
     is_while: bool = False
     """Such a loop is only reported."""
 
@@ -67,6 +71,8 @@ class SiteReader:
             frozenset(name for name in carried if self._is_private(name, loop)),
             self._origins(loaded(loop.iter)).isdisjoint(self._arguments),
             next(_exits(loop.body), None),
+            frozenset(node.attr for node in walk(loop.body) if isinstance(node, ast.Attribute)),
+            bool(carried & stored(loop)),
         )
 
     def while_site(self, loop: ast.While) -> Site | None:
@@ -135,11 +141,18 @@ class SiteReader:
         """Return these variables, and all from which the function computes them."""
         found = names
         for node in ast.walk(self._function):
-            if isinstance(node, ast.For) and stored(node.target) & names:
+            if isinstance(node, ast.For) and (stored(node) | _appended_to(node)) & names:
                 found |= loaded(node.iter)
             elif isinstance(node, ast.Assign | ast.AnnAssign) and stored(node) & names:
                 found |= loaded(node)
         return names if found == names else self._origins(found)
+
+
+def _appended_to(loop: ast.For) -> Names:
+    methods = (node for node in ast.walk(loop) if isinstance(node, ast.Attribute))
+    return loaded(*(method.value for method in methods if method.attr in ("append", "insert"))) - {
+        "self"
+    }
 
 
 def _exits(nodes: list[ast.stmt] | Iterator[ast.AST], *, is_inner: bool = False) -> Iterator[str]:

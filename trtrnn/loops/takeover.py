@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,16 +11,19 @@ from torch import Tensor
 
 from trtrnn.loops import whole_sequences
 from trtrnn.loops.body import Body, Collected
+from trtrnn.loops.budget import Budget
 from trtrnn.loops.first_step import initial_states
 from trtrnn.loops.frames import Block, Frames, parts_of
 from trtrnn.loops.plan import Plan
+from trtrnn.loops.replay import Run
 from trtrnn.loops.report import Unliftable
+from trtrnn.loops.scanning import STEP_ERRORS
 from trtrnn.loops.sequences import Draw, Read, Span
 from trtrnn.loops.sites import Site
 from trtrnn.loops.step_numbers import Size
 from trtrnn.loops.variables import assign, found_at
 from trtrnn.ops.arguments import cast
-from trtrnn.ops.tracers import is_traced
+from trtrnn.ops.tracers import has_values, is_traced
 
 
 class Takeover:
@@ -30,7 +33,9 @@ class Takeover:
     cannot be had from a fitting initial state, its results stay, and the kernels take the rest.
     """
 
-    def __init__(self, plan: Plan, bodies: Sequence[Body], steady: int, count: Size) -> None:
+    def __init__(
+        self, plan: Plan, bodies: Sequence[Body], steady: int, count: Size, budget: Budget | None
+    ) -> None:
         self._plan, self._bodies, self._body, self._count = plan, bodies, bodies[-1], count
         body, reads = self._body, self._body.reads
         if any(_is_computed_from(read, body, plan.varying) for read in reads):
@@ -44,15 +49,14 @@ class Takeover:
             write.check(span)
 
         device = body.values[-1].device
-        self._steps = {
-            number: source.sequence(span, device)
-            for number, source in body.frames.items()
-            if isinstance(source, Read)
-        }
         self._finals: dict[int, Tensor] = {}
-        with _rewinding_on_failure(device) if body.draws else contextlib.nullcontext():
-            self._steps |= self._draws()
-            self._run(initial)
+        with _undoing_on_failure(device, draws=bool(body.draws)):
+            self._steps = self._draws() | {
+                number: source.sequence(span, device)
+                for number, source in body.frames.items()
+                if isinstance(source, Read)
+            }
+            self._run(initial, budget)
 
     def _draws(self) -> dict[int, Tensor]:
         """Draw the remaining random numbers in the loop's order, so that a seed gives the same."""
@@ -67,7 +71,7 @@ class Takeover:
         columns = zip(*(reversed(rows) if span.is_reverse else rows), strict=True)
         return dict(zip(body.draws, map(torch.stack, columns), strict=True))
 
-    def _run(self, initial: Mapping[int, Tensor]) -> None:
+    def _run(self, initial: Mapping[int, Tensor], budget: Budget | None) -> None:
         body, steps, values = self._body, self._steps, self._body.values
 
         def value(number: int) -> Any:
@@ -81,10 +85,12 @@ class Takeover:
                 y, finals = whole_sequences.run_cell(call, value, self._span.is_reverse)
                 self._finals |= zip(call.results, map(torch.clone, finals), strict=True)
             else:
-                y = whole_sequences.run(call, value, values[result].dim())
+                y = whole_sequences.run(call, value, body.recording.numbers, values[result].dim())
             steps[result] = cast(y, values[result].dtype)
         if self._plan.scanner:
-            outputs, states = self._plan.scanner(values, steps, initial, self._span)
+            run = Run(values, body.recording.numbers, steps, initial, self._span, budget)
+            outputs, states = self._plan.scanner(run)
+            _check_exact([*outputs.values(), *states.values()])
             steps |= {number: cast(y, values[number].dtype) for number, y in outputs.items()}
             self._finals |= {body.states[state]: final for state, final in states.items()}
 
@@ -148,15 +154,25 @@ def _is_computed_from(read: Read, body: Body, varying: set[int]) -> bool:
     )
 
 
+def _check_exact(results: Iterable[Tensor]) -> None:
+    for x in results:
+        is_wide = x.dtype in (torch.int32, torch.int64) and has_values(x) and x.numel()
+        if is_wide and x.abs().max() >= 1 << 24:
+            raise Unliftable("computes integers that float32 cannot hold")
+
+
 @contextlib.contextmanager
-def _rewinding_on_failure(device: torch.device) -> Iterator[None]:
+def _undoing_on_failure(device: torch.device, *, draws: bool) -> Iterator[None]:
     """The plain loop goes on after a failure, and must get the random numbers that were next."""
     generator = torch.default_generator
     if device.type == "cuda":
         generator = torch.cuda.default_generators[device.index]
-    state = generator.get_state()
+    state = generator.get_state() if draws and not is_traced() else None
     try:
         yield
-    except Unliftable:
-        generator.set_state(state)
-        raise
+    except (Unliftable, *STEP_ERRORS) as error:
+        if state is not None:
+            generator.set_state(state)
+        if isinstance(error, Unliftable):
+            raise
+        raise Unliftable(f"cannot run on whole sequences: {error}") from error

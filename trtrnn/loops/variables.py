@@ -3,8 +3,10 @@
 import collections
 import functools
 import numbers
+import pickle
 import random
 import types
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -30,8 +32,8 @@ _MODULE_OWN = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"} - {"tra
 _HOOKS = "_forward_pre_hooks", "_forward_hooks"
 
 # A model may hold a vocabulary or a trainer, which no step changes and which take long to read.
-# Of a longer container only the length counts, and of a deeper object only its identity.
-_LONGEST, _DEEPEST = 256, 3
+# Of a longer container the length counts, and of a deeper object or a larger array its identity.
+_LONGEST, _DEEPEST, _LARGEST_ARRAY = 256, 3, 1 << 16
 
 
 class Node(NamedTuple):
@@ -55,6 +57,8 @@ class Snapshot:
             return value
         if kind in _LEAVES:
             return value
+        if kind is collections.OrderedDict and value:
+            self.settings += (key for key in value if type(key) is int)  # These may be hooks.
         if (key := id(value)) in self.nodes:
             return self.nodes[key]
         is_module, is_collection = (
@@ -72,9 +76,7 @@ class Snapshot:
         is_object = not is_collection and kind is not types.CellType
         depth = 1 if is_module else depth + is_object
         node = Node(value, {name: self.read(item, depth) for name, item in contents.items()})
-        if is_module:
-            self.settings += (len(vars(value).get(name, ())) for name in _HOOKS)
-        else:
+        if not is_module:
             self.nodes[key] = node
         return node
 
@@ -101,13 +103,19 @@ def _contents(value: Any) -> Mapping[Any, Any] | None:
         return {"func": value.func, "args": value.args, "keywords": value.keywords}
     owner = value if isinstance(value, type) else type(value)
     is_users = not is_library(owner.__module__) or owner is types.SimpleNamespace
-    return getattr(value, "__dict__", None) if is_users and not isinstance(value, Tensor) else None
+    if not is_users or isinstance(value, Tensor):
+        return None
+    slots = (name for base in type(value).__mro__ for name in vars(base).get("__slots__", ()))
+    filled = {name: getattr(value, name) for name in slots if hasattr(value, name)}
+    return {**getattr(value, "__dict__", {}), **filled}
 
 
 def _summary(value: Any) -> Any:
     """Return something that changes with an object which has no contents to follow."""
-    if isinstance(value, np.ndarray) and value.size <= _LONGEST:
-        return value.tobytes()
+    if isinstance(value, np.ndarray) and value.nbytes <= _LARGEST_ARRAY:
+        return zlib.crc32(value.tobytes())
+    if isinstance(value, np.random.RandomState):
+        return zlib.crc32(pickle.dumps(value.get_state()))
     if isinstance(value, np.random.Generator):
         return str(value.bit_generator.state)
     if isinstance(value, random.Random):
@@ -156,12 +164,14 @@ class Difference:
 
     def _compare(self, old: Any, new: Any, path: Path, is_local: bool) -> None:
         if type(new) is not Node:
-            if not _are_equal(old, new):
+            if value_of(old) is not new and not _are_equal(old, new):
                 self.changes.append(Change(path, old, new))
             return
         container = new.container
         is_local &= isinstance(container, (*_SEQUENCES, dict)) or len(path) == 1
-        if type(old) is not Node or _kind(old.container) is not _kind(container):
+        if isinstance(container, nn.Module) and value_of(old) is not container:
+            self.changes.append(Change(path, value_of(old), container))
+        elif type(old) is not Node or _kind(old.container) is not _kind(container):
             self.changes.append(Change(path, old, None))
             self._compare_contents({}, new.contents, path, is_local)
         elif isinstance(container, list) and (growth := _growth(old, new, path, is_local)):
@@ -217,7 +227,7 @@ def assign(root: Any, path: Path, value: Any) -> Any:
     elif isinstance(root, nn.Module) and key in root._buffers:
         root._buffers[key] = new
     else:
-        vars(root)[key] = new
+        object.__setattr__(root, key, new)
     return root
 
 

@@ -13,9 +13,10 @@ import torch
 from torch import nn
 
 from trtrnn.loops.body import Body, repeats
+from trtrnn.loops.budget import Budget, is_checkpointed
 from trtrnn.loops.effects import Effects
 from trtrnn.loops.iterables import Steps
-from trtrnn.loops.memory import Budget, memory_of_site
+from trtrnn.loops.memory import memory_of_site
 from trtrnn.loops.recording import Recording
 from trtrnn.loops.report import Interrupted, NoTimeLoop, Unliftable
 from trtrnn.loops.sites import ListUse, Site
@@ -42,7 +43,7 @@ class Watcher:
         steps: Steps,
         variables: FunctionType,
         done: Callable[[Site, Unliftable | None], None],
-        budget: Budget,
+        budget: Budget | None,
     ) -> None:
         self._budget = budget
         self._site, self._steps, self._variables, self._done = site, steps, variables, done
@@ -70,7 +71,7 @@ class Watcher:
             yield from self._first_steps()
         except Unliftable as refusal:
             self._give_up()
-            self._done(self._site, refusal)
+            self._done(self._site, refusal if _carries(self._bodies[-1]) else NoTimeLoop())
         else:
             self._recording = None
             self._done(self._site, None)
@@ -89,7 +90,7 @@ class Watcher:
         bodies, count, is_thorough = self._bodies, self._steps.count, False
         memory = memory_of_site(self._site)
         for step in range(_MOST_WATCHED):
-            settings = yield from self._one_step(is_thorough)
+            settings, effects = yield from self._one_step(is_thorough)
             if not self._is_over_time(body := bodies[-1]):
                 raise NoTimeLoop
             if reason := self._site.obstacle or body.refusal:
@@ -97,12 +98,11 @@ class Watcher:
             is_last = type(count) is int and step == count - 1
             if not body.unsteady:
                 plan, key = memory.plan(body), (body.graph, *settings)
-                if is_repeat := is_thorough and repeats(bodies[-2], body):
-                    memory.add_checked(key)
+                if is_repeat := effects is not None and repeats(bodies[-2], body):
+                    memory.add_checked(key, effects.data)
                 # An exporter has made the thorough check on real tensors, and verifies its file.
-                if is_traced() or is_last or key in memory.checked:
-                    self._budget.charge(plan)
-                    takeover = Takeover(plan, bodies, step - is_repeat, count)
+                if is_traced() or is_last or is_repeat or memory.is_checked(key):
+                    takeover = Takeover(plan, bodies, step - is_repeat, count, self._budget)
                     return takeover.finish(self._site, self._cells)
             if is_last:
                 break
@@ -115,8 +115,8 @@ class Watcher:
             "iterator, TorchScript or another kernel"
         )
 
-    def _one_step(self, is_thorough: bool) -> Generator[Any, None, list[Any]]:
-        """Yield the next item, and return the settings under which its step ran."""
+    def _one_step(self, is_thorough: bool) -> Generator[Any, None, tuple[list[Any], Any]]:
+        """Yield the next item, and return the settings of its step and any watch of its effects."""
         site, cells, variables = self._site, self._cells, self._variables
         before = Snapshot({name: cell for name, cell in cells.items() if name in site.carried})
         bound = {name: node.contents[""] for name, node in before.roots.items() if node.contents}
@@ -128,13 +128,13 @@ class Watcher:
             stack.enter_context(recording.running())
             item = self._steps.item(StepNumber(0, 1, recording.uses), recording.item_of)
             if effects:
-                stack.enter_context(effects.watching(variables.__code__, variables.__globals__))
+                stack.enter_context(effects.watching(variables, site.attributes))
             yield item
         ordered = sorted(cells, key=lambda name: name not in site.carried)
         difference = Difference(before.roots, Snapshot({n: cells[n] for n in ordered}).roots)
         recording.refusal = recording.refusal or (effects.reason if effects else None)
         self._bodies.append(Body(site, recording, difference, cells.keys() - bound.keys()))
-        return before.settings
+        return before.settings, effects
 
     def _is_over_time(self, body: Body) -> bool:
         count, recording = self._steps.count, body.recording
@@ -150,15 +150,22 @@ class Watcher:
         if weights and len(weights) == len(places) and weights[0].steps().shape[0] == count:
             return False
         collects = bool(body.collected or body.joined or recording.writes)
-        carries = bool(body.states or (body.unsteady and (body.assigned or collects)))
+        carries = _carries(body)
         if is_fixed:
             return carries and not is_short and (collects or bool(body.reads))
         # Without a state, an exporter gains nothing unless the length is dynamic.
         return carries or (collects and not is_short and not is_traced())
 
 
+def _carries(body: Body) -> bool:
+    """Return whether a step may pass more than a sum of scalars to the next."""
+    values = [*body.states, *(body.assigned.values() if body.unsteady else ())]
+    collects = bool(body.collected or body.joined or body.recording.writes)
+    return any(collects or body.values[v].dim() for v in values) or bool(body.unsteady and collects)
+
+
 def _keeping_saved_tensors() -> contextlib.AbstractContextManager[Any]:
     """Hide a step from activation checkpointing, whose second run may watch fewer steps."""
-    if torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
+    if not is_checkpointed():
         return contextlib.nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)

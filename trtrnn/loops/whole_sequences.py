@@ -46,13 +46,17 @@ def has_rule(call: Call, varying: set[int], ranks: tuple[int, ...]) -> bool:
     return name in _ANY_RANK or _BATCHED.get(name) == ranks[call.operands[0]]
 
 
-def run(call: Call, value: Callable[[int], Tensor | Sequence], rank: int) -> Any:
+def run(
+    call: Call, value: Callable[[int], Tensor | Sequence], numbers: list[Any], rank: int
+) -> Any:
     """Return the call's result at all steps. At one step it has this rank."""
     name, function = call.name, call.function
     if is_elementwise(name):
-        args, kwargs = decoded(call.arguments, lambda number: _aligned(value(number), rank))
+        args, kwargs = decoded(
+            call.arguments, lambda number: _aligned(value(number), rank), numbers
+        )
         return function(*args, **kwargs)
-    ((steps,), *rest), kwargs = decoded(call.arguments, value)
+    ((steps,), *rest), kwargs = decoded(call.arguments, value, numbers)
     if name in ("unsqueeze", "squeeze"):
         rest = [rest[0] + (rest[0] >= 0)]
     elif name == "__getitem__":
@@ -74,7 +78,7 @@ def run_cell(
     call: Call, value: Callable[[int], Any], is_reverse: bool
 ) -> tuple[Tensor, list[Tensor]]:
     """Run one of torch.nn's cells as a layer. Return h at all steps, and the final states."""
-    ((x,), hx, weight_ih, weight_hh, *biases), _ = decoded(call.arguments, value)
+    ((x,), hx, weight_ih, weight_hh, *biases), _ = decoded(call.arguments, value, ())
     states = [state[None] for state in (hx if call.name == "lstm_cell" else [hx])]
     weights = weight_ih, weight_hh, *(*biases, None, None)[:2]
     direction = "reverse" if is_reverse else "forward"

@@ -4,18 +4,21 @@ Pickles store the names of this module, `_blank`, `_new` and `_found`, and their
 those must not change.
 """
 
+import dataclasses
 import functools
 import gc
 import importlib
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, MutableMapping
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
+from torch.utils.weak import WeakIdKeyDictionary
 
+from trtrnn.loops.budget import Budget
 from trtrnn.loops.frames import as_lists
 from trtrnn.loops.report import Interrupted, LoopReport, NoTimeLoop, Unliftable
 from trtrnn.loops.scope import Scope, lifting, sites_of
@@ -27,6 +30,7 @@ Loops = frozenset[tuple[FunctionType, Site]]
 
 # Watching a step costs as much as running a few, so a shorter loop is faster in Python.
 _FEWEST_STEPS = 8
+_BUDGETS: MutableMapping[nn.Module, Budget] = WeakIdKeyDictionary()
 
 
 def lift_loops_of(module: nn.Module, methods: Iterable[str], loops: Loops) -> None:
@@ -59,9 +63,10 @@ def _lifting_class(cls: Class, methods: frozenset[str], loops: Loops) -> Class:
 
 
 def _lifting_method(method: Callable[..., Any], scope: Scope) -> Callable[..., Any]:
-    def run(*args: Any, **kwargs: Any) -> Any:
-        with lifting(scope) as is_in_charge:
-            result = method(*args, **kwargs)
+    def run(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        budget = _BUDGETS.get(self) or _BUDGETS.setdefault(self, Budget())
+        with lifting(dataclasses.replace(scope, budget=budget)) as is_in_charge:
+            result = method(self, *args, **kwargs)
         return as_lists(result) if is_in_charge else result
 
     @functools.wraps(method)

@@ -61,7 +61,7 @@ def scan(
 
 
 def run_scan(
-    kernels: StepCache[ScanKernel],
+    kernels: Callable[[Any, Signature, int], tuple[ScanKernel, list[Tensor]]],
     step: Callable[[State, Any], tuple[State, Any]],
     init: State,
     xs: Any,

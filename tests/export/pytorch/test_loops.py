@@ -36,8 +36,10 @@ def test_each_form_becomes_one_node_with_a_dynamic_length(group, path):
     model = Parts(*group)
     report = to_onnx(model, torch.randn(2, 5, 4), path)
     assert [loop.reason for loop in report.loops] == [None] * sum(map(LIFTED.get, group))
-    # The helper's second loop carries no state, and one loop runs for each of two layers.
-    nodes = sum(map(LIFTED.get, group)) - (forms.in_a_helper in group)
+    # Two forms have a second loop with no state, and one loop runs for each of two layers.
+    nodes = sum(map(LIFTED.get, group)) - len(
+        {forms.in_a_helper, forms.a_head_on_each_output} & {*group}
+    )
     assert len(custom_op_types(path)) == nodes + (forms.a_loop_for_each_layer in group)
     assert_dynamic_and_right(path, model)
 
@@ -88,7 +90,7 @@ class Parked(nn.Module):
             self.batch = x.shape[0]
         self.h = self.h.new_zeros(x.shape[0], 4)
         for frame in x.unbind(1):
-            self.h.mul_(0.5).add_(self.scale(frame))
+            dict(self.named_buffers())["h"].mul_(0.5).add_(self.scale(frame))
         return self.h
 
 

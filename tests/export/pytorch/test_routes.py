@@ -87,10 +87,11 @@ def test_an_axis_that_cannot_be_traced_is_fixed_and_the_rest_stay(path):
     assert_file_matches(path, model, [(torch.randn(9, 3, 4), torch.rand(3))])
 
 
-def test_a_cell_that_is_looped_over_one_step_keeps_that_step(path):
+@pytest.mark.filterwarnings("ignore:the loop at")
+def test_a_loop_over_one_step_that_cannot_be_lifted_keeps_that_step(path):
     def forward(m, x, h):
         for frame in x.unbind(1):
-            h = m.cell(frame, h)
+            h = m.cell(frame, h).sort().values
         return h
 
     model = module_of(forward, cell=nn.GRUCell(4, 3))

@@ -50,7 +50,13 @@ class StepCache(Generic[T]):
             lambda *key: _Variants()
         )
 
-    def __call__(self, step: Step, signature: Signature, batch: int) -> tuple[T, list[Tensor]]:
+    def __call__(
+        self,
+        step: Step,
+        signature: Signature,
+        batch: int,
+        before_compiling: Callable[[], None] = lambda: None,
+    ) -> tuple[T, list[Tensor]]:
         """Return the result for this step, and the tensors that it closes over."""
         variants = self._variants(_kind_of(step), signature, torch.get_default_dtype())
         known, start = variants.oldest_first, variants.last_match
@@ -62,6 +68,7 @@ class StepCache(Generic[T]):
                     variants.last_match = index % len(known)
                     return result, tensors
 
+        before_compiling()
         compiled = compile_step(step, signature, batch)
         result, tensors = self._finish(compiled), compiled.trace.closure.originals
         try:

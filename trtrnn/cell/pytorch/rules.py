@@ -14,11 +14,9 @@ from torch.utils import _pytree as pytree
 
 from trtrnn.cell.builder import Elements, to_last_axis
 from trtrnn.cell.errors import Refusal
+from trtrnn.cell.formulas import clamp, log1p, negative, power, round_to_even, trunc
 from trtrnn.cell.program import Op
 from trtrnn.cell.pytorch.lowering import Lowering
-
-# Whole exponents up to this size are multiplied out, which is faster and keeps the base's sign.
-_LARGEST_MULTIPLIED_POWER = 16
 
 
 def _is(op: Op) -> Callable[..., Elements]:
@@ -27,10 +25,6 @@ def _is(op: Op) -> Callable[..., Elements]:
 
 def _same(f: Lowering, x: Tensor, *_: Any, **__: Any) -> Elements:
     return f.elements(x)
-
-
-def _negative(f: Lowering, x: Any) -> Elements:
-    return f(Op.MUL, x, -1)
 
 
 def _not(f: Lowering, x: Any) -> Elements:
@@ -45,52 +39,19 @@ def _logical(op: Op) -> Callable[..., Elements]:
     return lambda f, a, b: f(op, _truth(f, a), _truth(f, b))
 
 
-def _trunc(f: Lowering, x: Any) -> Elements:
-    whole = f(Op.FLOOR, f(Op.ABS, x))
-    return f(Op.WHERE, f(Op.LESS, x, 0), _negative(f, whole), whole)
-
-
 def _round(f: Lowering, x: Any, decimals: int = 0) -> Elements:
-    """Round halves to even, as PyTorch does."""
-    x = f(Op.MUL, x, 10.0**decimals)
-    rest = f(Op.SUB, x, low := f(Op.FLOOR, x))
-    is_odd = f(Op.LESS, f(Op.FLOOR, half := f(Op.MUL, low, 0.5)), half)
-    up = f(Op.WHERE, f(Op.EQUAL, rest, 0.5), is_odd, f(Op.LESS, 0.5, rest))
-    return f(Op.DIV, f(Op.ADD, low, up), 10.0**decimals)
+    return f(Op.DIV, round_to_even(f, f(Op.MUL, x, 10.0**decimals)), 10.0**decimals)
 
 
 def _divide(f: Lowering, a: Any, b: Any, rounding_mode: str | None = None) -> Elements:
     ratio = f(Op.DIV, a, b)
     if rounding_mode is None:
         return ratio
-    return f(Op.FLOOR, ratio) if rounding_mode == "floor" else _trunc(f, ratio)
+    return f(Op.FLOOR, ratio) if rounding_mode == "floor" else trunc(f, ratio)
 
 
 def _remainder(mode: str) -> Callable[..., Elements]:
     return lambda f, a, b: f(Op.SUB, a, f(Op.MUL, _divide(f, a, b, mode), b))
-
-
-def _power(f: Lowering, x: Any, y: Any) -> Elements:
-    if isinstance(y, int | float) and abs(y) <= _LARGEST_MULTIPLIED_POWER and (2 * y) % 1 == 0:
-        if y < 0:
-            return f(Op.DIV, 1, _power(f, x, -y))
-        if y in (0, 0.5, 1):
-            return f(Op.SQRT, x) if y == 0.5 else f(Op.WHERE, x, 1, 1) if y == 0 else f.elements(x)
-        return f(Op.MUL, _power(f, x, half := y // 2 or 1), _power(f, x, y - half))
-    if isinstance(x, int | float) and x > 0:
-        return f(Op.EXP, f(Op.MUL, y, math.log(x)))
-    size = f(Op.EXP, f(Op.MUL, y, f(Op.LOG, f(Op.ABS, x))))
-    # A negative base gives NaN, unless the exponent is whole.
-    parity = _remainder("floor")(f, y, 2)
-    sign = f(Op.WHERE, parity, f(Op.WHERE, f(Op.EQUAL, parity, 1), -1, math.nan), 1)
-    return f(Op.WHERE, y, f(Op.MUL, size, f(Op.WHERE, f(Op.LESS, x, 0), sign, 1)), 1)
-
-
-def _log1p(f: Lowering, x: Any) -> Elements:
-    """Correct log(1 + x) for the rounding of the sum, where x is small enough for it to matter."""
-    plain = f(Op.LOG, total := f(Op.ADD, x, 1))
-    error = f(Op.DIV, f(Op.SUB, f(Op.SUB, total, 1), x), total)
-    return f(Op.WHERE, f(Op.LESS, f(Op.ABS, x), 0.5), f(Op.SUB, plain, error), plain)
 
 
 def _expm1(f: Lowering, x: Any) -> Elements:
@@ -98,13 +59,13 @@ def _expm1(f: Lowering, x: Any) -> Elements:
 
 
 def _cosh(f: Lowering, x: Any) -> Elements:
-    return f(Op.MUL, f(Op.ADD, f(Op.EXP, x), f(Op.EXP, _negative(f, x))), 0.5)
+    return f(Op.MUL, f(Op.ADD, f(Op.EXP, x), f(Op.EXP, negative(f, x))), 0.5)
 
 
 def _atan(f: Lowering, x: Any) -> Elements:
     """Add the sine of the remaining angle, which cubes the error. Four terms reach float64's."""
     x = _clamp(f, x, -1e18, 1e18)
-    cosine = _power(f, f(Op.ADD, f(Op.MUL, x, x), 1), -0.5)
+    cosine = power(f, f(Op.ADD, f(Op.MUL, x, x), 1), -0.5)
     angle = sine = f(Op.MUL, x, cosine)
     for _ in range(3):
         rest = f(Op.SUB, f(Op.MUL, sine, f(Op.COS, angle)), f(Op.MUL, cosine, f(Op.SIN, angle)))
@@ -113,8 +74,7 @@ def _atan(f: Lowering, x: Any) -> Elements:
 
 
 def _clamp(f: Lowering, x: Any, min: Any = None, max: Any = None) -> Elements:
-    x = f.elements(x) if min is None else f(Op.MAXIMUM, x, min)
-    return x if max is None else f(Op.MINIMUM, x, max)
+    return clamp(f, x, min, max)
 
 
 def converted(f: Lowering, x: Any, dtype: torch.dtype | None = None, **_: Any) -> Elements:
@@ -122,7 +82,7 @@ def converted(f: Lowering, x: Any, dtype: torch.dtype | None = None, **_: Any) -
     if dtype is torch.bool:
         return _truth(f, x)
     drops_fraction = dtype and not dtype.is_floating_point and x.is_floating_point()
-    return _trunc(f, x) if drops_fraction else f.elements(x)
+    return trunc(f, x) if drops_fraction else f.elements(x)
 
 
 # These take the lowering and the operator's arguments, and return the result's elements.
@@ -142,23 +102,23 @@ ELEMENTWISE: dict[str, Callable[..., Elements]] = {
     "floor_divide": lambda f, a, b: _divide(f, a, b, "floor"),
     "remainder": _remainder("floor"),
     "fmod": _remainder("trunc"),
-    "neg": _negative,
+    "neg": negative,
     "reciprocal": lambda f, x: f(Op.DIV, 1, x),
-    "rsqrt": lambda f, x: _power(f, x, -0.5),
-    "pow": _power,
-    "exp2": lambda f, x: _power(f, 2, x),
+    "rsqrt": lambda f, x: power(f, x, -0.5),
+    "pow": power,
+    "exp2": lambda f, x: power(f, 2, x),
     "expm1": _expm1,
-    "log1p": _log1p,
+    "log1p": log1p,
     "log2": lambda f, x: f(Op.DIV, f(Op.LOG, x), math.log(2)),
     "log10": lambda f, x: f(Op.DIV, f(Op.LOG, x), math.log(10)),
     "tan": lambda f, x: f(Op.DIV, f(Op.SIN, x), f(Op.COS, x)),
     "atan": _atan,
-    "atanh": lambda f, x: f(Op.MUL, f(Op.SUB, _log1p(f, x), _log1p(f, _negative(f, x))), 0.5),
+    "atanh": lambda f, x: f(Op.MUL, f(Op.SUB, log1p(f, x), log1p(f, negative(f, x))), 0.5),
     "cosh": _cosh,
     "sinh": lambda f, x: f(Op.MUL, f(Op.TANH, x), _cosh(f, x)),
     "erfc": lambda f, x: f(Op.SUB, 1, f(Op.ERF, x)),
-    "ceil": lambda f, x: _negative(f, f(Op.FLOOR, _negative(f, x))),
-    "trunc": _trunc,
+    "ceil": lambda f, x: negative(f, f(Op.FLOOR, negative(f, x))),
+    "trunc": trunc,
     "round": _round,
     "relu": lambda f, x: _clamp(f, x, 0),
     **dict.fromkeys(["clamp", "clamp_min"], _clamp),
