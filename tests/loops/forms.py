@@ -98,7 +98,7 @@ def a_head_on_each_output(self, x):
     h, ys = self.zeros(x), []
     for frame in x.unbind(1):
         ys.append(h := self.step(frame, h))
-    return torch.stack([self.out(y) for y in ys])
+    return h, torch.add(torch.stack(ys).sum(), other=torch.stack([self.out(y) for y in ys]))
 
 
 @lifted()
@@ -327,7 +327,7 @@ def a_table_with_no_batch(self, x):
 def no_batch_at_all(self, x):
     h = x.new_zeros(6)
     for frame in x.mean(0):
-        h = self.step(frame, h)
+        h = self.step(frame, h).softmax(0)
     return h
 
 

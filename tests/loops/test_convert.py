@@ -90,6 +90,20 @@ def test_the_report_names_the_file_and_the_line(pair):
     assert str(loop) == f"the loop at {__file__}:{line} was lifted"
 
 
+def overwriting(self, x):
+    y = x.new_zeros(x.shape[1] + 1, len(x), 6)
+    for t in range(x.shape[1]):
+        y[t + 1] = self.step(x[:, t], y[t])
+    return y
+
+
+def test_a_model_that_has_no_gradients_is_checked_by_its_outputs():
+    model, x = Parts(overwriting).double(), X.repeat(1, 3, 1)
+    converted = trtrnn.convert(model, example=X)
+    assert [loop.reason for loop in loops_of(converted)] == [None]
+    torch.testing.assert_close(converted(x), model(x))
+
+
 def test_a_wrong_example_is_refused():
     with pytest.raises(ValueError, match="convert: the model refuses the example"):
         trtrnn.convert(Outer(), example=torch.zeros(2, 5, 3))

@@ -3,7 +3,6 @@
 import ast
 import copy
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 from trtrnn.loops.liveness import loaded, stored, walk
@@ -32,6 +31,11 @@ def template(code: str, place: ast.AST, **holes: Any) -> Any:
     return Filler().visit(tree).body
 
 
+def expression(code: str, place: ast.AST, **holes: ast.AST) -> ast.expr:
+    found: ast.expr = template(code, place, **holes)[0].value
+    return found
+
+
 class Desugarer(ast.NodeTransformer):
     def __init__(self) -> None:
         self._numbers = itertools.count()
@@ -42,25 +46,37 @@ class Desugarer(ast.NodeTransformer):
         return node
 
     def visit_Assign(self, node: ast.Assign | ast.Return) -> Any:
-        """Move a comprehension into a loop before its statement, if nothing is computed earlier."""
-        found = next(filter(_is_simple, _computed_first(node.value)), None)
-        if not isinstance(found, ast.ListComp):
-            return node
-        [source], result = found.generators, f"{PREFIX}{next(self._numbers)}"
-        own = stored(source.target)
-        for name in walk([source.target, found.elt]):
-            if isinstance(name, ast.Name) and name.id in own:
-                name.id = f"{result}_{name.id}"
-
-        class Replacer(ast.NodeTransformer):
-            def visit_ListComp(self, inner: ast.ListComp) -> Any:
-                return template(result, found)[0].value if inner is found else inner
-
-        code = f"{result} = []\nfor TARGET in SOURCE: {result}.append(ITEM)"
-        loop = template(code, found, TARGET=source.target, SOURCE=source.iter, ITEM=found.elt)
-        return [*loop, Replacer().visit(node)]
+        before: list[ast.stmt] = []
+        if node.value:
+            node.value = self._without_comprehensions(node.value, before)
+        return [*before, node]
 
     visit_Return = visit_Assign
+
+    def _without_comprehensions(self, node: ast.expr, before: list[ast.stmt]) -> ast.expr:
+        """Move comprehensions into loops before the statement, with all that is computed earlier."""
+        if isinstance(node, ast.ListComp) and _is_simple(node):
+            [source], result = node.generators, self._new_name()
+            own = stored(source.target)
+            for name in walk([source.target, node.elt]):
+                if isinstance(name, ast.Name) and name.id in own:
+                    name.id = f"{result}_{name.id}"
+            code = f"{result} = []\nfor TARGET in SOURCE: {result}.append(ITEM)"
+            before += template(code, node, TARGET=source.target, SOURCE=source.iter, ITEM=node.elt)
+            return expression(result, node)
+        parts = _parts_in_order(node)
+        while parts and not any(map(_is_simple, ast.walk(parts[-1]))):
+            parts.pop()
+        for part in parts:
+            value, name = self._without_comprehensions(part, before), self._new_name()
+            if part is not parts[-1]:
+                before += template(f"{name} = VALUE", part, VALUE=value)
+                value = expression(name, part)
+            _Replacer(part, value).generic_visit(node)
+        return node
+
+    def _new_name(self) -> str:
+        return f"{PREFIX}{next(self._numbers)}"
 
     def visit_While(self, node: ast.While) -> Any:
         """Rewrite `while t < end: ...; t += 1`, if nothing else can change t or end."""
@@ -83,23 +99,28 @@ else: LOOP"""
         return node
 
 
-def _computed_first(node: ast.expr | None) -> Iterator[ast.expr]:
-    """Yield the expression, then the part of it that is computed first, and so on."""
-    while node is not None:
-        yield node
-        match node:
-            case ast.Call(func=function, args=[first, *_]) if _is_dotted_name(function):
-                node = first
-            case (
-                ast.Call(func=first)
-                | ast.Attribute(value=first)
-                | ast.Subscript(value=first)
-                | ast.BinOp(left=first)
-                | ast.Tuple(elts=[first, *_])
-            ):
-                node = first
-            case _:
-                node = None
+class _Replacer(ast.NodeTransformer):
+    def __init__(self, old: ast.expr, new: ast.expr) -> None:
+        self._old, self._new = old, new
+
+    def visit(self, node: ast.AST) -> Any:
+        return self._new if node is self._old else self.generic_visit(node)
+
+
+def _parts_in_order(node: ast.expr) -> list[ast.expr]:
+    """Return the first parts of an expression that are always computed, in their order."""
+    parts: list[ast.expr] = []
+    match node:
+        case ast.Call(func=function, args=args, keywords=keywords):
+            parts = [] if _is_dotted_name(function) else [function]
+            parts += [*args, *(keyword.value for keyword in keywords)]
+        case ast.Tuple(elts=items) | ast.List(elts=items):
+            parts = [*items]
+        case ast.Attribute(value=first) | ast.Subscript(value=first):
+            parts = [first]
+        case ast.BinOp(left=left, right=right):
+            parts = [left, right]
+    return list(itertools.takewhile(lambda part: not isinstance(part, ast.Starred), parts))
 
 
 def _is_dotted_name(node: ast.expr) -> bool:
@@ -129,7 +150,7 @@ def _resizable(body: list[ast.stmt], end: ast.expr) -> frozenset[str]:
     return loaded(*others) & loaded(end) - {"len"} if "len" in loaded(end) else frozenset()
 
 
-def _is_simple(node: ast.expr) -> bool:
+def _is_simple(node: ast.AST) -> bool:
     """Return whether this is a list comprehension with one `for`, no `if` and no inner scope."""
     if not isinstance(node, ast.ListComp) or len(node.generators) > 1 or node.generators[0].ifs:
         return False

@@ -181,7 +181,8 @@ def _joined(part: Any, dim: int, stacks: bool) -> Any:
 
 
 def _alike_stacked(*steps: Tensor) -> Tensor:
-    if any((step.shape, step.dtype) != (steps[0].shape, steps[0].dtype) for step in steps):
+    kinds = [isinstance(step, Tensor) and (step.shape, step.dtype) for step in steps]
+    if any(kind != kinds[0] for kind in kinds):
         raise Unliftable("reads a list whose tensors differ in shape or type")
     return torch.stack(steps)
 

@@ -31,8 +31,9 @@ def layouts(
     """Yield layouts for all these shapes, the likeliest first. Only frames may lack a batch."""
     shapes, needed = [tuple(map(_size, shape)) for shape in (*with_rows, *frames)], len(with_rows)
     found = (each for size in _batch_sizes(shapes, needed) for each in _with(size, shapes, needed))
-    yield from itertools.islice(found, _MOST_GUESSES)
-    if may_lack_batch:
+    yield from (guesses := list(itertools.islice(found, _MOST_GUESSES)))
+    # A step that mixes the rows of a batch would also compile as one row, but would be slow.
+    if may_lack_batch and (not guesses or min(map(len, with_rows)) < 2):
         yield (None,) * len(shapes)
 
 

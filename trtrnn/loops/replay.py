@@ -177,5 +177,6 @@ def _batch_first(tensor: Tensor, axis: int | None, leading: int, batch: Any) -> 
 
 def _restored(tensor: Tensor, axis: int | None, leading: int) -> Tensor:
     if axis is None:
-        return tensor.squeeze(leading)
+        # This fails at any other batch size than 1, so `scan` compiles for that one alone.
+        return tensor.reshape((*tensor.shape[:leading], *tensor.shape[leading + 1 :]))
     return tensor.movedim(leading, leading + axis) if axis else tensor

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from trtrnn.loops.desugaring import HOOKS, PREFIX, Desugarer, template
+from trtrnn.loops.desugaring import HOOKS, PREFIX, Desugarer, expression, template
 from trtrnn.loops.liveness import loaded, stored, walk
 from trtrnn.loops.report import Unliftable
 from trtrnn.loops.sites import Site, SiteReader
@@ -104,7 +104,7 @@ class _Rewriter(ast.NodeTransformer):
         [block] = template(
             f"with {hook} as {steps}: LOOP", node.iter, SOURCE=node.iter, LOOP=[node]
         )
-        node.iter = _expression(steps, node.iter)
+        node.iter = expression(steps, node.iter)
         return block
 
     def visit_Subscript(self, node: ast.Subscript) -> Any:
@@ -112,7 +112,7 @@ class _Rewriter(ast.NodeTransformer):
         may_be_step &= bool(loaded(node.slice) & self._step_names)
         self.generic_visit(node)
         if may_be_step:
-            node.value = _expression(f"{HOOKS!r}.indexed(X)", node, X=node.value)
+            node.value = expression(f"{HOOKS!r}.indexed(X)", node, X=node.value)
         return node
 
     def visit_BinOp(self, node: ast.BinOp) -> Any:
@@ -123,7 +123,7 @@ class _Rewriter(ast.NodeTransformer):
             and ast.unparse(node.left) == "[None]"
         ):
             code = f"{HOOKS!r}.builtin('blanks', lambda count: [None] * count)(COUNT)"
-            return _expression(code, node, COUNT=node.right)
+            return expression(code, node, COUNT=node.right)
         return node
 
     def visit_Call(self, node: ast.Call) -> Any:
@@ -132,16 +132,12 @@ class _Rewriter(ast.NodeTransformer):
             case ast.Name(id=name) if name in self._builtins:
                 # The builtin is still called by name, since the exporter replaces such calls.
                 usual = f"lambda *args, **kwargs: {name}(*args, **kwargs)"
-                node.func = _expression(f"{HOOKS!r}.builtin({name!r}, {usual})", node.func)
+                node.func = expression(f"{HOOKS!r}.builtin({name!r}, {usual})", node.func)
             case ast.Attribute(value=owner, attr=name) if (
                 name in _SPLITS and node in self._splits
             ) or (name == "select" and self._step_names):
-                node.func = _expression(f"{HOOKS!r}.method(X, {name!r})", node.func, X=owner)
+                node.func = expression(f"{HOOKS!r}.method(X, {name!r})", node.func, X=owner)
         return node
-
-
-def _expression(code: str, place: ast.AST, **holes: ast.AST) -> Any:
-    return template(code, place, **holes)[0].value
 
 
 def _own_loops(node: ast.AST) -> Iterator[ast.For | ast.While]:

@@ -157,7 +157,7 @@ def _is_computed_from(read: Read, body: Body, varying: set[int]) -> bool:
 def _check_exact(results: Iterable[Tensor]) -> None:
     for x in results:
         is_wide = x.dtype in (torch.int32, torch.int64) and has_values(x) and x.numel()
-        if is_wide and x.abs().max() >= 1 << 24:
+        if is_wide and x.double().abs().max() >= 1 << 24:
             raise Unliftable("computes integers that float32 cannot hold")
 
 

@@ -40,8 +40,10 @@ def outcome_of(model: nn.Module, args: Sequence[Any], training: bool, gradients:
     if gradients and sources and (ends := [y for y in outputs if y.requires_grad]):
         generator = torch.Generator().manual_seed(0)
         seeds = [torch.randn(y.shape, generator=generator).to(y) for y in ends]
-        results = torch.autograd.grad(ends, [*sources.values()], seeds, materialize_grads=True)
-        found |= {_GRADIENT + name: d for name, d in zip(sources, results, strict=True)}
+        # Code that is meant for inference alone may overwrite what a backward pass needs.
+        with contextlib.suppress(RuntimeError):
+            results = torch.autograd.grad(ends, [*sources.values()], seeds, materialize_grads=True)
+            found |= {_GRADIENT + name: d for name, d in zip(sources, results, strict=True)}
     return found
 
 
@@ -65,8 +67,8 @@ def difference(found: Outcome, expected: Outcome, rounded: Callable[[], Outcome]
 
     `rounded` gives the expected outcome after `shaken`, since some recurrences are chaotic.
     """
-    if found.keys() != expected.keys():
-        return "the number of results differ"
+    if missing := expected.keys() - found.keys():
+        return f"{min(missing)} fail"
     gradients = [d for name, d in expected.items() if name.startswith(_GRADIENT)]
     floor = _NOISE * max(map(_largest, gradients), default=0)
     is_narrow = any(x.is_floating_point() and x.element_size() < 4 for x in expected.values())
