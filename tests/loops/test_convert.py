@@ -292,8 +292,9 @@ def test_inference_mode_autocast_and_compile(pair):
     torch.testing.assert_close(torch.compile(converted, backend="eager")(x), model(x))
 
 
+@pytest.mark.filterwarnings("error")
 def test_threads_run_the_copy_and_the_original_at_once(pair):
-    converted, model = (each.eval() for each in pair)
+    converted, model = (each.encoder.states for each in pair)
     x = torch.randn(3, 12, 4, dtype=torch.float64)
     expected, results = model(x), []
 

@@ -54,7 +54,7 @@ class Desugarer(ast.NodeTransformer):
     visit_Return = visit_Assign
 
     def _without_comprehensions(self, node: ast.expr, before: list[ast.stmt]) -> ast.expr:
-        """Move comprehensions into loops before the statement, with all that is computed earlier."""
+        """Move comprehensions into loops before the statement, with all that precedes them."""
         if isinstance(node, ast.ListComp) and _is_simple(node):
             [source], result = node.generators, self._new_name()
             own = stored(source.target)
@@ -68,10 +68,10 @@ class Desugarer(ast.NodeTransformer):
         while parts and not any(map(_is_simple, ast.walk(parts[-1]))):
             parts.pop()
         for part in parts:
-            value, name = self._without_comprehensions(part, before), self._new_name()
+            value, temporary = self._without_comprehensions(part, before), self._new_name()
             if part is not parts[-1]:
-                before += template(f"{name} = VALUE", part, VALUE=value)
-                value = expression(name, part)
+                before += template(f"{temporary} = VALUE", part, VALUE=value)
+                value = expression(temporary, part)
             _Replacer(part, value).generic_visit(node)
         return node
 

@@ -68,7 +68,7 @@ class Survey:
     def reports(self) -> tuple[LoopReport, ...]:
         found = [LoopReport(site.file, site.line) for site in self.lifted]
         found += (LoopReport(site.file, site.line, reason) for site, reason in self.left.items())
-        return tuple(sorted(found, key=lambda report: (report.file, report.line)))
+        return tuple(sorted(dict.fromkeys(found), key=lambda report: (report.file, report.line)))
 
     def _note(self, site: Site, refusal: Unliftable | None) -> None:
         if refusal is None:

@@ -87,7 +87,6 @@ def test_an_axis_that_cannot_be_traced_is_fixed_and_the_rest_stay(path):
     assert_file_matches(path, model, [(torch.randn(9, 3, 4), torch.rand(3))])
 
 
-@pytest.mark.filterwarnings("ignore:the loop at")
 def test_a_loop_over_one_step_that_cannot_be_lifted_keeps_that_step(path):
     def forward(m, x, h):
         for frame in x.unbind(1):
@@ -95,7 +94,10 @@ def test_a_loop_over_one_step_that_cannot_be_lifted_keeps_that_step(path):
         return h
 
     model = module_of(forward, cell=nn.GRUCell(4, 3))
-    with pytest.warns(UserWarning, match=f"time became fixed at 1 .*{line_of(forward, 1)}"):
+    with (
+        pytest.warns(UserWarning, match=f"time became fixed at 1 .*{line_of(forward, 1)}"),
+        pytest.warns(UserWarning, match=f"{line_of(forward, 1)} was not lifted"),
+    ):
         to_onnx(model, (torch.randn(1, 1, 4), torch.randn(1, 3)), path)
     assert declared_shapes(path)["x"] == ["batch", 1, 4]
     assert_file_matches(path, model, [(torch.randn(5, 1, 4), torch.randn(5, 3))])
