@@ -9,9 +9,12 @@ import torch
 from tests.benchmarks.dense import Replayed
 from tests.cell import cells
 from tests.cell.loops import eager_loop, tensors_of
+from tests.loops import forms
+from tests.loops.compare import results_of
 from tests.simt.emulator import Emulator
 from tests.simt.test_program_schedules import COLUMNS, ROWS, STEPWISE, random_problems
 from tests.support.compare import DTYPES, TOLERANCE, assert_close
+from trtrnn import convert, loops_of
 from trtrnn.ops import launcher, record_schedules, scan
 
 pytestmark = pytest.mark.gpu
@@ -103,3 +106,18 @@ def test_random_programs_match_the_reference(gpu, emulated, dtype):
     for problem in random_problems()[:: 10 if emulated else 1]:
         inputs = [None if t is None else t.to(gpu) for t in problem.tensors(dtype)]
         problem.check(launcher.launch("CellRecurrence", inputs, problem.attributes))
+
+
+@pytest.mark.parametrize(
+    "form",
+    [forms.assigning_steps, forms.layers_in_one_loop, forms.masked_by_lengths, forms.lstm_cell],
+    ids=lambda form: form.__name__,
+)
+def test_a_lifted_loop_matches_its_python(form, gpu):
+    model, x = forms.Parts(form).double(), torch.randn(3, 9, 4, dtype=torch.float64)
+    converted = convert(copy.deepcopy(model).to(gpu), example=x[:2, :4].to(gpu))
+    assert [loop.reason for loop in loops_of(converted)] == [None]
+    with record_schedules() as calls:
+        found = results_of(converted, x.to(gpu))
+    assert {call.schedule for call in calls} - {"cpu"}
+    torch.testing.assert_close(found, results_of(model, x), check_device=False)

@@ -1,6 +1,7 @@
 """What users do with a model whose loops `convert` has lifted."""
 
 import copy
+import gc
 import io
 import random
 import re
@@ -139,6 +140,20 @@ def test_training_follows_the_original(pair):
             model(x).square().mean().backward()
             optimizer.step()
     torch.testing.assert_close(*(model.state_dict() for model in pair))
+
+
+@pytest.mark.parametrize("form", [forms.assigning_steps, forms.no_state_at_first, forms.lstm_cell])
+def test_a_call_keeps_no_tensor_until_the_next_collection(form):
+    converted, x = trtrnn.convert(Parts(form).double(), example=X), X.repeat(1, 3, 1)
+    converted(x)
+    gc.collect()
+    gc.disable()
+    try:
+        before = sum(type(each) is torch.Tensor for each in gc.get_objects())
+        converted(x)
+        assert sum(type(each) is torch.Tensor for each in gc.get_objects()) == before
+    finally:
+        gc.enable()
 
 
 def test_a_changed_attribute_takes_effect(pair):

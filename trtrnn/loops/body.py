@@ -41,7 +41,7 @@ class Body:
     ) -> None:
         self.recording, self.values = recording, recording.values
         self._site, self._unbound, self._unchanged = site, unbound, difference.unchanged
-        self.refusal = recording.refusal
+        self.refusal = recording.uses.refusal
         self.unsteady = "treats its first step apart" if recording.uses.is_first_special else None
         self.states: dict[int, int] = {}
         self.frames = dict(recording.frames)
@@ -166,12 +166,10 @@ class Body:
             place, (start, stride) = indexing.place, indexing.positions
             storage = memory_of(place.tensor)
             others = [self.values[number] for number in recording.outside]
+            previous = place.identity, (start - stride, stride)
             for number, read in list(self.frames.items()):
                 if isinstance(read, Read) and read.place:
-                    if (read.identity, read.positions) == (
-                        place.identity,
-                        (start - stride, stride),
-                    ):
+                    if (read.identity, read.positions) == previous:
                         self.states[number] = value
                         recording.before_change[number] = self.values[number].clone()
                         del self.frames[number]

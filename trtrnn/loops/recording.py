@@ -46,8 +46,7 @@ class Recording(TorchFunctionMode):
         """`filled` are the values of the variables that the step may write to and never reads."""
         super().__init__()
         self._filled = {id(items) for items in filled if isinstance(items, list)}
-        self.uses: Uses = Uses(previous.uses.step + 1 if previous else 0, self.refuse)
-        self.refusal: str | None = None
+        self.uses: Uses = Uses(previous.uses.step + 1 if previous else 0)
         self.values: list[Tensor] = []
         self.calls: list[Call] = []
         self.numbers: list[Any] = []
@@ -76,9 +75,6 @@ class Recording(TorchFunctionMode):
         finally:
             _WATCHING.reset(token)
 
-    def refuse(self, reason: str) -> None:
-        self.refusal = self.refusal or f"{reason} (at {current_line()})"
-
     def knows(self, tensor: Tensor) -> bool:
         return id(tensor) in self._indices
 
@@ -98,7 +94,7 @@ class Recording(TorchFunctionMode):
         with _pop_mode_temporarily():
             item, size = items[index.value], getattr(items, "size", None) or len(items)
             if not is_sequence([item]):
-                self.refuse("reads a list whose items are of different kinds")
+                self.uses.refuse("reads a list whose items are of different kinds")
                 return item
             is_last = type(size) is int and (index.stride, index.value) == (1, size - 1)
             if is_last and id(items) not in self._sequences:
@@ -146,7 +142,7 @@ class Recording(TorchFunctionMode):
         if active_recording() is not self:
             return Apply(function)(*args, **kwargs)
         if function.__name__ == "BackwardHookFunction":
-            self.refuse("calls a module that has a backward hook")
+            self.uses.refuse("calls a module that has a backward hook")
         with _pop_mode_temporarily():
             return self._call(Apply(function), *args, **kwargs)
 
@@ -170,7 +166,9 @@ class Recording(TorchFunctionMode):
 
         arguments = encoded((args, kwargs), leaf)
         if has_numbers:
-            self.refuse(f"passes the step's number to {name}, and not to take one step of a tensor")
+            self.uses.refuse(
+                f"passes the step's number to {name}, and not to take one step of a tensor"
+            )
             return func(*plain(args), **plain(kwargs))
         self.unwritten.write_out_before(self.values[number] for number in operands)
         changed = self._sharing(args, kwargs) if operators.is_in_place(name, kwargs) else ()
@@ -181,7 +179,7 @@ class Recording(TorchFunctionMode):
         is_new = name == "contiguous" or not (results and all(map(self.knows, results)))
         if (operands or results) and (changed or is_new):
             if torch._C._is_any_autocast_enabled() != self._has_autocast:
-                self.refuse("turns autocast on or off")
+                self.uses.refuse("turns autocast on or off")
             numbers = [self._indices[id(t)] if self.knows(t) else self._add(t) for t in results]
             drops = self._has_gradient and not torch.is_grad_enabled()
             self.calls.append(Call(func, arguments, (*operands,), (*numbers,), changed, drops))
@@ -194,11 +192,9 @@ class Recording(TorchFunctionMode):
         storages = set(map(memory_of, tensors_of(target)))
         found = [i for i, value in enumerate(self.values) if memory_of(value) in storages]
         if any(isinstance(self.frames.get(number), Read) for number in found):
-            self.refuse(
-                "changes one step of a tensor in place, where only a plain assignment is understood"
-            )
+            self.uses.refuse("changes one step of a tensor in place, other than by assigning it")
         if len(outside := {*found} & {*self.outside}) > 1:
-            self.refuse("changes in place a tensor that it also reads through another view")
+            self.uses.refuse("changes in place a tensor that it also reads through another view")
         for number in outside - self.before_change.keys():
             self.before_change[number] = self.values[number].clone()
         return tuple(found)

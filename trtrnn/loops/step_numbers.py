@@ -7,16 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trtrnn.cell.pytorch.user_code import current_line
+
 Size = Any  # This is an int, or a torch.SymInt while an exporter traces.
 INTEGERS = int, torch.SymInt
 
 
 class Uses:
-    """What one step of a loop did with its number, apart from indexing and tensor arithmetic."""
+    """What one step of a loop did that holds for its number alone."""
 
-    def __init__(self, step: int, escaped: Callable[[str], None]) -> None:
-        self.step, self.escaped = step, escaped
+    def __init__(self, step: int) -> None:
+        self.step = step
         self.is_first_special = False
+        self.refusal: str | None = None
+        """The first reason why this step cannot stand for the others."""
+
+    def refuse(self, reason: str) -> None:
+        self.refusal = self.refusal or f"{reason} (at {current_line()})"
 
 
 class StepNumber:
@@ -68,7 +75,7 @@ class StepNumber:
     def _computed(self, function: Callable[..., Any], other: Any) -> Any:
         if isinstance(other, Tensor):
             return NotImplemented
-        self.uses.escaped("computes with the step's number in Python")
+        self.uses.refuse("computes with the step's number in Python")
         return function(self.value, plain(other))
 
     def _compared(self, function: Callable[..., Any], other: Any) -> Any:
@@ -81,13 +88,13 @@ class StepNumber:
         first, second = (bool(function(gap.at(step), 0)) for step in (0, 1))
         ever_ties = bool(gap.at(1) * gap.stride <= 0)
         if second != function(gap.stride, 0) or (function in _EQUALITIES and ever_ties):
-            self.uses.escaped("branches on the step's number")
+            self.uses.refuse("branches on the step's number")
         self.uses.is_first_special |= first != second and self.uses.step == 0
         return bool(function(gap.value, 0))
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(0, name)  # Libraries look for attributes that an int lacks.
-        self.uses.escaped("computes with the step's number in Python")
+        self.uses.refuse("computes with the step's number in Python")
         return getattr(int(self.value), name, found)
 
     @classmethod
@@ -117,7 +124,7 @@ def _escape(name: str, reason: str) -> Callable[..., Any]:
     def method(self: StepNumber, *others: Any) -> Any:
         if any(isinstance(other, Tensor) for other in others):
             return NotImplemented
-        self.uses.escaped(reason)
+        self.uses.refuse(reason)
         number = int(self.value)
         is_mixed = any(isinstance(other, float) for other in others)
         return getattr(float(number) if is_mixed else number, name)(*plain(others))

@@ -132,7 +132,8 @@ class Watcher:
             yield item
         ordered = sorted(cells, key=lambda name: name not in site.carried)
         difference = Difference(before.roots, Snapshot({n: cells[n] for n in ordered}).roots)
-        recording.refusal = recording.refusal or (effects.reason if effects else None)
+        if effects:
+            recording.uses.refusal = recording.uses.refusal or effects.reason
         self._bodies.append(Body(site, recording, difference, cells.keys() - bound.keys()))
         return before.settings, effects
 
@@ -142,7 +143,7 @@ class Watcher:
             return bool(body.values)
         is_fixed, is_short = self._site.has_fixed_count, count < FEWEST_FIXED_STEPS
         is_fixed |= self._steps.is_list
-        looks_up = (recording.refusal or "").startswith(LOOKS_UP)
+        looks_up = (recording.uses.refusal or "").startswith(LOOKS_UP)
         if looks_up and (is_fixed or is_short or count in recording.layer_counts):
             return False
         places = [read.place for read in body.reads if read.place]
