@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import onnx_ir as ir
 
@@ -12,7 +13,8 @@ from trtrnn.export.graph.queries import all_nodes, is_onnx_op, name_of
 from trtrnn.export.graph.written_cells import written_cells
 from trtrnn.native import DOMAIN
 
-_KEEPING_A_WEIGHT = ("Transpose", "Identity", "Cast")
+_KEEPING_A_WEIGHT = ("Transpose", "Identity", "Cast", "DequantizeLinear")
+_NARROW_PRODUCTS = ("MatMulInteger", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits")
 _RECURRENT_NAME = re.compile(r"LSTM|GRU|RNN|[Ll]stm|[Gg]ru|[Rr]nn|[Rr]ecurren")
 
 
@@ -37,16 +39,20 @@ def _unrolled(flow: DataFlow) -> Iterator[tuple[str, str]]:
     updates = {cell.update for cell in written_cells(flow)}
     products: dict[ir.Value, list[ir.Node]] = defaultdict(list)
     for node in flow.nodes:
-        weight = operand(node, 1) if is_onnx_op(node, "MatMul", "Gemm") else None
+        is_product = is_onnx_op(node, "MatMul", "Gemm") or node.op_type in _NARROW_PRODUCTS
+        weight = operand(node, 1) if is_product else None
         while weight and (maker := weight.producer()) and is_onnx_op(maker, *_KEEPING_A_WEIGHT):
             weight = operand(maker, 0)
         if weight and ir.convenience.get_const_tensor(weight) is not None:
             products[weight].append(node)
     for weight, (first, *later) in products.items():
-        edges = flow.walk(first.outputs[0], lambda n, i: n not in updates and reads_elements(n, i))
+        ends = set() if (is_narrow := first.op_type in _NARROW_PRODUCTS) else updates
+        edges = flow.walk(first.outputs[0], partial(_goes_on, ends))
         if (steps := set(later)) and any(edge.node in steps for edge in edges):
             chain = f"a chain of {1 + len(later)} products with {weight.name!r}"
-            yield (
-                name_of(first),
-                f"it starts {chain}, as in an unrolled cell that is no LSTM or GRU",
-            )
+            kind = "already quantized" if is_narrow else "no LSTM or GRU"
+            yield name_of(first), f"it starts {chain}, as in an unrolled cell that is {kind}"
+
+
+def _goes_on(ends: set[ir.Node], node: ir.Node, index: int) -> bool:
+    return node not in ends and reads_elements(node, index)

@@ -9,11 +9,13 @@ from trtrnn.cell.program import Op, Program
 from trtrnn.export.graph.lifting.lowering import Lowering
 from trtrnn.export.graph.lifting.scope import Scope
 from trtrnn.export.graph.lifting.shapes import Dims
+from trtrnn.export.graph.lifting.tensors import UsesBatchSize
 
 T = TypeVar("T")
 
 # Equal programs from these two batch sizes serve every size. Other axes seldom have them.
-_PROBES = (7, 11)
+# Where one seems to, the next pair is tried.
+_PROBES, _OTHER_PROBES = (7, 11), (13, 17)
 # Each instruction takes some time for each row, so narrower rows are better run as a single one.
 _NARROWEST_ROW = 16
 # Threads share a program's work by rows, so a larger state that mixes them is better left alone.
@@ -34,12 +36,28 @@ def lower(scope: Scope, state: Dims, trace: Callable[[Lowering], T]) -> tuple[Lo
             raise Refusal("would be slower as a node, since much of its work is to transpose")
         return f, result
 
+    def for_any_batch(probes: tuple[int, int]) -> tuple[Lowering, T]:
+        (f, result), (other, again) = (traced(batch, is_dynamic=True) for batch in probes)
+        if (f.signature(), result) != (other.signature(), again):
+            raise UsesBatchSize
+        if f.squeezes_batch and other.squeezes_batch and not keeps_ranks(f):
+            raise Refusal("has a Squeeze with no axes, which would drop a batch of 1")
+        f.find_batch_axes()
+        return f, result
+
+    def keeps_ranks(f: Lowering) -> bool:
+        try:
+            single, _ = traced(1, is_dynamic=True)
+        except Refusal:
+            return False
+        return [x.rank for x in single.outputs] == [x.rank for x in f.outputs]
+
     sizes = [size for size in state if isinstance(size, int)]
     if len(sizes) < len(state):
-        (f, result), (other, again) = (traced(batch, is_dynamic=True) for batch in _PROBES)
-        if (f.signature(), result) != (other.signature(), again):
-            raise Refusal("computes with the size of a dynamic axis")
-        return f, result
+        try:
+            return for_any_batch(_PROBES)
+        except UsesBatchSize:
+            return for_any_batch(_OTHER_PROBES)
     # Where all axes are fixed, any that the step does not mix may serve as the batch.
     batch, *rest = [size for size in sizes if size > 1] or [1]
     if math.prod(rest) >= _NARROWEST_ROW:

@@ -74,10 +74,12 @@ class Collector(NamedTuple):
         start, final = self.variable.initial.producer(), self.variable.final
         if not (start and is_onnx_op(start, "SequenceEmpty", "SequenceConstruct")):
             raise Refusal("appends to a list that other nodes have filled")
-        if items := [s("Unsqueeze", item, (0,)) for item in filter(None, start.inputs)]:
-            steps = s("Concat", *items, steps, axis=0)
+        # The items with which a list starts need not have the shape of a step's.
+        items, listed = list(filter(None, start.inputs)), s("SplitToSequence", steps, keepdims=0)
+        for item in reversed(items):
+            listed = s("SequenceInsert", listed, item, s.scalar(Linear()))
         # Lists are slow, and TensorRT has none. So the nodes that join this one are replaced too.
-        results = {final: s("SplitToSequence", steps, keepdims=0)}
+        results = {final: listed}
         for user in final.consumers():
             if (
                 is_onnx_op(user, "ConcatFromSequence")
@@ -86,8 +88,11 @@ class Collector(NamedTuple):
             ):
                 axis = user.attributes.get_int("axis", 0)
                 if user.attributes.get_int("new_axis"):
+                    first = [s("Unsqueeze", item, (axis,)) for item in items]
                     joined = moved_axis(s, steps, layout.rank + 1, 0, axis)
                 else:
-                    joined = merged_steps(s, steps, layout, axis)
+                    first, joined = items, merged_steps(s, steps, layout, axis)
+                if first:
+                    joined = s("Concat", *first, joined, axis=axis)
                 results[user.outputs[0]] = s.g("Identity", joined)
         return results

@@ -10,6 +10,7 @@ from trtrnn.cell.errors import Refusal
 from trtrnn.export.graph.control_flow import subgraphs
 from trtrnn.export.graph.data_flow import carried
 from trtrnn.export.graph.lifting import integers
+from trtrnn.export.graph.lifting.batch_sizes import check_move, check_on_sizes
 from trtrnn.export.graph.lifting.frames import read_frame
 from trtrnn.export.graph.lifting.integers import NotLinear, from_array
 from trtrnn.export.graph.lifting.lowering import Fixed, Rows
@@ -69,6 +70,7 @@ def _results(t: Tensors, node: ir.Node) -> Sequence[Tensor]:
         return [_by_rule(t, node)]
     if isinstance(data[0], Unread):
         return [_all_of(t, node, data[0])]
+    check_move(t, node)
     results = moved(node, lambda value: t.rows(value).elements, t.array, t.f.scope.g.opset)
     return [Rows(elements, t.operand(data_of(node)[0]).dtype) for elements in results]
 
@@ -102,6 +104,7 @@ def _on_integers(t: Tensors, node: ir.Node) -> Sequence[Tensor]:
             return [integers.converted(node, t.integers(inputs[0]))]
     if node.op_type not in _ON_SHAPES:
         raise NotLinear
+    check_on_sizes(t, node)
     [array] = evaluate_node(node, {str(value.name): t.array(value) for value in inputs}, opset)
     return [from_array(array) if array.dtype.kind in "biu" else t.numbers(array)]
 

@@ -1,10 +1,12 @@
 """Lifting all of a model's loops and written-out steps, and noting why the others stay."""
 
+import contextlib
 from typing import NamedTuple
 
 import onnx_ir as ir
 
 from trtrnn.cell.errors import Refusal
+from trtrnn.export.graph.cell_nodes import is_cell
 from trtrnn.export.graph.control_flow import nodes_inside, subgraphs
 from trtrnn.export.graph.data_flow import DataFlow, reads_elements
 from trtrnn.export.graph.editing import Editor, inline_functions, make_names_unique
@@ -17,6 +19,7 @@ from trtrnn.export.graph.lifting.unrolled import lift_chain
 from trtrnn.export.graph.opset import upgraded
 from trtrnn.export.graph.queries import (
     all_nodes,
+    custom_nodes,
     functions_containing,
     is_fallback,
     is_loop,
@@ -65,7 +68,13 @@ def lift_recurrences(source: ir.Model, declared: Declared, *, quantizes: bool) -
         for node in filter(is_loop, function.all_nodes()):
             reason = f"it is in the function {function.name}, for which a plugin may stand"
             lifted.left.append((name_of(node), reason))
-    return lifted if lifted.replaced else lifted._replace(model=source)
+    if not lifted.replaced:
+        return lifted._replace(model=source)
+    # ONNX Runtime runs a loop despite an example's sizes before it, but not a cell's fallback.
+    operands = [x for node in filter(is_cell, custom_nodes(model)) for x in node.inputs if x]
+    with contextlib.suppress(Refusal):
+        Shapes(model, declared).forget_examples(DataFlow(model).upstream(operands, reads_elements))
+    return lifted
 
 
 def _must_stay(function: ir.Function) -> bool:

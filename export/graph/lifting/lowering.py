@@ -16,7 +16,7 @@ from trtrnn.cell.program import Matrix, Op, Program, Value, ancestors
 from trtrnn.cell.values import Ids
 from trtrnn.export.graph.cell_nodes import RECURRENCE
 from trtrnn.export.graph.lifting.scope import Scope
-from trtrnn.export.graph.lifting.shapes import Dims
+from trtrnn.export.graph.lifting.shapes import Dims, Size
 from trtrnn.export.graph.queries import is_zeros
 from trtrnn.native import core
 
@@ -75,6 +75,11 @@ class Lowering(Builder):
         self.states: dict[Value, tuple[ir.Value | None, Layout]] = {}
         self.constants: dict[Value, tuple[ir.Value, Layout]] = {}
         self.matrices: dict[Matrix, Fixed] = {}
+        self.squeezes_batch = False
+        """This says that a Squeeze would take the batch too, if it were 1."""
+        self.batch_axes: dict[str, Size] = {}
+        """The axes of the graph's inputs that serve as the batch, by their names in the file."""
+        self._dynamic: list[Size] = []
         self._inputs: dict[Hashable, Elements] = {}
 
     def __call__(self, op: Op, *operands: Any) -> Elements:
@@ -155,6 +160,14 @@ class Lowering(Builder):
         except ValueError as error:
             raise Refusal(f"needs a program that the kernels refuse: {error}") from error
 
+    def find_batch_axes(self) -> None:
+        starts = [
+            Size("", initial, layout.batch_axis)
+            for initial, layout in self.states.values()
+            if initial and layout.batch_axis is not None
+        ]
+        self.batch_axes = self.scope.shapes.input_axes([*self._dynamic, *starts])
+
     def signature(self) -> object:
         """Return all that the node and its operands are made from."""
         operands: dict[Any, object] = {**self.frames, **self.states, **self.constants}
@@ -176,6 +189,7 @@ class Lowering(Builder):
         shape = self.shape(tuple(size for axis, size in enumerate(dims) if axis not in axes))
         if 0 in shape:
             raise Refusal("reads an empty tensor")
+        self._dynamic += [size for size in dims if isinstance(size, Size)]
         return Layout(shape, axes[0] if axes else None, dtype)
 
     def _input(self, kind: dict[Value, Any], source: object, layout: Layout) -> Elements:

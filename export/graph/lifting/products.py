@@ -43,7 +43,16 @@ def gemm(
 def einsum(f: Lowering, *operands: Tensor, equation: str) -> Elements:
     given, arrow, result = equation.replace(" ", "").partition("->")
     terms = given.split(",")
-    if not arrow or len(terms) != 2 or any(len(set(term)) < len(term) for term in terms):
+    if not arrow:
+        result = "..." + "".join(sorted(x for x in given if x.isalpha() and given.count(x) == 1))
+    # Digits name the axes for which an ellipsis stands, from the last one.
+    spans = [
+        string.digits[: len(_shape(f, x)) - len(term.replace("...", ""))][::-1]
+        for x, term in zip(operands, terms, strict=True)
+    ]
+    terms = [term.replace("...", span) for term, span in zip(terms, spans, strict=True)]
+    result = result.replace("...", max(spans, key=len))
+    if len(terms) != 2 or any(len(set(term)) < len(term) for term in terms):
         raise Refusal(f"uses the Einsum {equation!r}, which is no plain product of two tensors")
     return _contract(f, operands[0], terms[0], operands[1], terms[1], result)
 

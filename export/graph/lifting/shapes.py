@@ -1,7 +1,7 @@
 """The types and shapes of a model's values, as far as they follow from those of its inputs."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,6 +16,9 @@ from trtrnn.export.graph.lifting.moves import data_of, is_move
 from trtrnn.export.graph.onnx_api import infer_shapes
 from trtrnn.export.graph.queries import all_values, attributes_of, constant, is_onnx_op
 from trtrnn.native import DOMAIN, core
+
+# ONNX's inference gives each axis that has no name one of its own that starts so.
+_MADE_UP = "unk__"
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,40 @@ class Shapes:
             is_open = own.name not in of_inputs or (axis == -1 and len(dims) > 1)
             return next((n for n in stated if is_open and isinstance(n, int) and n > 0), own)
 
-        return tuple(map(size, range(-len(dims), 0)))
+        sizes = list(map(size, range(-len(dims), 0)))
+        # A size that is declared in place of the only dynamic axis may be an example's batch.
+        if any(isinstance(n, str) for n in of_inputs) and all(isinstance(n, int) for n in sizes):
+            for axis, own in enumerate(dims[:-1]):
+                if isinstance(own, Size) and sizes[axis] not in (1, *of_inputs):
+                    return (*sizes[:axis], own, *sizes[axis + 1 :])
+        return tuple(sizes)
+
+    def input_axes(self, sizes: Iterable[Size]) -> dict[str, Size]:
+        """Return the inputs' axes that these are known to equal, by their names in the file."""
+        shapes = ((self._shape(size.value) or (), size.axis) for size in sizes)
+        wanted = {shape[axis] for shape, axis in shapes if axis < len(shape)}
+        return {
+            name: Size(name, value, axis)
+            for value in self._model.graph.inputs
+            for axis, (name, inferred) in enumerate(
+                zip(declared_shape(value) or (), self._shape(value) or (), strict=False)
+            )
+            if isinstance(name, str) and inferred in wanted
+            if name != UNNAMED and not name.startswith(_MADE_UP)
+        }
+
+    def forget_examples(self, values: Iterable[ir.Value]) -> None:
+        """Remove the declared sizes that cannot be inferred, but for widths."""
+        for value in values:
+            if value.shape and value.producer() and not value.is_graph_output():
+                copy = self._inferred.get(value.name)
+                inferred = dict(enumerate((copy and declared_shape(copy)) or ()))
+                *sizes, width = value.shape
+                kept = [
+                    None if isinstance(n, int) and n != inferred.get(axis) else n
+                    for axis, n in enumerate(sizes)
+                ]
+                value.shape = ir.Shape([*kept, width])
 
     def _widths(self, value: ir.Value) -> Iterator[int | str]:
         for node, index in value.uses():

@@ -24,6 +24,13 @@ Tensor = Rows | Fixed | Unread | Integers
 READS_OUTPUTS = "reads the outputs that it has collected"
 
 
+class UsesBatchSize(Refusal):
+    """A step is not the same at every batch size, or has a fixed axis as long as its batch."""
+
+    def __init__(self) -> None:
+        super().__init__("computes with the size of a dynamic axis")
+
+
 class Tensors:
     """Maps a step's values to tensors, or to the reason why a program cannot compute them.
 
@@ -91,7 +98,7 @@ class Tensors:
             raise NotLinear
         # Two batch sizes would not show on which side of a threshold any other lies.
         if unknowns and (isinstance(item, Condition) or not self.f.is_dynamic):
-            raise Refusal("computes with the size of a dynamic axis")
+            raise UsesBatchSize
         if isinstance(item, Condition):
             return not item.margins
         return item.offset + self.f.batch * sum(factor for _, factor in item.terms)

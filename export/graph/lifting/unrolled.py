@@ -49,8 +49,9 @@ def lift_chain(s: Scope, chain: Chain, name: str, *, quantizes: bool) -> None:
         assert isinstance(frame, ir.Value)
         if count == 1:
             return s("Unsqueeze", frame, (0,)), 0
-        joined = s("Concat", *(match[frame] for match in matches), axis=0)
-        return s("Reshape", joined, (count, *s.shapes.sizes(frame))), 0
+        sizes, frames = s.shapes.sizes(frame), [match[frame] for match in matches]
+        joined = s("Concat", *(x if sizes else s("Unsqueeze", x, (0,)) for x in frames), axis=0)
+        return s("Reshape", joined, (count, *sizes)), 0
 
     f, _ = lower(s, dims(next(iter(states))), trace)
     cell = write_cell(f, name, sequence_of, reverse=False)

@@ -42,7 +42,9 @@ def write_cell(f: Lowering, name: str, sequence_of: SequenceOf, *, reverse: bool
         return s.g.weight(np.zeros(shape, dtype.numpy()), "zeros")
 
     def joined(parts: list[_Part], *, has_all_rows: bool = False) -> ir.Value:
-        if f.batch > 1 and (has_all_rows or not all(part.is_shared for part in parts)):
+        if len(f.batch_axes) > 1:  # Axes of different names may differ, if one of them is 1.
+            parts = [_for_each_row(f, _Part(part.value, True), sequences) for part in parts]
+        elif f.batch > 1 and (has_all_rows or not all(part.is_shared for part in parts)):
             parts = [_for_each_row(f, part, sequences) for part in parts]
         values = [part.value for part in parts]
         return s("Concat", *values, axis=-1) if len(values) > 1 else values[0]
@@ -101,7 +103,7 @@ def merged_steps(s: Scope, steps: ir.Value, layout: Layout, axis: int) -> ir.Val
     length = s("Mul", s("Gather", pair, (0,)), s("Gather", pair, (1,)))
     around = s("Shape", steps, end=axis), s("Shape", steps, start=axis + 2)
     parts = [*around[: axis > 0], length, *(around[1:] if axis + 1 < layout.rank else ())]
-    return s("Reshape", steps, s("Concat", *parts, axis=0))
+    return s("Reshape", steps, s("Concat", *parts, axis=0), allowzero=1)
 
 
 def _widest(dtypes: Sequence[ir.DataType]) -> ir.DataType:
@@ -140,8 +142,12 @@ def _for_each_row(
     ]
     places += [(value, layout.batch_axis or 0) for value, layout in f.states.values() if value]
     value, axis = places[0]
-    batch = f.scope("Shape", value, start=axis, end=axis + 1) if f.is_dynamic else (f.batch,)
-    return _Part(f.scope("Expand", part.value, f.scope("Concat", batch, (1,), axis=0)), False)
+    s = f.scope
+    batch = s("Shape", value, start=axis, end=axis + 1) if f.is_dynamic else (f.batch,)
+    for size in f.batch_axes.values() if len(f.batch_axes) > 1 else ():
+        other = s("Shape", size.value, start=size.axis, end=size.axis + 1)
+        batch = s("Where", s("Equal", batch, (1,)), other, batch)
+    return _Part(s("Expand", part.value, s("Concat", batch, (1,), axis=0)), False)
 
 
 def _tensors(

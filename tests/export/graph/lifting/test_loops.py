@@ -98,6 +98,67 @@ def test_a_loop_that_stays(tmp_path, reason, form):
     assert_stays(loop(tmp_path, **form), reason)
 
 
+def branch(test, axis="zero"):
+    """Return the nodes that negate a frame if `test` holds for n, one of the state's sizes."""
+    return f"""a = Gather(x, i)  sizes = Shape(h)  n = Gather(sizes, {axis})  {test}
+        frame = If(holds) <then_branch = p () => (float[?, 4] u) {{ u = Neg(a) }},
+            else_branch = q () => (float[?, 4] v) {{ v = Identity(a) }}>"""
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        branch("holds = Equal(n, one)"),
+        branch("holds = Equal(n, time)"),
+        branch("k = Constant <value_int = 32> ()  d = Div(n, k)  holds = Equal(d, zero)"),
+        "a = Gather(x, i)  k = Constant <value_ints = [32]> ()  frame = Slice(a, first, k)",
+    ],
+    ids=["a batch of 1", "a batch as long as time", "a quotient", "the first rows"],
+)
+def test_a_step_that_differs_at_some_batch_size_stays(tmp_path, read):
+    assert_stays(loop(tmp_path, read=read), "size of a dynamic axis")
+
+
+def collecting(path, nodes, start="SequenceEmpty()", join="new_axis = 1, axis = 0"):
+    """Write a loop with 7 units that appends `item` to a list."""
+    text = f"""g (float[time, batch, 7] x, float[batch, 7] h0) => (float[?, ?, ?] y) {{
+        shape = Shape(x)  time = Gather(shape, zero)  list = {start}
+        end, all = Loop(time, "", h0, list) <body = step (int64 i, bool on, float[?, 7] h, old)
+            => (bool go, float[?, 7] next, new) {{ go = Identity(on)  frame = Gather(x, i)
+            next = Mul(h, frame)  {nodes}  new = SequenceInsert(old, item) }}>
+        y = ConcatFromSequence <{join}> (all) }}"""
+    return write(path / "m.onnx", text, **CONSTANTS)
+
+
+def test_a_width_that_is_a_batch_size_of_the_trials(tmp_path):
+    nodes = """sizes = Shape(h)  n = Gather(sizes, one)  holds = Equal(n, one)
+        item = If(holds) <then_branch = p () => (u) { u = Neg(next) },
+            else_branch = q () => (v) { v = Identity(next) }>"""
+    assert_lifts(collecting(tmp_path, nodes))
+
+
+def test_a_squeeze_with_no_axes_is_lifted_only_if_it_keeps_the_outputs_shapes(tmp_path):
+    assert_lifts(loop(tmp_path, read="a = Gather(x, i)  frame = Squeeze(a)"))
+    assert_stays(collecting(tmp_path, "item = Squeeze(next)"), "would drop a batch of 1")
+
+
+def test_a_list_that_starts_with_another_shape_and_an_empty_batch(tmp_path):
+    source = collecting(
+        tmp_path, "item = Unsqueeze(next, first)", "SequenceConstruct(x)", "axis = 0"
+    )
+    assert_lifts(source, sizes=[{"time": 3, "batch": 2}, {"time": 3, "batch": 0}])
+
+
+def test_an_examples_batch_is_not_believed_where_none_can_be_inferred(tmp_path):
+    text = """g (float[time, batch, 4] x) => (float[?, ?] end) <float[6, 2, 4] z, float[2, 4] h0> {
+        shape = Shape(x)  time = Gather(shape, zero)  hidden = Abs(shape)  z = Reshape(x, hidden)
+        h0 = ReduceMean <keepdims = 0> (z, first)
+        end = Loop(time, "", h0) <body = step (int64 i, bool on, float[?, 4] h)
+            => (bool go, float[?, 4] next) <float[2, 4] frame> {
+            go = Identity(on)  frame = Gather(z, i)  p = MatMul(h, R)  next = Add(p, frame) }> }"""
+    assert_lifts(write(tmp_path / "m.onnx", text, **CONSTANTS))
+
+
 def masked_input(path):
     x = inputs_for(path, {"time": 6, "batch": 3})["x"]
     x[0, :2] = x[1, 3] = x[2] = 0

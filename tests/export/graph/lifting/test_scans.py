@@ -184,6 +184,20 @@ def test_a_wrong_declared_batch_is_not_believed(model):
     assert_lifts(source)
 
 
+def test_batch_axes_of_different_names_broadcast(model):
+    nodes = f"end, y = {scan(ELMAN.replace('Tanh(s)', 'Mul(s, gain)'))}"
+    ports = "float[time, a, 4] x, float[batch, width] h0, float[b, 4] gain"
+    triples = [(1, 3, 1), (3, 3, 1), (1, 3, 3), (1, 1, 1), (1, 0, 1)]
+    sizes = [{"time": 2, "width": 4, "a": a, "batch": n, "b": b} for a, n, b in triples]
+    assert_lifts(model(nodes, ports), sizes=sizes)
+
+
+def test_an_einsum_with_an_ellipsis_and_no_result(model):
+    body = """p = Einsum <equation = "...i,ij->...j"> (h, R)
+        q = Einsum <equation = "ki,...i"> (R, frame)  next = Add(p, q)"""
+    assert_lifts(model(f"end, y = {scan(body)}"))
+
+
 def test_sizes_that_only_a_declaration_gives(model):
     nodes = f"hidden = com.microsoft.Gelu(x)  end, y = {scan(inputs='h0, hidden')}"
     nodes = nodes.replace("(h, frame) =>", "(float[2, 4] h, float[2, 4] frame) =>")

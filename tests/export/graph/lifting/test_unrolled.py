@@ -64,6 +64,24 @@ def test_a_chain_from_zeros_whose_products_an_optimizer_has_fused(path):
     assert {"MatMul", "Gemm"}.isdisjoint(op_types(assert_lifts(path)))
 
 
+def test_a_chain_that_reads_a_scalar_input(path):
+    nodes = step("GRU", "1", "x0", 0) + step("GRU", "2", "x1", 1)
+    nodes = re.sub(r"(\w+) = Tanh\((\w+)\)", r"\2k = Mul(\2, k)  \1 = Tanh(\2k)", nodes)
+    text = f"g ({ROW} x0, {ROW} x1, {ROW} h0, float k) => ({ROW} h2) {{ {nodes} }}"
+    source = write(path, text, **weights("GRU", 4))
+    assert_lifts(source, given={"k": np.array(0.5, "f")})
+
+
+def test_a_quantized_chain_is_reported(path):
+    nodes = "".join(
+        f"""q{t}, s{t}, z{t} = DynamicQuantizeLinear(h{t})  p{t} = MatMulInteger(q{t}, R, z{t})
+        f{t} = Cast <to = 1> (p{t})  h{t + 1} = Mul(f{t}, s{t}) """
+        for t in range(2)
+    )
+    source = write(path, f"g ({ROW} h0) => ({ROW} h2) {{ {nodes} }}", R=np.eye(4, dtype=np.int8))
+    assert_stays(source, "already quantized")
+
+
 def test_a_step_in_a_function(path):
     text = f"""g ({ROW} x, {ROW} h) => ({ROW} y) {{ y = mine.Cell(x, h, W, R, B) }}
         <domain: "mine", opset_import: ["": 18]>
