@@ -14,7 +14,7 @@ from trtrnn.export.graph.layer_fusion import fuse_layers, store_weights
 from trtrnn.export.graph.layer_neighbours import absorb_neighbours
 from trtrnn.export.graph.layer_splitting import split_layer
 from trtrnn.export.graph.layers import layer_nodes
-from trtrnn.export.graph.lifting.lifter import lift_recurrences
+from trtrnn.export.graph.lifting.lifter import IN_A_MAP, lift_recurrences, nodes_in_maps
 from trtrnn.export.graph.lifting.scope import scope_before
 from trtrnn.export.graph.lifting.shapes import Shapes, declared_shapes
 from trtrnn.export.graph.lifting.stock_cells import lift_stock_node
@@ -80,12 +80,13 @@ def rewrite_model(
     g, shapes = Editor(model), Shapes(model, declared)
     kept: dict[str, str] = {}
     in_int8: dict[str | None, Scales] = {}
+    in_maps = nodes_in_maps(model)
     for node in _typed_recurrent_nodes(model):
         if node.graph is None:  # It only gave a shape to a node that needs none now.
             continue
         if not node.name or node.name in (*replaced, *kept):
             node.name = g.name(node.op_type)
-        if reason := _fault(node):
+        if reason := f"it {IN_A_MAP}" if node in in_maps else _fault(node):
             kept[node.name] = reason
             continue
         for weight in node.inputs[1:4] if freezes_weights else ():

@@ -30,6 +30,7 @@ from trtrnn.export.graph.queries import (
 from trtrnn.export.graph.written_cells import Cell, written_cells
 
 _INVALID = "the file is not valid ONNX"
+IN_A_MAP = "is in a SequenceMap, where ONNX Runtime cannot load a fallback"
 _LIFTS = {"Scan": lift_scan, "Loop": lift_loop}
 
 
@@ -77,6 +78,11 @@ def lift_recurrences(source: ir.Model, declared: Declared, *, quantizes: bool) -
     return lifted
 
 
+def nodes_in_maps(model: ir.Model) -> set[ir.Node]:
+    maps = (node for node in model.graph.all_nodes() if is_onnx_op(node, "SequenceMap"))
+    return {inner for node in maps for inner in nodes_inside(node)}
+
+
 def _must_stay(function: ir.Function) -> bool:
     return is_fallback(function) or "plugin_namespace" in function.attributes
 
@@ -87,6 +93,8 @@ def _lift_loops(lifted: Lifted, g: Editor, declared: Declared, graph: ir.Graph) 
         if is_loop(node) and any(map(is_used, node.outputs)):
             name, lift = node.name or g.name(node.op_type), _LIFTS[node.op_type]
             try:
+                if node in nodes_in_maps(lifted.model):
+                    raise Refusal(IN_A_MAP)
                 with scope_before(node, g, Shapes(lifted.model, declared)) as s:
                     lift(s, node, name)
                 lifted.replaced.append(name)
@@ -99,6 +107,7 @@ def _lift_loops(lifted: Lifted, g: Editor, declared: Declared, graph: ir.Graph) 
 def _lift_steps(lifted: Lifted, g: Editor, shapes: Shapes, *, quantizes: bool) -> None:
     cells, tried = _cells(lifted.model), set[ir.Node | None]()
     left: dict[object, tuple[str, str]] = {}
+    in_maps = nodes_in_maps(lifted.model)
     while first := next((cell for cell in cells if cell.update not in tried), None):
         graph, name = first.update.graph, first.update.name or g.name(first.kind)
         assert graph is not None
@@ -107,6 +116,8 @@ def _lift_steps(lifted: Lifted, g: Editor, shapes: Shapes, *, quantizes: bool) -
         try:
             with scope_before(first.update, g, shapes) as s:
                 chain = chain_from(s, first, cells)
+                if first.update in in_maps:
+                    raise Refusal(IN_A_MAP)
                 lift_chain(s, chain, name, quantizes=quantizes)
         except Refusal as refusal:
             tried.update(chain.nodes if chain else ())

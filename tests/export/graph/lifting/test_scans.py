@@ -241,6 +241,19 @@ def test_a_body_that_is_no_program_stays(model, body, reason):
     assert_stays(model(f"end, y = {scan(body)}"), reason)
 
 
+def test_recurrences_in_a_sequence_map_stay(model):
+    nodes = f"""items = SequenceConstruct(x)  zero = Constant <value_int = 0> ()
+        mapped = SequenceMap <body = each (float[?, ?, 4] item) => (float[?, ?, ?, 4] result) {{
+            end, steps = {scan(inputs="h0, item")}
+            result = GRU <hidden_size = 4> (steps, W, W) }}> (items)
+        y = SequenceAt(mapped, zero)"""
+    source = model(nodes, results="float[?, ?, ?, 4] y", W=(1, 12, 4))
+    report = rewrite(source, source)
+    reasons = [*report.kept.values(), *report.other_recurrences.values()]
+    assert ["SequenceMap" in reason for reason in reasons] == [True, True]
+    onnxruntime.InferenceSession(source)
+
+
 def test_other_scans_that_stay(model):
     nodes = f"end, y = {scan()}"
     assert_stays(model(nodes, "float[time, batch, n, 4] x, float[batch, n, 4] h0"), "dynamic axis")
