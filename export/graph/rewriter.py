@@ -74,8 +74,7 @@ def rewrite_model(
     inline_functions(model, functions_containing(model, _is_recurrent))
     model.graph.sort()  # This also refuses a cycle, around which the passes would walk forever.
     declared = declared_shapes(model)
-    if any(_fault(node) is None for node in _typed_recurrent_nodes(model)) or custom_nodes(model):
-        model = upgraded(model)
+    model, too_old = _upgraded_if_needed(model)
     model, replaced, left = lift_recurrences(model, declared, quantizes=quantizes)
     g, shapes = Editor(model), Shapes(model, declared)
     kept: dict[str, str] = {}
@@ -86,7 +85,7 @@ def rewrite_model(
             continue
         if not node.name or node.name in (*replaced, *kept):
             node.name = g.name(node.op_type)
-        if reason := f"it {IN_A_MAP}" if node in in_maps else _fault(node):
+        if reason := f"it {IN_A_MAP}" if node in in_maps else _fault(node) or too_old:
             kept[node.name] = reason
             continue
         for weight in node.inputs[1:4] if freezes_weights else ():
@@ -108,6 +107,18 @@ def rewrite_model(
     declare_outputs(model)
     attach_functions(model)
     return Rewritten(model, RewriteReport(tuple(replaced), kept, others), unfused | others)
+
+
+def _upgraded_if_needed(model: ir.Model) -> tuple[ir.Model, str | None]:
+    """Return the model, and why its nodes must stay. Only a plain layer makes that an error."""
+    nodes = [node for node in _typed_recurrent_nodes(model) if _fault(node) is None]
+    plain = (node for node in nodes if not is_quantized_lstm(node))
+    if custom_nodes(model) or any(fits_a_layer(StockNode(node)) for node in plain):
+        return upgraded(model), None
+    try:
+        return upgraded(model.clone()) if nodes else model, None
+    except ValueError as error:
+        return model, str(error).removesuffix(".")
 
 
 def _replace_stock_node(g: Editor, shapes: Shapes, node: ir.Node) -> dict[str | None, Scales]:

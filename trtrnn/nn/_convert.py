@@ -38,7 +38,7 @@ _OURS = (QRNN, SRU, SRUCell, Tile)
 _QUANTIZED = (quantized.RNNBase, quantized.RNNCellBase, torch.ao.nn.quantizable.LSTM)
 
 
-def convert(model: Model, *, example: Any = None) -> Model:
+def convert(model: Model, example: Any = None) -> Model:
     """Return a copy of `model` whose recurrent layers, at any depth, run on trtrnn's kernels.
 
     It covers LSTM, GRU, RNN and their cells from `torch.nn`, and SRU and SRUCell from `sru`. A

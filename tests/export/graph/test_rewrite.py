@@ -240,6 +240,13 @@ def test_a_resize_that_conversion_would_change_is_refused(source):
     with pytest.raises(ValueError, match="may change the results of the Resize node 'resize'"):
         rewrite(save(0.75), source)
 
+    # A file with no plain layer is still written, as it is for a loop that must stay.
+    model = onnx.load(source)
+    model.graph.node[1].attribute.append(helper.make_attribute("clip", 1.0))
+    onnx.save(model, source)
+    [reason] = rewrite(source, source).kept.values()
+    assert "may change the results of the Resize node" in reason
+
 
 def test_a_squeeze_in_a_branch_stays_there(tmp_path):
     choice = branching.branch("z", "is_wide", "z_ = Squeeze(g, second)", "z_ = Identity(x)")
