@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.utils import _pytree as pytree
 
 from trtrnn.loops.graph import Call, Graph, decoded
@@ -66,6 +67,7 @@ class Body:
 
         outputs = [value for each in self.collected for value in each.values]
         outputs += [each.value for each in (*recording.writes, *self.joined.values())]
+        self._check_functions_were_seen()
         if recording.before_change:
             self._check_collected_stay(outputs)
         self.graph = Graph(
@@ -181,6 +183,19 @@ class Body:
         targets = [(write.target, positions_of(write)) for write in recording.writes]
         if any(a == c and b != d for a, b in targets for c, d in targets):
             self._refuse("assigns to several steps of one tensor")
+
+    def _check_functions_were_seen(self) -> None:
+        """A call that drops gradients has results with one only inside an autograd function."""
+        calls = (call for call in self.recording.calls if call.drops_gradient)
+        made = (
+            self.values[number].grad_fn
+            for call in calls
+            for number in {*call.results} - {*call.operands}
+        )
+        if any(isinstance(node, BackwardCFunction) for node in made):
+            self._refuse(
+                "calls an autograd function through a stored `apply`, which hides the call"
+            )
 
     def _check_collected_stay(self, outputs: list[int]) -> None:
         changed = {number for call in self.recording.calls for number in call.changed}

@@ -7,13 +7,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch.autograd.function import _SingleLevelFunction
+import torch
+from torch.autograd.function import Function, _SingleLevelFunction
 
 Handler = Callable[..., Any]
 
 _HANDLER: contextvars.ContextVar[Handler | None] = contextvars.ContextVar("handler", default=None)
 _LOCK = threading.Lock()
 _entered: list[None] = []
+# Before torch 2.14 `Function.apply` is Python, and calls that of its base. Replacing the base's
+# also serves a caller that has looked the method up already.
+_OWNER: Any = _SingleLevelFunction if isinstance(vars(Function)["apply"], classmethod) else Function
+_NATIVE = vars(torch._C._FunctionBase)["apply"]
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,7 @@ class Apply:
     kind: Any
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return super(_SingleLevelFunction, self.kind).apply(*args, **kwargs)  # type: ignore[misc]
+        return _NATIVE(self.kind, *args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -31,7 +36,7 @@ def intercepting_functions(handler: Handler) -> Iterator[None]:
     """Make this thread's calls of any `Function.apply` go to `handler(function, *args)`."""
     with _LOCK:
         if not _entered:
-            _SingleLevelFunction.apply = classmethod(_apply)  # type: ignore[attr-defined]
+            _OWNER.apply = classmethod(_apply)
         _entered.append(None)
     token = _HANDLER.set(handler)
     try:
@@ -41,7 +46,7 @@ def intercepting_functions(handler: Handler) -> Iterator[None]:
         with _LOCK:
             _entered.pop()
             if not _entered:
-                del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+                _OWNER.apply = _NATIVE
 
 
 def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
