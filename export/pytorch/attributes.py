@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-_TORCH_ATTRIBUTES = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"}
+from trtrnn.loops.variables import TORCH_ATTRIBUTES
 
 # A stored value gets this added, to see whether the model reads it. A counter that matters only
 # after more calls than this goes unnoticed.
@@ -84,10 +84,11 @@ def demote_caches(model: nn.Module, call: Callable[[], object]) -> None:
         if _tables(module) and key in module._buffers:
             vars(module)[key] = module._buffers.pop(key)
             moved.append((module, key))
+    if not moved:
+        return
     try:
         with restoring_attributes(model):
-            if moved:
-                call()
+            call()
     except Exception:  # The model looks for them among its buffers.
         for module, key in moved:
             module._buffers[key] = vars(module).pop(key)
@@ -118,7 +119,7 @@ def _slots(model: nn.Module) -> dict[str, tuple[Any, str]]:
         for prefix, module in model.named_modules()
         for table in _tables(module)
         for key in table
-        if key not in _TORCH_ATTRIBUTES
+        if key not in TORCH_ATTRIBUTES
     }
 
 

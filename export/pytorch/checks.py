@@ -1,6 +1,7 @@
 """Choosing the inputs on which to verify a graph, and computing the model's results for them."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from trtrnn.export.pytorch.free_axes import Axis, FreeAxis, Sizes, axes_of, axis
 from trtrnn.export.pytorch.observation import Observation
 from trtrnn.export.pytorch.source import Source
 from trtrnn.export.runtime.comparison import sizes_text
+from trtrnn.nn.comparing import with_errors
 
 # The large check adds this much to a batch, and to any other axis after cutting it to _CUT. More
 # would make it slower, and seldom find more.
@@ -78,13 +80,7 @@ class Checker:
     def with_rounding(self, check: Check, error: float) -> Arrays:
         """Return the model's results with relative errors of this size in weights and inputs."""
         generator = torch.Generator().manual_seed(0)
-
-        def shaken(tensor: Tensor) -> Tensor:
-            if not tensor.is_floating_point() or tensor.equal(tensor.round()):
-                return tensor
-            noise = torch.randn(tensor.shape, generator=generator)
-            return (tensor * (1 + error * noise)).to(tensor.dtype)
-
+        shaken = functools.partial(with_errors, size=error, generator=generator)
         weights = {weight: weight.data for weight in self._source.model.parameters()}
         try:
             for weight, values in weights.items():

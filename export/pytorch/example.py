@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 
 from trtrnn.export.pytorch.host_vector import HostVector, is_host_vector
 from trtrnn.loops.frames import Frames
+from trtrnn.nn.comparing import positional
 from trtrnn.ops.tracers import is_traced
 
 # The indices, keys and field names that lead to a tensor. An input's path starts with the name of
@@ -103,11 +104,6 @@ class Example:
                 )
             tensors.append(tensor.detach().cpu())
         return tensors
-
-
-def positional(args: Any) -> Sequence[Any]:
-    """Return the arguments that `args` stands for: it is a tuple or a list of them, or just one."""
-    return args if type(args) in (tuple, list) else (args,)
 
 
 def _map_with_host_vectors(function: Callable[[Any], Any], tree: Any) -> Any:

@@ -15,7 +15,7 @@ from trtrnn.ops.tracers import is_traced
 
 
 class Loops:
-    """Finds them with real tensors. A tracer then gets each as one node, or says why not."""
+    """Finds a model's loops by calling it, lifts them in each trace, and reports the result."""
 
     def __init__(self, model: nn.Module, call: Callable[[], object] | None) -> None:
         self._survey = Survey(model, [call] if call else [])

@@ -15,7 +15,7 @@ from trtrnn.export.pytorch.axis_probing import find_free_axes
 from trtrnn.export.pytorch.dequantize import dequantize
 from trtrnn.export.pytorch.dynamic_shapes import read_overrides
 from trtrnn.export.pytorch.eager import EagerModel, Results
-from trtrnn.export.pytorch.example import Example, port_names, positional, to_numpy, to_tensors
+from trtrnn.export.pytorch.example import Example, port_names, to_numpy, to_tensors
 from trtrnn.export.pytorch.free_axes import Axis, FreeAxis, axes_of, resizings
 from trtrnn.export.pytorch.loops import Loops
 from trtrnn.export.pytorch.observation import Observation
@@ -23,6 +23,7 @@ from trtrnn.export.pytorch.quiet import quiet
 from trtrnn.export.pytorch.user_code import at, line_of
 from trtrnn.export.runtime.comparison import error_of
 from trtrnn.export.runtime.sample_inputs import perturbed
+from trtrnn.nn.comparing import positional
 from trtrnn.nn.conversion import conversions, copy_of, left_unchanged
 
 # PyTorch's exporters keep their state in globals, so two cannot run at once.

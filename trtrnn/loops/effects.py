@@ -2,16 +2,15 @@
 
 import contextlib
 import dis
-import pickle
 import random
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-import numpy as np
 from torch.nn.modules import module as module_globals
 
+from trtrnn.cell.pytorch.side_effects import generator_states
 from trtrnn.cell.pytorch.user_code import current_line, is_library
 from trtrnn.loops.variables import Difference, Snapshot, name_of, value_of
 
@@ -56,7 +55,7 @@ class Effects:
         """The loop's own frame is running already. These name what its body may read."""
         self._names.update(attributes)
         self._enter(variables.__code__, variables.__globals__)
-        generators = _generator_states()
+        generators = generator_states()
         # A profiler in C could not be put back.
         is_free = sys.getprofile() is None
         if is_free:
@@ -73,7 +72,7 @@ class Effects:
         for (name, _), *path in paths:
             self._note(f"changes the global {name_of((name, *path))}")
         # Another thread may have drawn meanwhile, so the code must name a generator too.
-        if _generator_states() != generators and self._names & _GENERATOR_NAMES:
+        if generator_states() != generators and self._names & _GENERATOR_NAMES:
             self.reason = self.reason or "draws random numbers in Python"
 
     def _snapshot(self) -> Snapshot:
@@ -114,7 +113,3 @@ class Effects:
         if (key := (name, id(scope))) not in self._globals:
             self._globals[key] = scope
             self._before.roots[key] = self._before.read(scope.get(name))
-
-
-def _generator_states() -> tuple[object, ...]:
-    return random.getstate(), pickle.dumps(np.random.get_state())

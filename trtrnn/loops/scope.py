@@ -26,6 +26,8 @@ from trtrnn.loops.watching import FEWEST_FIXED_STEPS, Watcher
 
 @dataclasses.dataclass(frozen=True)
 class Scope:
+    """The loops that a call lifts, and the functions that hold them."""
+
     functions: Collection[FunctionType]
     sites: Collection[Site]
     done: Callable[[Site, Unliftable | None], None]

@@ -7,7 +7,7 @@ import pickle
 import random
 import types
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +28,8 @@ PLAIN = (
 _SETTINGS = {bool, float, str, type(None)}
 _LEAVES = {int, Tensor, nn.Parameter, StepNumber}
 _SEQUENCES = list, tuple, collections.deque
-_MODULE_OWN = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"} - {"training"}
+TORCH_ATTRIBUTES = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"}
+_UNREAD = TORCH_ATTRIBUTES - {"training"}
 _HOOKS = "_forward_pre_hooks", "_forward_hooks"
 
 # A model may hold a vocabulary or a trainer, which no step changes and which take long to read.
@@ -44,6 +45,8 @@ class Node(NamedTuple):
 
 
 class Snapshot:
+    """The contents of some objects, and of the containers that they lead to, at one moment."""
+
     def __init__(self, roots: Mapping[Any, Any] | None = None) -> None:
         self.settings: list[Any] = []
         """The plain values that may choose a step's branches, apart from exact sizes."""
@@ -61,10 +64,8 @@ class Snapshot:
             self.settings += (key for key in value if type(key) is int)  # These may be hooks.
         if (key := id(value)) in self.nodes:
             return self.nodes[key]
-        is_module, is_collection = (
-            isinstance(value, nn.Module),
-            isinstance(value, (*_SEQUENCES, dict)),
-        )
+        is_module = isinstance(value, nn.Module)
+        is_collection = isinstance(value, (*_SEQUENCES, dict))
         if not (is_module or is_collection or depth < _DEEPEST):
             return value
         if (contents := _contents(value)) is None:
@@ -86,7 +87,7 @@ def _contents(value: Any) -> Mapping[Any, Any] | None:
         return {} if value == types.CellType() else {"": value.cell_contents}
     if isinstance(value, nn.Module):
         own = vars(value)
-        named = {name: item for name, item in own.items() if name not in _MODULE_OWN}
+        named = {name: item for name, item in own.items() if name not in _UNREAD}
         if not isinstance(value, torch.jit.ScriptModule):
             named |= {name: own[name] for name in _HOOKS if own[name]}
             named |= {**own["_parameters"], **own["_buffers"], **own["_modules"]}
@@ -233,10 +234,5 @@ def assign(root: Any, path: Path, value: Any) -> Any:
 
 def name_of(path: Path) -> str:
     """Return a path as the user would write it."""
-
-    def pieces() -> Iterator[str]:
-        for key in path[1:]:
-            if key != "":
-                yield f".{key}" if isinstance(key, str) else f"[{key}]"
-
-    return "".join([str(path[0]), *pieces()])
+    keys = (f".{key}" if isinstance(key, str) else f"[{key}]" for key in path[1:] if key != "")
+    return "".join([str(path[0]), *keys])

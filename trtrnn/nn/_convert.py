@@ -15,19 +15,16 @@ from typing import Any
 import torch
 from torch import nn
 from torch.ao.nn.quantized.dynamic.modules import rnn as quantized
-from torch.nn.utils import parametrize
 
 from trtrnn.nn._qrnn import QRNN
 from trtrnn.nn._recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from trtrnn.nn._sru import SRU
 from trtrnn.nn._sru_cell import SRUCell
 from trtrnn.nn._tile import Tile
+from trtrnn.nn.classes import Class, new_class_of
 from trtrnn.nn.copying import Model, copy_of
 from trtrnn.nn.dense_forward import allow_compiling
 from trtrnn.nn.loop_conversion import lift_loops, loops_of
-
-# This stands for type[nn.Module], which mypy does not accept as hashable.
-Class = Any
 
 # A layer that overrides one of these is not converted. The `sru` package splits its `forward` into
 # the other four.
@@ -117,13 +114,8 @@ def conversions(model: nn.Module, *, for_export: bool = False) -> dict[nn.Module
                 "kernels.",
                 stacklevel=3,
             )
-        elif parametrize.is_parametrized(module):
-            # torch gives each parametrized module a class of its own, and restores that class's
-            # first base when the parametrizations are removed.
-            bases = (_converted(type(module).__bases__[0]),)
-            found[module] = type(type(module).__name__, bases, dict(vars(type(module))))
         else:
-            found[module] = _converted(module.__class__)
+            found[module] = new_class_of(module, _converted)
     if any(isinstance(module, nn.RNNBase) for module in found):
         allow_compiling()
     return found

@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.utils import parametrize
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trtrnn.loops.budget import Budget
@@ -23,9 +22,8 @@ from trtrnn.loops.frames import as_lists
 from trtrnn.loops.report import Interrupted, LoopReport, NoTimeLoop, Unliftable
 from trtrnn.loops.scope import Scope, lifting, sites_of
 from trtrnn.loops.sites import Site
+from trtrnn.nn.classes import Class, new_class_of
 
-# This stands for type[nn.Module], which mypy does not accept as hashable.
-Class = Any
 Loops = frozenset[tuple[FunctionType, Site]]
 
 # Watching a step costs as much as running a few, so a shorter loop is faster in Python.
@@ -35,14 +33,8 @@ _BUDGETS: MutableMapping[nn.Module, Budget] = WeakIdKeyDictionary()
 
 def lift_loops_of(module: nn.Module, methods: Iterable[str], loops: Loops) -> None:
     """Give a module a class in which these methods lift these loops."""
-    cls: Class = type(module)
-    options = frozenset(methods), loops
-    if parametrize.is_parametrized(module):
-        # torch restores the first base of such a class when the parametrizations are removed.
-        bases = (_lifting_class(cls.__bases__[0], *options),)
-        module.__class__ = type(cls.__name__, bases, dict(vars(cls)))
-    else:
-        module.__class__ = _lifting_class(cls, *options)
+    names = frozenset(methods)
+    module.__class__ = new_class_of(module, lambda cls: _lifting_class(cls, names, loops))
 
 
 @functools.lru_cache(256)

@@ -23,6 +23,11 @@ _CHAOS = 30
 _GRADIENT = "the gradient of "
 
 
+def positional(args: Any) -> Sequence[Any]:
+    """Return the arguments that `args` stands for: it is a tuple or a list of them, or just one."""
+    return args if type(args) in (tuple, list) else (args,)
+
+
 def outcome_of(model: nn.Module, args: Sequence[Any], training: bool, gradients: bool) -> Outcome:
     """Call a model with copies of the arguments, and leave the random generators as they were."""
 
@@ -33,9 +38,8 @@ def outcome_of(model: nn.Module, args: Sequence[Any], training: bool, gradients:
     with _same_random_numbers(), _mode(model, training):
         outputs = _tensors(model(*pytree.tree_map_only(Tensor, torch.clone, inputs)))
     found = {f"output {i}": y.detach() for i, y in enumerate(outputs)}
-    sources = {f"input {i}": x for i, x in enumerate(_tensors(inputs))} | dict(
-        model.named_parameters()
-    )
+    sources = {f"input {i}": x for i, x in enumerate(_tensors(inputs))}
+    sources.update(model.named_parameters())
     sources = {name: x for name, x in sources.items() if x.requires_grad}
     if gradients and sources and (ends := [y for y in outputs if y.requires_grad]):
         generator = torch.Generator().manual_seed(0)
@@ -47,15 +51,22 @@ def outcome_of(model: nn.Module, args: Sequence[Any], training: bool, gradients:
     return found
 
 
+def with_errors(tensor: Tensor, size: float, generator: torch.Generator) -> Tensor:
+    """Return a tensor with random relative errors of this size. Whole numbers stay as they are."""
+    if not tensor.is_floating_point() or tensor.equal(tensor.round()):
+        return tensor
+    wide = torch.promote_types(tensor.dtype, torch.float32)
+    noise = torch.randn(tensor.shape, generator=generator).to(tensor.device, wide)
+    return (tensor.detach() * (1 + size * noise)).to(tensor.dtype)
+
+
 def shaken(model: nn.Module, args: Sequence[Any]) -> Any:
     """Give a model's weights a few rounding errors, and return the arguments with some too."""
     generator = torch.Generator().manual_seed(0)
 
     def shake(tensor: Tensor) -> Tensor:
-        if not tensor.is_floating_point() or tensor.equal(tensor.round()):
-            return tensor
-        noise = torch.randn(tensor.shape, generator=generator).to(tensor)
-        return tensor.detach() * (1 + 2 * torch.finfo(tensor.dtype).eps * noise)
+        size = 2 * torch.finfo(tensor.dtype).eps if tensor.is_floating_point() else 0
+        return with_errors(tensor, size, generator)
 
     for weight in model.parameters():
         weight.data = shake(weight.data)

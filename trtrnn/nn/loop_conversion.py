@@ -14,7 +14,7 @@ from trtrnn.loops.scope import lifting
 from trtrnn.loops.sites import Site
 from trtrnn.loops.survey import Survey
 from trtrnn.nn._lifted import lift_loops_of
-from trtrnn.nn.comparing import Outcome, difference, outcome_of, shaken
+from trtrnn.nn.comparing import Outcome, difference, outcome_of, positional, shaken
 from trtrnn.nn.copying import copy_of
 from trtrnn.nn.restoring import left_unchanged
 
@@ -30,7 +30,7 @@ def loops_of(model: nn.Module) -> tuple[LoopReport, ...]:
 
 def lift_loops(converted: nn.Module, original: nn.Module, example: Any) -> None:
     """Change `converted` in place. Only further copies of the two models are called."""
-    args = example if type(example) in (tuple, list) else (example,)
+    args = positional(example)
     with left_unchanged(original), torch.inference_mode(False), torch.enable_grad():
         expected = _expected(original, args)
         trial = _quiet_copy(converted)

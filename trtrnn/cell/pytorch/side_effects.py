@@ -41,16 +41,17 @@ def undoing_assignments(trace: Trace) -> Iterator[None]:
 
 @contextlib.contextmanager
 def refusing_python_draws(trace: Trace) -> Iterator[None]:
-    before = _generator_states()
+    before = generator_states()
     yield
     # Another thread may have drawn meanwhile, so the step's code must name a generator too.
-    if _generator_states() != before and not trace.calls.names.isdisjoint(random.__all__):
+    if generator_states() != before and not trace.calls.names.isdisjoint(random.__all__):
         raise Refusal(
             "draws random numbers in Python. Draw them before the scan, and pass them in xs"
         )
 
 
-def _generator_states() -> tuple[object, ...]:
+def generator_states() -> tuple[object, ...]:
+    """Return the states of Python's and NumPy's global generators, in a form that compares."""
     return random.getstate(), pickle.dumps(np.random.get_state())
 
 
