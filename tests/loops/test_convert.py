@@ -1,6 +1,7 @@
 """What users do with a model whose loops `convert` has lifted."""
 
 import copy
+import dataclasses
 import gc
 import io
 import random
@@ -103,6 +104,17 @@ def test_a_model_that_has_no_gradients_is_checked_by_its_outputs():
     converted = trtrnn.convert(model, example=X)
     assert [loop.reason for loop in loops_of(converted)] == [None]
     torch.testing.assert_close(converted(x), model(x))
+
+
+@dataclasses.dataclass(slots=True)
+class Result:
+    h: torch.Tensor
+
+
+def test_a_result_in_a_dataclass_with_slots_is_checked():
+    model = Parts(lambda self, x: Result(unseen(self, x))).double()
+    with pytest.warns(UserWarning, match="made output 0 differ"):
+        trtrnn.convert(model, example=X)
 
 
 def test_a_wrong_example_is_refused():

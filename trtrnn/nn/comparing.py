@@ -112,7 +112,9 @@ def _tensors(tree: Any) -> list[Tensor]:
         return [tree]
     if isinstance(tree, dict):
         tree = list(tree.values())
-    elif dataclasses.is_dataclass(tree) or isinstance(tree, torch.distributions.Distribution):
+    elif dataclasses.is_dataclass(tree):
+        tree = [getattr(tree, field.name, None) for field in dataclasses.fields(tree)]
+    elif isinstance(tree, torch.distributions.Distribution):
         tree = list(vars(tree).values())
     return [x for item in tree for x in _tensors(item)] if isinstance(tree, list | tuple) else []
 
