@@ -9,6 +9,7 @@ from trtrnn.export.runtime.loading import load
 from trtrnn.export.runtime.onnxruntime import register_ops
 from trtrnn.export.runtime.rewriting import rewrite
 from trtrnn.export.runtime.runner import Runner
+from trtrnn.export.runtime.stream import Stream
 from trtrnn.export.runtime.tensorrt.builder import EngineSummary, build_engine
 from trtrnn.export.runtime.tensorrt.registry import register_plugins
 from trtrnn.loops.report import LoopReport
@@ -21,6 +22,7 @@ __all__ = [
     "NoGpuError",
     "RewriteReport",
     "Runner",
+    "Stream",
     "build_engine",
     "finalize",
     "load",

@@ -89,6 +89,7 @@ class OnnxRunner(Runner):
         onnxruntime = onnxruntime_module()
         check_nodes(outline := read_outline(path) if edited is None else edited)
         super().__init__(input_specs(outline), output_specs(outline))
+        self._metadata = dict(outline.metadata_props)
         self._has_stock_nodes = any(is_onnx_op(node, *STOCK) for node in all_nodes(outline))
         self._accepted: set[object] = set()
 

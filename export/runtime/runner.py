@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtrnn.export.base.specs import Profile, TensorSpec
+from trtrnn.export.graph.stream_record import read_stream_record
 from trtrnn.export.runtime.gpu.arrays import GpuArray, as_gpu_array, stream_handle
+from trtrnn.export.runtime.stream import Stream
 
 AnyArrays = Mapping[str, NDArray[Any] | GpuArray]
 
@@ -27,6 +29,7 @@ class Runner(ABC):
     ) -> None:
         self.inputs, self.outputs, self.profiles = tuple(inputs), tuple(outputs), tuple(profiles)
         self._inputs = {spec.name: spec for spec in inputs}
+        self._metadata: dict[str, str] = {}
         self.input_names = tuple(self._inputs)
         self.output_names = tuple(spec.name for spec in outputs)
 
@@ -51,6 +54,12 @@ class Runner(ABC):
         sizes: dict[str, int] = {}
         arrays = {spec.name: self._accept(spec, inputs[spec.name], sizes) for spec in self.inputs}
         return self._run(arrays, None if stream is None else stream_handle(stream))
+
+    def stateful(self) -> Stream:
+        """Return a stream, which carries the model's state from one run to the next."""
+        if (record := read_stream_record(self._metadata)) is None:
+            raise ValueError("the file records no states")
+        return Stream(self, record)
 
     def _accept(
         self, spec: TensorSpec, value: Any, sizes: dict[str, int]
