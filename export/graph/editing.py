@@ -39,7 +39,7 @@ class Editor:
     """
 
     def __init__(self, model: ir.Model) -> None:
-        self.opset = default_opset(model)
+        self.opset, self._main = default_opset(model), model.graph
         self._taken = {value.name for value in all_values(model)}
         self._taken.update(node.name for node in model.graph.all_nodes())
         self._count = itertools.count()
@@ -60,25 +60,29 @@ class Editor:
         self._graph.insert_before(self._anchor, node)
         return node
 
-    def weight(self, array: NDArray[Any], hint: str = "constant") -> ir.Value:
+    def weight(
+        self, array: NDArray[Any], hint: str = "constant", *, outermost: bool = False
+    ) -> ir.Value:
+        """Store an array in the current graph, or if `outermost`, in the main one."""
         tensor = ir.tensor(np.asarray(array, order="C"), name=self.name(hint))
         value = ir.val(tensor.name, tensor.dtype, array.shape, const_value=tensor)
-        self._graph.register_initializer(value)
+        (self._main if outermost else self._graph).register_initializer(value)
         return value
 
-    def shared_weight(self, array: NDArray[Any], hint: str) -> ir.Value:
+    def shared_weight(self, array: NDArray[Any], hint: str, *, outermost: bool = False) -> ir.Value:
         """Do what `weight` does, unless an earlier call put the same array into this graph."""
-        key = id(self._graph), fingerprint(array)
+        key = id(self._main if outermost else self._graph), fingerprint(array)
         if key not in self._shared or not self._shared[key].is_initializer():
-            self._shared[key] = self.weight(array, hint)
+            self._shared[key] = self.weight(array, hint, outermost=outermost)
         return self._shared[key]
 
     def ints(self, *values: int) -> ir.Value:
         return self.weight(np.array(values, np.int64))
 
-    def name(self, hint: str) -> str:
+    def name(self, hint: str, *, keeps_case: bool = False) -> str:
         """Return a new name that starts with `hint`, and reserve it."""
-        name = next(n for i in self._count if (n := f"{hint.lower()}_{i}") not in self._taken)
+        start = hint if keeps_case else hint.lower()
+        name = next(n for i in self._count if (n := f"{start}_{i}") not in self._taken)
         self._taken.add(name)
         return name
 

@@ -5,6 +5,7 @@ import onnx_ir as ir
 
 from trtrnn.export.graph.cell_layers import fuse_cell, split_cell
 from trtrnn.export.graph.cell_nodes import has_work_to_hoist, is_cell
+from trtrnn.export.graph.declarations import shape_of
 from trtrnn.export.graph.editing import Editor, replace_outputs, rewire
 from trtrnn.export.graph.layer_neighbours import absorb_neighbours
 from trtrnn.export.graph.layers import (
@@ -17,6 +18,7 @@ from trtrnn.export.graph.layers import (
     port_index,
     set_attribute,
     unit_scales,
+    weights_among,
 )
 from trtrnn.export.graph.queries import is_onnx_op
 from trtrnn.export.graph.weight_sharing import share_weights
@@ -102,6 +104,54 @@ def _fuse(g: Editor, node: ir.Node) -> str | None:
     store_weights(g, layer)
     absorb_neighbours(g, layer)
     return None
+
+
+def fuse_product(g: Editor, node: ir.Node) -> ir.Node | None:
+    """Replace an LSTM, GRU or Elman recurrence and its input product with a float32 layer node.
+
+    Unlike `fuse_layers`, this takes 16-bit nodes, and weights from wherever they come. So the
+    kernels may refuse the result. Return None if the gates are no product with a matrix.
+    """
+    op, inputs = layer_for(core().nodes[node.op_type]), named_inputs(node)
+    product = inputs["gates"].producer()
+    if not op or not product or not is_onnx_op(product, "MatMul"):
+        return None
+    x, weight = filter(None, product.inputs)
+    if not _is_matrix(g, weight):
+        return None
+    g.before(node)
+    dtype = node.outputs[0].dtype
+
+    def wide(value: ir.Value) -> ir.Value:
+        if dtype == ir.DataType.FLOAT:
+            return value
+        cast = g("Cast", value, to=int(ir.DataType.FLOAT))
+        cast.dtype, cast.shape = ir.DataType.FLOAT, value.shape
+        return cast
+
+    inputs["weight_ih"] = g("Transpose", weight, perm=[1, 0])
+    inputs |= {name: wide(inputs[name]) for name in weights_among(inputs)}
+    inputs |= unit_scales(g, inputs) | {"input": wide(x), "padding": inputs["pad"]}
+    # The input's size may be unknown, and nothing reads it.
+    attributes = named_attributes(node) | {"input_size": 1, "padding_form": PaddingForm.MASK}
+    attributes |= dict.fromkeys(("weight_type", "batch_first", "output_layout"), 0)
+    name = node.name and node.name.replace(node.op_type, op.name)
+    layer = g.add(make_node(op, inputs, attributes, name))
+    layer.metadata_props.update(node.metadata_props)
+    y, *finals = layer.outputs
+    assert dtype is not None
+    replace_outputs(
+        node, [y if dtype == ir.DataType.FLOAT else g("Cast", y, to=int(dtype)), *finals]
+    )
+    absorb_neighbours(g, layer)
+    return layer
+
+
+def _is_matrix(g: Editor, weight: ir.Value) -> bool:
+    if (node := weight.producer()) and is_onnx_op(node, "Transpose") and "perm" in node.attributes:
+        return len(node.attributes.get_ints("perm", ())) == 2
+    array = g.compute(weight)
+    return len(shape_of(weight) if array is None else array.shape) == 2
 
 
 def _is_ones(g: Editor, mask: ir.Value | None) -> bool:

@@ -103,6 +103,24 @@ def _weight_folder(model: ir.Model) -> Any:
     return next((t.base_dir for t in tensors if type(t) is ir.ExternalTensor), None)
 
 
+def infer_node(node: ir.Node, constants: Mapping[str, NDArray[Any]], opset: int) -> None:
+    """State the types and shapes of a standard node's outputs, from those of its inputs.
+
+    `constants` has the elements of any inputs that are known, by name.
+    """
+    types = {str(v.name): ir.serde.serialize_value(v).type for v in node.inputs if v}
+    small = {
+        name: onnx.numpy_helper.from_array(array, name)
+        for name, array in constants.items()
+        if array.size <= MOST_SHAPE_ELEMENTS
+    }
+    schema, proto = onnx.defs.get_schema(node.op_type, opset), ir.serde.serialize_node(node)
+    found = onnx.shape_inference.infer_node_outputs(schema, proto, types, small)
+    for value in node.outputs:
+        value.type = ir.serde.deserialize_type_proto_for_type(found[str(value.name)])
+        value.shape = ir.serde.deserialize_type_proto_for_shape(found[str(value.name)])
+
+
 def evaluate_node(node: ir.Node, inputs: Mapping[str, Any], opset: int) -> list[NDArray[Any]]:
     """Compute the outputs of a standard node in NumPy, from its inputs by name."""
     evaluator = _evaluator(ir.serde.serialize_node(node), opsets={"": opset})

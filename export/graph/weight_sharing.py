@@ -17,7 +17,7 @@ from trtrnn.export.graph.layers import (
 from trtrnn.export.graph.queries import constant
 
 # A branch takes time for each outer value that it reads, so smaller arrays keep their copies.
-_SMALLEST_SHARED = 4096
+SMALLEST_SHARED = 4096
 
 
 def share_weights(model: ir.Model) -> None:
@@ -31,7 +31,7 @@ def share_weights(model: ir.Model) -> None:
         arrays = {name: constant(inputs[name]) for name in inputs if name.startswith(PACKED)}
         if all(array is not None for array in arrays.values()):
             for name, array in arrays.items():
-                if array is not None and array.nbytes >= _SMALLEST_SHARED:
+                if array is not None and array.nbytes >= SMALLEST_SHARED:
                     users[fingerprint(array)].append((layer, name, array))
 
     def path_to(node: ir.Node) -> list[ir.Node]:

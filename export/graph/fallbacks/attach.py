@@ -62,7 +62,7 @@ def attach_functions(model: ir.Model, *, renew: bool = False) -> None:
 
 
 def _functions_for(model: ir.Model, op: Op) -> list[ir.Function]:
-    body, opset = _body_of(op.name), default_opset(model)
+    body, opset = body_of(op.name), default_opset(model)
     if not op.is_layer:
         return [make_function(op, body, opset, ["plugin_namespace"])]
     nodes = [node for node in custom_nodes(model) if node.op_type == op.name]
@@ -83,7 +83,7 @@ def _needed_functions(model: ir.Model) -> list[str]:
     return sorted(names, key=lambda name: (name in core().layers, name))
 
 
-def _body_of(op_type: str) -> Callable[..., Values]:
+def body_of(op_type: str) -> Callable[..., Values]:
     name = re.sub(r"\B([A-Z])", r"_\1", op_type.removesuffix("Recurrence")).lower()
     for module in _MODULES:
         body: Callable[..., Values] | None = getattr(module, name, None)

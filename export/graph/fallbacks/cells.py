@@ -12,14 +12,23 @@ from trtrnn.export.graph.emitting.writer import joined, sliced, split, starts
 from trtrnn.export.graph.fallbacks.builder import Builder, Values
 
 
-def scanned(g: Builder, cell: Cell, x: Value, weight: Value, constants: Value, h0: Value) -> Values:
+def scanned(
+    g: Builder,
+    cell: Cell,
+    x: Value,
+    weight: Value,
+    constants: Value,
+    h0: Value,
+    *,
+    scale: Value | None = None,
+) -> Values:
     """Write the whole program in standard operators, around a Scan. All inputs have one type."""
     program = decode(cell.words)
     # ONNX Runtime's Scan needs the ranks of its inputs, and a file with branches may not give them.
     x = g("Reshape", x, g.ints(0, 0, sum(v.width for v in program.sequences)))
     h0 = g("Reshape", h0, g.ints(0, sum(state.width for state in program.states)))
     constants = g("Reshape", constants, g.ints(0, sum(v.width for v in program.constants) or 1))
-    matrices = Matrices(g, program.matrices, weight)
+    matrices = Matrices(g, program.matrices, weight, scale)
     outside = Outside(g, program, x, constants, matrices.multiply)
     loop, count = outside.loop, len(program.states)
     initial = g("Expand", h0, g("Concat", g.size(x, 1), g.ints(1), axis=0))

@@ -1,0 +1,1 @@
+"""Writing each of trtrnn's nodes as the standard operators that its attributes call for."""
