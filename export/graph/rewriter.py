@@ -41,17 +41,21 @@ class RewriteReport:
     """What `rewrite` did, by the names of the nodes."""
 
     replaced: tuple[str, ...]
-    """The stock nodes, loops and written-out steps that became trtrnn's nodes."""
+    """The stock nodes, loops and written-out steps that became trtrnn's nodes. With `standard`,
+    trtrnn's nodes that became standard ones."""
     kept: dict[str, str]
-    """The stock nodes that stay as they were, with the reason for each."""
+    """The stock nodes that stay as they were, or with `standard`, the nodes of other domains that
+    do, with the reason for each."""
     other_recurrences: dict[str, str] = field(default_factory=dict)
     """The loops and other recurrences that stay, with the reason for each."""
     quantization: Quantization | None = None
     """Which layers `quantize` narrowed, and their size before and after."""
     error: float | None = None
-    """The largest difference from the float32 results, if the file was narrowed and verified."""
+    """The largest difference from the results before, if the file was verified."""
     tolerance: float | None = None
     """The limit for that error."""
+    operators: dict[str, str] = field(default_factory=dict)
+    """With `standard`, what each replaced node became: LSTM, GRU, RNN, Scan or Tile."""
 
 
 class Rewritten(NamedTuple):

@@ -34,11 +34,6 @@ def to_standard(model: ir.Model) -> dict[str, str]:
     Return the operator that each of trtrnn's nodes became, by the node's name. The model must be at
     opset 18 or later if it has such nodes. Their functions need not be attached.
     """
-    check_nodes(model)
-    inline_functions(model, {f for f in model.functions.values() if not is_fallback(f)})
-    model.graph.sort()  # This also refuses a cycle, around which the passes would walk forever.
-    _declare_types(model)
-    model.functions.clear()
     became = use_stock_operators(model)
     g = Editor(model)
     for node in layer_nodes(model):
@@ -58,7 +53,15 @@ def to_standard(model: ir.Model) -> dict[str, str]:
 
 
 def use_stock_operators(model: ir.Model) -> dict[str, str]:
-    """Replace the nodes that ONNX's LSTM, GRU or RNN can say. Return which each became."""
+    """Replace the nodes that ONNX's LSTM, GRU or RNN can say, and return which each became.
+
+    This inlines the user's functions, and drops those of trtrnn's remaining nodes.
+    """
+    check_nodes(model)
+    inline_functions(model, {f for f in model.functions.values() if not is_fallback(f)})
+    model.graph.sort()  # This also refuses a cycle, around which the passes would walk forever.
+    _declare_types(model)
+    model.functions.clear()
     g, became = Editor(model), {}
     for node in list(filter(_fits_a_stock_operator, custom_nodes(model))):
         name = name_of(node)
@@ -70,6 +73,15 @@ def use_stock_operators(model: ir.Model) -> dict[str, str]:
             replace_node(g, layer, write, stock.name)
             became[name] = stock.name
     return became
+
+
+def foreign_nodes(model: ir.Model) -> dict[str, str]:
+    """Return the nodes that `to_standard` had to leave, with the reason for each."""
+    return {
+        name_of(node): f"it is {node.domain}::{node.op_type}, for which the file has no function"
+        for node in model.graph.all_nodes()
+        if node.domain and not node.domain.startswith("ai.onnx")
+    }
 
 
 def _fits_a_stock_operator(node: ir.Node) -> bool:

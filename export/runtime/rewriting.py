@@ -1,4 +1,4 @@
-"""Rewriting an ONNX file, and measuring the error if that narrows any of its values."""
+"""Rewriting an ONNX file onto trtrnn's nodes or off them, and verifying the result."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -8,37 +8,24 @@ from typing import Any, Literal
 import numpy as np
 import onnx_ir as ir
 
-from trtrnn.export.base.errors import MismatchError
 from trtrnn.export.base.files import PathLike, existing_file, staging
-from trtrnn.export.base.specs import Arrays, TensorSpec
-from trtrnn.export.base.temporary import temporary_folder
-from trtrnn.export.graph.input_hints import read_hints
+from trtrnn.export.graph.declarations import declared_dtype
 from trtrnn.export.graph.narrowing import check_options, check_precision, narrow
+from trtrnn.export.graph.node_checks import check_nodes
 from trtrnn.export.graph.onnx_api import fill_in_types
 from trtrnn.export.graph.opset import upgraded
+from trtrnn.export.graph.queries import all_values, custom_nodes
 from trtrnn.export.graph.rewriter import RewriteReport, rewrite_model
+from trtrnn.export.graph.standard import foreign_nodes, to_standard, use_stock_operators
 from trtrnn.export.graph.storage import (
     data_name_for,
     read_model,
     refuse_overwriting_weights,
     save,
 )
-from trtrnn.export.runtime.comparison import (
-    check_tolerance,
-    default_tolerance,
-    error_of,
-    is_void,
-    sizes_text,
-)
-from trtrnn.export.runtime.loading import load
-from trtrnn.export.runtime.made_up_inputs import made_up
-from trtrnn.export.runtime.runner import Runner
-from trtrnn.export.runtime.size_search import USUAL_STEPS, Sizes, SizeSearch, guarded_runner
+from trtrnn.export.runtime.comparison import check_tolerance, default_tolerance
+from trtrnn.export.runtime.rewrite_checks import Baseline, Example
 from trtrnn.extras import require
-
-Example = Mapping[str, Any]
-
-_ADVICE = "Give real inputs with verify= or --input, or turn verification off."
 
 
 def rewrite(
@@ -47,6 +34,7 @@ def rewrite(
     *,
     precision: Literal["fp32", "fp16", "bf16"] = "fp32",
     quantize: Literal["int8", "fp16"] | None = None,
+    standard: bool = False,
     verify: bool | Example | Sequence[Example] = True,
     tolerance: float | None = None,
 ) -> RewriteReport:
@@ -60,44 +48,74 @@ def rewrite(
         precision: the type in which a float32 model stores its weights and computes its products.
             Inputs, outputs and states stay float32.
         quantize: the type in which the recurrent layers store their weights, for speed on a CPU.
-        verify: with `quantize` or "fp16", compare the results with the float32 ones, and raise
-            `MismatchError` if they differ too much. True makes up the inputs. Real ones, as a dict
-            of arrays or a list of such dicts, say more. A file in "bf16" cannot be verified.
+        standard: go the other way, and replace trtrnn's nodes and all functions with ONNX's own
+            operators: LSTM, GRU and RNN where they can say a layer, and Scan elsewhere.
+        verify: with `standard`, `quantize` or "fp16", compare the results with those from before,
+            and raise `MismatchError` if they differ too much. True makes up the inputs. Real ones,
+            as a dict of arrays or a list of such dicts, say more. A file in "bf16" is not verified.
         tolerance: the largest difference allowed, as a fraction of an output's largest value. The
-            default is 3e-2 in 16 bits, and 1e-1 in int8.
+            default is 1e-3, or 3e-2 in 16 bits, or 1e-1 in int8.
     """
     check_options(precision, quantize)
     check_tolerance(tolerance)
+    if quantize and standard:
+        raise ValueError("quantize needs trtrnn's nodes, so it cannot go with standard=True")
     examples = _read_verify(verify)
+    model = read_model(file := existing_file(source))
+    types = {declared_dtype(value) for value in all_values(model)} if standard else set()
     # ONNX Runtime cannot run bfloat16 on the CPU.
-    if precision == "bf16" or (precision == "fp32" and not quantize):
+    is_in_bf16 = precision == "bf16" or ir.DataType.BFLOAT16 in types
+    if is_in_bf16 or (precision == "fp32" and not quantize and not standard):
         if examples or tolerance is not None:
             raise ValueError(
                 "inputs to verify on and a tolerance serve only a file that is quantized or in "
-                "fp16. ONNX Runtime cannot run one in bf16. Otherwise use: trtrnn verify"
+                "fp16, or that becomes standard. ONNX Runtime cannot run one in bf16. Otherwise "
+                "use: trtrnn verify"
             )
         examples = None
     if examples is not None:
-        require("onnxruntime", extra="onnxruntime", purpose="Verifying a narrowed file")
-    model = read_model(file := existing_file(source))
+        require("onnxruntime", extra="onnxruntime", purpose="Verifying a rewritten file")
     refuse_overwriting_weights(file, Path(target))
+    check_nodes(model)
     check_precision(model, precision)
+    has_16_bits = not standard or precision != "fp32" or ir.DataType.FLOAT16 in types
     with staging(target) as staged:
         data_name = data_name_for(model, file, Path(target))
-        model, report, unfused = rewrite_model(
-            model, freezes_weights=bool(quantize) or precision != "fp32", quantizes=bool(quantize)
-        )
-        if precision != "fp32":
-            fill_in_types(model := upgraded(model))
-        expected = None if examples is None else _results(model, examples, staged.parent)
-        quantization = narrow(model, precision, quantize, unfused)
-        report = dataclasses.replace(report, quantization=quantization)
+        if standard:
+            limit = default_tolerance(model, has_16_bits=has_16_bits)
+            baseline = None if examples is None else Baseline.of_a_file(file, examples)
+            model, report = _as_standard(model, precision)
+        else:
+            model, report, unfused = rewrite_model(
+                model,
+                freezes_weights=bool(quantize) or precision != "fp32",
+                quantizes=bool(quantize),
+            )
+            if precision != "fp32":
+                fill_in_types(model := upgraded(model))
+            baseline = None if examples is None else Baseline.of(model, examples, staged.parent)
+            quantization = narrow(model, precision, quantize, unfused)
+            report = dataclasses.replace(report, quantization=quantization)
+            limit = default_tolerance(model, has_16_bits=has_16_bits)
         save(model, staged, data_name=data_name)
-        if expected is not None:
-            limit = default_tolerance(model, has_16_bits=True) if tolerance is None else tolerance
-            error = _verified_error(staged, expected, limit, is_made_up=not examples)
-            report = dataclasses.replace(report, error=error, tolerance=limit)
+        if baseline is not None:
+            limit = limit if tolerance is None else tolerance
+            report = dataclasses.replace(
+                report, error=baseline.check(staged, limit), tolerance=limit
+            )
     return report
+
+
+def _as_standard(model: ir.Model, precision: str) -> tuple[ir.Model, RewriteReport]:
+    if custom_nodes(model) or precision != "fp32":
+        model = upgraded(model)
+    became = {}
+    if precision != "fp32":
+        became = use_stock_operators(model)  # These stay float32, or their states would be rounded.
+        fill_in_types(model)
+        narrow(model, precision, None, {})
+    became |= to_standard(model)
+    return model, RewriteReport(tuple(became), foreign_nodes(model), operators=became)
 
 
 def _read_verify(verify: object) -> list[Example] | None:
@@ -111,60 +129,3 @@ def _read_verify(verify: object) -> list[Example] | None:
             f"got {type(verify).__name__}"
         )
     return examples
-
-
-def _results(
-    model: ir.Model, examples: Sequence[Example], parent: Path
-) -> list[tuple[Example, Arrays]]:
-    """Return each example, or else made-up inputs, with the model's outputs for it."""
-    with temporary_folder(parent) as folder:
-        save(model, file := Path(folder, "wide.onnx"))
-        try:
-            runner = guarded_runner(file) or load(file)
-        except ValueError as error:
-            cause = str(error).removeprefix(f"ONNX Runtime cannot load {file}: ")
-            raise ValueError(
-                f"the file cannot be verified, since ONNX Runtime does not load it: {cause}"
-            ) from error
-        return [(inputs, runner.run(inputs)) for inputs in examples or [_made_up(file, runner)]]
-
-
-def _made_up(file: Path, runner: Runner) -> Arrays:
-    hints = read_hints(file)
-
-    def inputs_at(sizes: Sizes) -> Arrays:
-        def shape(spec: TensorSpec) -> tuple[int, ...]:
-            return tuple(map(int, spec.with_sizes(sizes).shape or ()))
-
-        return {spec.name: made_up(spec, shape(spec), sizes, hints) for spec in hints.specs}
-
-    if (sizes := SizeSearch(runner, hints, inputs_at).nearest({}, USUAL_STEPS, 2)) is None:
-        raise ValueError(f"the model refuses the inputs that were made up to verify it. {_ADVICE}")
-    return inputs_at(sizes)
-
-
-def _verified_error(
-    file: Path, expected: Sequence[tuple[Example, Arrays]], tolerance: float, *, is_made_up: bool
-) -> float:
-    """Return the largest error on the kernels and on the fallbacks, or raise if it is too large."""
-    errors = []
-    for native in (True, False):
-        runner = load(file, native=native)
-        for inputs, wanted in expected:
-            for name, actual in runner.run(inputs).items():
-                # An output that is a sequence or a map is no array.
-                if not isinstance(actual, np.ndarray) or is_void(wanted[name]):
-                    continue
-                errors.append(error_of(actual, wanted[name]))
-                if errors[-1] > tolerance:
-                    arrays = {name: np.asarray(array) for name, array in inputs.items()}
-                    noise = f" The inputs were noise. {_ADVICE}" if is_made_up else ""
-                    raise MismatchError(
-                        f"at {sizes_text(arrays)}, output {name!r} differs from the float32 one by "
-                        f"{errors[-1]:.2g} (the limit is {tolerance:g}). No file was written. "
-                        f"Choose a wider type, or a larger tolerance.{noise}"
-                    )
-        del runner  # This frees its weights before the next session loads them again.
-    if not errors:
-        raise ValueError(f"the model gave no finite numbers to verify it by. {_ADVICE}")
-    return max(errors)

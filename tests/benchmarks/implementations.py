@@ -12,6 +12,7 @@ from onnxruntime.quantization import quantize_dynamic
 import trtrnn
 from tests.benchmarks.timing import THREADS, Benchmark, Limit
 from tests.support.compare import assert_close
+from tests.support.other_runtimes import compiled_by_openvino
 
 # `make bench` installs requirements.txt here.
 SITE = Path(__file__).parents[2] / "build" / "benchmarks" / "site"
@@ -58,11 +59,8 @@ def in_int8(stock):
 
 
 def openvino(model, *inputs, threads):
-    """Return a function that runs the file in OpenVINO, which would otherwise choose bfloat16."""
-    from openvino import Core
-
-    options = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
-    request = Core().compile_model(str(model), "CPU", options).create_infer_request()
+    """Return a function that runs the file in OpenVINO."""
+    request = compiled_by_openvino(model, threads).create_infer_request()
     arrays = [x.detach().numpy() for x in inputs]
     return lambda: request.infer(arrays, share_inputs=True, share_outputs=True).to_tuple()
 

@@ -1,5 +1,6 @@
 """The `trtrnn export` and `trtrnn rewrite` commands, which write ONNX files."""
 
+import collections
 import contextlib
 import dataclasses
 import enum
@@ -145,32 +146,47 @@ def rewrite(
     output: OnnxOutput,
     precision: PrecisionOption = Precision.fp32,
     quantize: QuantizeOption = None,
+    standard: Annotated[
+        bool,
+        typer.Option(
+            "--standard",
+            help="Go the other way: replace trtrnn's nodes and all functions with standard "
+            "operators, for any runtime.",
+        ),
+    ] = False,
     inputs: InputOption = None,
     verify: Annotated[
-        bool, typer.Option(help="With --quantize or fp16, compare the results with those in fp32.")
+        bool,
+        typer.Option(help="With --standard, --quantize or fp16, compare the results with before."),
     ] = True,
     tolerance: ToleranceOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Replace an ONNX file's recurrent nodes, loops and unrolled steps with trtrnn's nodes.
 
-    The error of a narrowed file is measured on --input, or else on made-up inputs.
+    The error of a narrowed or standard file is measured on --input, or else on made-up inputs.
     """
     example = None
     if given := read_inputs(inputs):
-        if not verify or (precision != Precision.fp16 and not quantize):
-            raise ValueError("--input serves only to verify --quantize or --precision fp16")
+        if not verify or not (precision == Precision.fp16 or quantize or standard):
+            raise ValueError(
+                "--input serves only to verify --quantize or --precision fp16, or --standard"
+            )
         example = completed(read_hints(existing_file(file)), given, {}, time=USUAL_STEPS, batch=1)
     report = rewriting.rewrite(
         file,
         output,
         precision=precision.value,
         quantize=quantize.value if quantize else None,
+        standard=standard,
         verify=example or verify,
         tolerance=tolerance,
     )
     if as_json:
         print_json({"file": output} | dataclasses.asdict(report))
+        return
+    if standard:
+        _say_standard(report, output)
         return
     if total := len(report.replaced) + len(report.kept) + len(report.other_recurrences):
         say(f"Wrote {output}, with {len(report.replaced)} of {total} recurrences replaced.")
@@ -188,6 +204,21 @@ def rewrite(
     _say_narrowing(report, "the float32 file's")
     if report.replaced:
         say(f"{_FALLBACK_NOTE} There, keep the original file.")
+
+
+def _say_standard(report: RewriteReport, output: str) -> None:
+    if counts := collections.Counter(report.operators.values()):
+        became = ", ".join(f"{count} {operator}" for operator, count in counts.items())
+        say(f"Wrote {output}, with no functions. trtrnn's nodes became: {became}.")
+    else:
+        say(f"Wrote {output}, with no functions. The file had none of trtrnn's nodes.")
+    if loops := [name for name, operator in report.operators.items() if operator == "Scan"]:
+        say(f"No operator of ONNX can say these, so they run as slower loops: {', '.join(loops)}")
+    for name, reason in report.kept.items():
+        say(f"Kept {name}, since {reason}.")
+    _say_narrowing(report, "the original's")
+    if report.error is None:
+        say("The file was not verified.")
 
 
 def _say_narrowing(report: ExportReport | RewriteReport, reference: str) -> None:
