@@ -1,15 +1,4 @@
-# Enables CUDA with the nvcc that CUDACXX names, else the one from PyPI, else the system's.
-if(NOT DEFINED ENV{CUDACXX} AND NOT CMAKE_CUDA_COMPILER AND Python_EXECUTABLE)
-  execute_process(
-    COMMAND "${Python_EXECUTABLE}" -c
-      "import importlib.metadata as m; print(m.distribution('nvidia-cuda-nvcc').locate_file('nvidia/cu13'))"
-    OUTPUT_VARIABLE toolkit OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-  if(EXISTS "${toolkit}/bin/nvcc")
-    set(CMAKE_CUDA_COMPILER "${toolkit}/bin/nvcc" CACHE FILEPATH "The CUDA compiler")
-    # nvcc looks in lib64, which the wheels call lib.
-    string(APPEND CMAKE_CUDA_FLAGS_INIT " -L\"${toolkit}/lib\"")
-  endif()
-endif()
+# Enables CUDA with the compiler that nvcc.cmake has chosen.
 string(APPEND CMAKE_CUDA_FLAGS_INIT " -I\"${TRTRNN_PLUGINS}/cmake/glibc\"")
 
 set(CMAKE_CUDA_ARCHITECTURES OFF)

@@ -37,7 +37,7 @@ void launch(const Call& call) {
 #ifdef TRTRNN_WITH_CUDA
         return run_on_cuda<Kernel>(call);
 #else
-        fail(TRTRNN_FAILED, "this build has no CUDA kernels. Reinstall without TRTRNN_NO_CUDA.");
+        fail(TRTRNN_FAILED, "this build has no CUDA kernels. Reinstall with TRTRNN_NO_CUDA=0.");
 #endif
     }
     launch_on_cpu<Kernel>(call);

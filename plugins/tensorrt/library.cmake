@@ -45,7 +45,7 @@ set_target_properties(trtrnn_tensorrt PROPERTIES LINKER_LANGUAGE CUDA CUDA_ARCHI
 # This replaces the common version script, so that the copy's trtrnn_* symbols stay hidden and
 # cannot override those of libtrtrnn.so.
 set_property(TARGET trtrnn_tensorrt PROPERTY LINK_OPTIONS "LINKER:--no-undefined"
-  "LINKER:-z,nodelete" "LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map")
+  ${TRTRNN_LINK_OPTIONS} "LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map")
 
 add_library(trtrnn_tensorrt_register SHARED tensorrt/register.cpp)
 target_link_libraries(trtrnn_tensorrt_register PRIVATE trtrnn_tensorrt ${CMAKE_DL_LIBS})

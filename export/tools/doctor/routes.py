@@ -59,7 +59,7 @@ def _torch(device: str) -> Any:
 
 def _require_kernels() -> None:
     if not (part := kernels_part()).cuda:
-        raise NoGpuError("trtrnn was built without CUDA. Reinstall it without TRTRNN_NO_CUDA.")
+        raise NoGpuError("trtrnn was built without CUDA. Reinstall it with TRTRNN_NO_CUDA=0.")
     require_driver_for(part)
 
 
