@@ -13,8 +13,8 @@ NATIVE := $(shell find plugins -type f)
 C_FAMILY := $(shell find plugins tests samples -type f ! -path 'tests/stored/*' \
 	\( -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \))
 
-.PHONY: demo test test-quick test-slow check-wheel check-install check-models fuzz lint
-.PHONY: format docs bench install gpu-build gpu-check gpu-publish gpu-sanitize clean
+.PHONY: demo test test-quick test-slow check-wheel check-install check-arm check-models fuzz
+.PHONY: lint format docs bench install gpu-build gpu-check gpu-publish gpu-sanitize clean
 
 demo: $(if $(wildcard .venv/.installed-*),install,.venv/.demo)
 	$(BIN)/python samples/char_lm.py $(ARGS)
@@ -47,6 +47,12 @@ check-wheel:
 check-install:
 	$(MAKE) install TRTRNN_CUDA_ARCH=all
 	$(BIN)/pytest -m install tests/install $(ARGS)
+
+# This needs Debian's packages g++-aarch64-linux-gnu and qemu-user. Each worker takes one CPU.
+check-arm: install
+	TRTRNN_NO_CUDA=1 cmake -G Ninja -S tests/arm -B build/arm --toolchain aarch64.cmake
+	cmake --build build/arm
+	$(PYTEST) --dist loadgroup -m arm tests/arm $(ARGS)
 
 check-models: install build/models/.installed
 	$(BIN)/python -m tests.models $(ARGS)

@@ -2,6 +2,8 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 
 #include <algorithm>
@@ -30,14 +32,18 @@ CpuLevel highest_built_up_to(CpuLevel limit) {
     return above[-1];
 }
 
-bool has_vnni([[maybe_unused]] CpuLevel level) {
+// Returns whether this CPU can run the level's ExactDot. Any can run its portable twin.
+bool runs_exact_dot([[maybe_unused]] CpuLevel level) {
 #ifdef __x86_64__
+    if (level == CpuLevel::baseline) return true;
     if (level == CpuLevel::avx512) return __builtin_cpu_supports("avx512vnni");
     // Older compilers cannot ask about AVX-VNNI by name.
     unsigned features = 0, unused = 0;
     return __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && features >> 4 & 1;
+#elif defined(__aarch64__)
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 #else
-    return false;
+    return true;
 #endif
 }
 
@@ -53,7 +59,7 @@ const Choice& choice() {
             highest_built_up_to(std::min(best_supported_level(), highest_allowed()));
         const char* no_vnni = std::getenv("TRTRNN_NO_VNNI");
         const bool refused = no_vnni && std::strcmp(no_vnni, "1") == 0;
-        return Choice{level, !refused && (level == CpuLevel::baseline || has_vnni(level))};
+        return Choice{level, !refused && runs_exact_dot(level)};
     }();
     return made;
 }

@@ -27,8 +27,8 @@ inline CpuLevel best_supported_level() {
 // allow. Throws if there is none, or if that variable holds anything but the name of a level.
 CpuLevel cpu_level();
 
-// Returns whether products of bytes add four at a time without saturating. They do with VNNI and
-// in portable code, unless the environment variable TRTRNN_NO_VNNI is 1.
+// Returns whether products of bytes add four at a time without saturating. They do with VNNI, with
+// Arm's sdot and in portable code, unless the environment variable TRTRNN_NO_VNNI is 1.
 bool has_exact_dot();
 
 const char* name_of(CpuLevel level);

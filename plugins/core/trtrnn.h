@@ -318,7 +318,7 @@ TRTRNN_API int32_t trtrnn_cuda_version(void);
 /* Returns the instruction set of the CPU kernels: "avx512", "avx2" or "baseline". It is the best
  * that this CPU has, unless the environment variable TRTRNN_CPU_LEVEL named a lower one when the
  * library first needed it. Returns NULL if that variable holds anything but one of these names,
- * or if this build has no kernels at or below that level. */
+ * or if this build has no kernels at or below that level. On aarch64, "baseline" is NEON. */
 TRTRNN_API const char* trtrnn_cpu_level(void);
 
 #ifdef __cplusplus

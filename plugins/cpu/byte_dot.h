@@ -1,7 +1,8 @@
-// These are the dot products of bytes. In each lane, `add` multiplies four unsigned weights by four
-// signed inputs, and adds the products to a sum that may wrap around.
+// These are the dot products of bytes. In each lane, `add` multiplies four weights by four signed
+// inputs, and adds the products to a sum that may wrap around.
 //
-// Each has a portable twin, which gives the same results where the build lacks the instructions.
+// Each of x86's has a portable twin, which gives the same results where the build lacks the
+// instructions.
 #pragma once
 
 #include "cpu/memory.h"
@@ -10,6 +11,43 @@ namespace trtrnn::cpu {
 inline namespace TRTRNN_LEVEL {
 
 using Integers = Native<int32_t, Floats::kLanes>;
+
+#ifdef TRTRNN_NEON
+
+// The weights are signed, like the inputs.
+constexpr int kWeightOffset = 0;
+constexpr bool kPairsSaturate = false;
+
+// This is sdot, of the dot product extension. Assemblers take its name only if the whole file may
+// use Armv8.2, so it is encoded here, with a symbol for the number of each register.
+struct ExactDot {
+    static TRTRNN_INLINE Words add(Words sum, Words weights, Words inputs) {
+        asm(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,"
+            "16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
+            ".set .Lnumber_of_v\\n, \\n\n"
+            ".endr\n"
+            ".inst 0x4e809400 + .Lnumber_of_%0 + (.Lnumber_of_%1 << 5) + (.Lnumber_of_%2 << 16)"
+            : "+w"(sum)
+            : "w"(weights), "w"(inputs));
+        return sum;
+    }
+};
+
+// This dot product, for CPUs without that extension, first adds pairs of products in 16 bits. They
+// fit, since no input is -128, so the results are the same.
+struct PairedDot {
+    static TRTRNN_INLINE Words add(Words sum, Words weights, Words inputs) {
+        const auto a = int8x16_t(weights), b = int8x16_t(inputs);
+        const int16x8_t low = vmull_s8(vget_low_s8(a), vget_low_s8(b));
+        return Words(vpadalq_s16(int32x4_t(sum), vpaddq_s16(low, vmull_high_s8(a, b))));
+    }
+};
+
+#else
+
+// This is added to each weight, since x86 multiplies unsigned bytes by signed ones.
+constexpr int kWeightOffset = 128;
+constexpr bool kPairsSaturate = true;
 
 // Returns the sum of each lane's products for bytes `first` and `first + 1`.
 TRTRNN_INLINE Integers byte_pair(Words weights, Words inputs, int first) {
@@ -54,6 +92,8 @@ struct PairedDot {
 #endif
     }
 };
+
+#endif
 
 }  // namespace TRTRNN_LEVEL
 }  // namespace trtrnn::cpu

@@ -73,6 +73,8 @@ TRTRNN_INLINE Floats load(const Half* from) {
     return Floats::Values(_mm512_maskz_cvtph_ps(0xFFFF, __m256i(packed)));
 #elif defined(__F16C__) && TRTRNN_VECTOR_BYTES == 32
     return Floats::Values(_mm256_cvtph_ps(__m128i(packed)));
+#elif defined(TRTRNN_NEON)
+    return Floats::Values(vcvt_f32_f16(float16x4_t(packed)));
 #else
     const Words bits = __builtin_convertvector(packed, Words), magnitude = bits & 0x7FFF;
     const Words normal = (magnitude << 13) + kRebias;
@@ -88,6 +90,8 @@ TRTRNN_INLINE void store(Half* to, Floats x) {
         HalfWords(_mm512_maskz_cvtps_ph(0xFFFF, x.values, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__F16C__) && TRTRNN_VECTOR_BYTES == 32
     const auto packed = HalfWords(_mm256_cvtps_ph(x.values, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(TRTRNN_NEON)
+    const auto packed = HalfWords(vcvt_f16_f32(x.values));
 #else
     const Words bits = Words(x.values), magnitude = bits & 0x7FFFFFFF;
     // The last place of a float near 0.5 is 2^-24, the same as a subnormal float16's, so adding 0.5
@@ -120,6 +124,21 @@ TRTRNN_INLINE Floats load_first(const float* from, int count) {
 
 TRTRNN_INLINE void store_first(float* to, Floats x, int count) {
     _mm256_maskstore_ps(to, mask_of_first(count), x.values);
+}
+#elif defined(TRTRNN_NEON)
+// NEON has no masks. Going lane by lane avoids a call, across which no vector register survives.
+TRTRNN_INLINE Floats load_first(const float* from, int count) {
+    Floats x = 0;
+    TRTRNN_UNROLL
+    for (int i = 0; i < Floats::kLanes; ++i)
+        if (i < count) x.values[i] = from[i];
+    return x;
+}
+
+TRTRNN_INLINE void store_first(float* to, Floats x, int count) {
+    TRTRNN_UNROLL
+    for (int i = 0; i < Floats::kLanes; ++i)
+        if (i < count) to[i] = x.values[i];
 }
 #endif
 

@@ -25,6 +25,22 @@ public:
 private:
     static constexpr unsigned kFlushResults = 0x8000, kFlushOperands = 0x40;
     const unsigned saved_ = _mm_getcsr();
+#elif defined(__aarch64__)
+public:
+    FlushDenormals() { set_mode(saved_ | kFlushToZero); }
+    ~FlushDenormals() { set_mode(saved_); }
+
+private:
+    static uint64_t mode() {
+        uint64_t bits;
+        asm volatile("mrs %0, fpcr" : "=r"(bits));
+        return bits;
+    }
+    static void set_mode(uint64_t bits) { asm volatile("msr fpcr, %0" : : "r"(bits) : "memory"); }
+
+    // This covers both operands and results, but not conversions of float16's own denormals.
+    static constexpr uint64_t kFlushToZero = 1 << 24;
+    const uint64_t saved_ = mode();
 #endif
 };
 

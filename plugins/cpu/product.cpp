@@ -8,7 +8,11 @@ namespace trtrnn::cpu {
 inline namespace TRTRNN_LEVEL {
 namespace micro_kernel {
 
+#ifdef TRTRNN_NEON
+constexpr int kRegisters = 32;
+#else
 constexpr int kRegisters = kVectorBytes == 64 ? 32 : 16;
+#endif
 
 // An arithmetic says how the micro-kernel starts, adds to and finishes the sums of one vector of
 // columns. This one widens floating-point weights as it loads them.

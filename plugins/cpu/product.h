@@ -2,10 +2,11 @@
 // weights. product.cpp has its micro-kernel.
 //
 // Weights are packed in panels. A panel holds all the weights of kPanel neighbouring outputs, or
-// columns, as (input, column). For int8 it is (input / 4, column, input % 4), with 128 added to
-// each weight, since the instructions multiply four unsigned bytes by four signed ones.
+// columns, as (input, column). For int8 it is (input / 4, column, input % 4), with kWeightOffset
+// added to each weight.
 #pragma once
 
+#include "cpu/byte_dot.h"
 #include "cpu/pair.h"
 
 namespace trtrnn::cpu {
@@ -17,8 +18,6 @@ constexpr int kPanel = 2 * Vec<State<W>>::kLanes;
 // A column's weights for this many inputs lie side by side.
 template <class W>
 constexpr int kInputGroup = std::is_same_v<W, int8_t> ? 4 : 1;
-
-constexpr int kWeightOffset = 128;
 
 // One pass over a panel takes up to this many rows, so that their sums fit in the registers.
 constexpr int kBlockRows = 6;

@@ -45,8 +45,8 @@ struct Grid {
     float scale, centre;
 };
 
-// Returns the finest grid that holds the row. For a PairedDot, it must also hold the sum of each
-// pair of neighbours, which costs about half a bit. Halves and quarters cannot overflow.
+// Returns the finest grid that holds the row. If pairs can saturate, it must also hold the sum of
+// each pair of neighbours, which costs about half a bit. Halves and quarters cannot overflow.
 template <bool kPaired>
 TRTRNN_INLINE Grid grid_for(const float* from, int64_t count) {
     Range halves, pairs;
@@ -85,7 +85,8 @@ TRTRNN_INLINE Native<uint8_t, 4 * N> low_bytes(const Words (&words)[4]) {
 
 TRTRNN_FLATTEN void quantize_row(const float* from, int64_t count, float* to) {
     using namespace quantizing;
-    const Grid grid = has_exact_dot() ? grid_for<false>(from, count) : grid_for<true>(from, count);
+    const Grid grid =
+        has_exact_dot() ? grid_for<false>(from, count) : grid_for<kPairsSaturate>(from, count);
     // The centre is a whole number of steps, so that a zero stays exactly zero.
     const float inverse = 1 / grid.scale, centre = (grid.centre * inverse + kShifter) - kShifter;
     const float shifter = kShifter - centre;

@@ -11,7 +11,8 @@
 namespace trtrnn::cpu {
 inline namespace TRTRNN_LEVEL {
 
-// This counts the stages of one part that have been claimed, and those that have ended.
+// This counts the stages of one part that have been claimed, and those that have ended. Results
+// pass between threads only through `ended_`, whose release and acquire order them on any CPU.
 class Part {
 public:
     bool claim(int64_t stage) {
@@ -33,6 +34,9 @@ private:
     static void pause() {
 #ifdef __SSE__
         _mm_pause();
+#elif defined(__aarch64__)
+        // Most cores take no time over `yield`, so the spins would be over too soon.
+        asm volatile("isb");
 #endif
     }
 

@@ -6,6 +6,10 @@
 
 #ifdef __AVX__
 #include <immintrin.h>
+#elif defined(__aarch64__) && TRTRNN_VECTOR_BYTES == 16
+// Every aarch64 CPU has NEON, so there it is the baseline.
+#define TRTRNN_NEON
+#include <arm_neon.h>
 #endif
 
 #include <array>
@@ -68,6 +72,9 @@ struct Vec {
 #elif defined(__AVX__) && TRTRNN_VECTOR_BYTES == 32
         if constexpr (sizeof(S) == 4)
             return Values(_mm256_min_ps(highest.values, _mm256_max_ps(lowest.values, x.values)));
+#elif defined(TRTRNN_NEON)
+        if constexpr (sizeof(S) == 4)
+            return Values(vminq_f32(highest.values, vmaxq_f32(lowest.values, x.values)));
 #endif
         x = if_less(x, lowest, lowest, x);
         return if_less(highest, x, highest, x);

@@ -56,7 +56,7 @@ def _print_machine(report: Mapping[str, Any]) -> None:
     driver = report["driver_cuda"]
     rows = [
         *((name, version or "not installed") for name, version in report["versions"].items()),
-        ("CPU level", report["cpu_level"]),
+        ("CPU level", _cpu_text(report["architecture"], report["cpu_level"])),
         ("NVIDIA driver", f"runs CUDA up to {driver}" if driver else "none"),
         *((f"cuda:{index}", _gpu_text(**gpu)) for index, gpu in enumerate(report["gpus"])),
         ("providers", ", ".join(report["providers"]) or "none"),
@@ -71,6 +71,10 @@ def _print_machine(report: Mapping[str, Any]) -> None:
         say("")
     routes = [(route["name"], route["obstacle"] or "available") for route in report["routes"]]
     print_table(["route", "status"], routes)
+
+
+def _cpu_text(architecture: str, level: str) -> str:
+    return f"{level} on {architecture}{', which is NEON' if architecture == 'aarch64' else ''}"
 
 
 def _gpu_text(name: str, compute_capability: str, memory: int) -> str:

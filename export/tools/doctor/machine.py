@@ -56,6 +56,7 @@ def describe_machine() -> dict[str, Any]:
     library, onnxruntime = cpp_library(), _imported("onnxruntime")
     return {
         "versions": {"python": platform.python_version()} | {p: _version(p) for p in _PACKAGES},
+        "architecture": platform.machine(),
         "cpu_level": core().cpu_level(),
         "driver_cuda": driver.driver_cuda(),
         "parts": [

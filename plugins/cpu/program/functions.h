@@ -26,7 +26,7 @@ template <class S>
 TRTRNN_INLINE Vec<S> rounded(Vec<S> x) {
 #if defined(__AVX512F__) || (defined(__AVX__) && TRTRNN_VECTOR_BYTES <= 32)
     asm("" : "+v"(x.values));
-#elif defined(__aarch64__) && TRTRNN_VECTOR_BYTES == 16
+#elif defined(TRTRNN_NEON)
     asm("" : "+w"(x.values));
 #elif defined(__FP_FAST_FMA)
     asm("" : "+m"(x.values));
@@ -76,6 +76,8 @@ TRTRNN_INLINE Floats sqrt(Floats x) {
     return Floats::Values(_mm256_sqrt_ps(x.values));
 #elif defined(__SSE__) && TRTRNN_VECTOR_BYTES == 16
     return __builtin_ia32_sqrtps(x.values);
+#elif defined(TRTRNN_NEON)
+    return Floats::Values(vsqrtq_f32(x.values));
 #else
     return each_lane<float>(x, std::sqrt);
 #endif
