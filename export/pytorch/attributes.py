@@ -39,7 +39,7 @@ def check_stateless(
     model may still cache a table, or keep a copy of a state that it also takes as an argument.
     `call` and `other_call` run the model on different inputs.
     """
-    if not (written := _written_by(model, call)):
+    if not (written := written_by(model, call)):
         return
 
     def results() -> list[Tensor]:
@@ -52,12 +52,12 @@ def check_stateless(
     with restoring_attributes(model):
         first, after_first = results(), stored()
         other_call()
-        varying = [name for name, now in stored().items() if not _equal(now, after_first[name])]
+        varying = [name for name, now in stored().items() if not are_equal(now, after_first[name])]
         try:
-            same = _equal(results(), first)
+            same = are_equal(results(), first)
             for table, key in (_slots(model)[name] for name in varying):
                 table[key] = pytree.tree_map(lambda v: v + _FAR if _counts(v) else v, table[key])
-            same = same and _equal(results(), first)
+            same = same and are_equal(results(), first)
         except Exception:  # Only what is stored differs from the first call, which passed.
             same = False
     if not same:
@@ -67,7 +67,8 @@ def check_stateless(
         )
         raise ValueError(
             f"the model keeps state between calls in {' and '.join(state)}, and the file would "
-            "drop each update. Pass the state in as an argument, and out as a result."
+            "drop each update. Pass the state in as an argument, and out as a result, or export "
+            "with streaming=True."
         )
 
 
@@ -100,7 +101,8 @@ def stored_tensors(model: nn.Module) -> list[Tensor]:
     return [*model.parameters(), *(leaf for leaf in leaves if isinstance(leaf, Tensor))]
 
 
-def _written_by(model: nn.Module, call: Callable[[], object]) -> list[str]:
+def written_by(model: nn.Module, call: Callable[[], object]) -> list[str]:
+    """Return the dotted names of the attributes and buffers that a call assigns or writes into."""
     with restoring_attributes(model):
         before = _fingerprints(model)
         call()
@@ -143,7 +145,7 @@ def _counts(value: object) -> bool:
     return value.dtype != torch.bool if isinstance(value, Tensor) else type(value) in (int, float)
 
 
-def _equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
+def are_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
     pairs = zip(map(torch.as_tensor, first), map(torch.as_tensor, second), strict=False)
     return len(first) == len(second) and all(
         (a.shape, a.dtype) == (b.shape, b.dtype) and torch.allclose(a, b, 0, 0, equal_nan=True)

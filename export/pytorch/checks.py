@@ -48,7 +48,7 @@ class Checker:
 
     def __init__(self, source: Source, assumptions: Assumptions, examples: Sequence[Any]) -> None:
         _require_one_size_per_name(source)
-        self._source, self._assumptions = source, assumptions
+        self._source, self._assumptions, self._multiple = source, assumptions, 1
         # trtrnn's layers accept more than PyTorch's, such as a float32 state with 16-bit weights.
         accepted = source.eager.try_call(source.tensors)
         self._layers = contextlib.nullcontext if accepted else source.converted
@@ -63,13 +63,22 @@ class Checker:
                     f"the model refuses example {i} of verify ({sizes}), so it was skipped"
                 )
 
-    def checks(self, dynamic: Sequence[FreeAxis]) -> tuple[list[Check], list[FreeAxis]]:
-        """Return the checks for a graph, and those of its axes that none of them resizes."""
+    def checks(
+        self, dynamic: Sequence[FreeAxis], multiple: int = 1
+    ) -> tuple[list[Check], list[FreeAxis]]:
+        """Return the checks for a graph, and those of its axes that none of them resizes.
+
+        Their lengths are rounded up to `multiple`, which a stream with a stride needs.
+        """
+        self._multiple = multiple
         found: dict[tuple[Any, ...], Check] = {}
         for check in self._resized(dynamic):
             vectors = [array.tobytes() for array in check.inputs.values() if array.ndim < 2]
             found.setdefault((sizes_text(check.inputs), check.is_long, *vectors), check)
-        checks = [*found.values(), *self._unresized(), *self._own]
+        checks = [
+            *found.values(),
+            *filter(self._has_whole_strides, (*self._unresized(), *self._own)),
+        ]
 
         def is_resized(free: FreeAxis) -> bool:
             name = self._source.input_names[free.first.input]
@@ -167,9 +176,19 @@ class Checker:
     def _at(self, sizes: Sizes, *, every_form: bool = False) -> Iterator[Check]:
         """Yield a check at these sizes, unless the model or the user's bounds refuse them."""
         tensors, bounds = self._source.tensors, self._source.overrides.bounds
+        if self._multiple > 1 and (time := self._source.time):
+            time = next((free for free in sizes if time.first in free.rates), time)
+            length = sizes.get(time, time.size)
+            sizes = {**sizes, time: length + -length % self._multiple}
         if all(n in bounds.get(axis, [n]) for axis, n in axis_sizes(tensors, sizes).items()):
             accepted = self._accepted(resizings(tensors, sizes))
             yield from itertools.islice(accepted, None if every_form else 1)
+
+    def _has_whole_strides(self, check: Check) -> bool:
+        if (time := self._source.time) is None:
+            return True
+        array = check.inputs[self._source.input_names[time.first.input]]
+        return array.shape[time.first.dim] % self._multiple == 0
 
     def _accepted(self, candidates: Iterable[Sequence[Tensor]]) -> Iterator[Check]:
         for tensors in candidates:

@@ -29,6 +29,9 @@ class EagerModel:
         self.model, self.example, self._has_cond = model, example, has_cond
         self._has_script = has_script(model)
 
+    def with_example(self, example: Example) -> "EagerModel":
+        return EagerModel(self.model, example, has_cond=self._has_cond)
+
     def call(
         self, tensors: Sequence[Tensor], mode: AbstractContextManager[Any] = _PLAIN
     ) -> Results:

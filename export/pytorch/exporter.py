@@ -36,6 +36,10 @@ class ExportReport:
     """The limit for that error."""
     loops: tuple[LoopReport, ...] = ()
     """The Python loops over time in the model, and whether each became a node."""
+    states: tuple[str, ...] = ()
+    """The inputs of a streaming file that are states."""
+    chunk_multiple: int = 1
+    """The number that the length of a streaming file's chunks must be a multiple of."""
 
 
 def to_onnx(
@@ -50,6 +54,7 @@ def to_onnx(
     precision: Literal["fp32", "fp16", "bf16"] = "fp32",
     quantize: Literal["int8", "fp16"] | None = None,
     standard: bool = False,
+    streaming: bool = False,
     verify: Any = True,
     tolerance: float | None = None,
 ) -> ExportReport:
@@ -70,6 +75,8 @@ def to_onnx(
             Inputs, outputs and states stay float32.
         quantize: the type in which the recurrent layers store their weights, for speed on a CPU.
         standard: write ONNX's own operators only.
+        streaming: write a file that takes a sequence a chunk at a time, for `Runner.stateful`.
+            All that crosses time becomes inputs and outputs. What looks ahead is refused.
         verify: compare the file with PyTorch at several sizes, and raise `MismatchError` if their
             results differ. An example like `args`, or a list of them, is compared as well. A float
             stands for `tolerance`.
@@ -82,21 +89,26 @@ def to_onnx(
     examples, tolerance = _read_verify(verify, tolerance)
     for module in ("torch", "onnxscript"):
         require(module, extra="torch", purpose="trtrnn.export.to_onnx")
+    if streaming:
+        require("onnxruntime", extra="onnxruntime", purpose="to_onnx with streaming=True")
     if examples is not None:
         require("onnxruntime", extra="onnxruntime", purpose="to_onnx, unless verify=False,")
     from trtrnn.export.pytorch.checks import Checker
     from trtrnn.export.pytorch.graphs import GraphMaker
     from trtrnn.export.pytorch.routes import RouteSearch, cause_of
     from trtrnn.export.pytorch.source import Source, isolated
+    from trtrnn.export.pytorch.streaming.streamer import Streamer, StreamingError
     from trtrnn.export.pytorch.verification import NarrowingError
     from trtrnn.export.pytorch.writing import Writer
 
     def export(source: Source) -> tuple[ExportReport, list[str]]:
-        maker = GraphMaker(source, standard=standard)
+        maker = GraphMaker(source, standard=standard and not streaming)
+        streamer = Streamer(source, staged.parent) if streaming else None
         checker = None if examples is None else Checker(source, maker.assumptions, examples)
         writer = Writer(
             staged,
             checker,
+            streamer,
             precision=precision,
             quantize=quantize,
             standard=standard,
@@ -104,18 +116,21 @@ def to_onnx(
         )
         route = RouteSearch(source, maker, writer.write, verifies=checker is not None).run()
         report = ExportReport(route, writer.verified, writer.quantization, *writer.narrowing_error)
+        if streamer:
+            states, multiple = tuple(streamer.record.states), streamer.multiple
+            report = dataclasses.replace(report, states=states, chunk_multiple=multiple)
         return report, [*source.notes, *writer.notes]
 
     given = model, args, kwargs, input_names, output_names, dynamic_shapes
     with staging(path) as staged, isolated(model):
-        source, failure = Source(*given, lifts=True), None
+        source, failure = Source(*given, lifts=True, streaming=streaming), None
         try:
             report, notes = export(source)
         except (ValueError, MismatchError) as error:
-            if not source.loops or isinstance(error, NarrowingError):
+            if not source.loops or isinstance(error, NarrowingError | StreamingError):
                 raise
             try:
-                report, notes = export(Source(*given, lifts=False))
+                report, notes = export(Source(*given, lifts=False, streaming=streaming))
             except (ValueError, MismatchError):
                 raise error from error.__cause__
             failure = f"could then not be exported: {cause_of(error)}"

@@ -59,7 +59,7 @@ class RouteSearch:
     ) -> None:
         self._source, self._maker, self._write, self._verifies = source, maker, write, verifies
         free, asked = source.free_axes, source.overrides.dynamic.keys()
-        self._required = [axis for axis in free if asked & axis.rates.keys()]
+        self._required = [axis for axis in free if asked & axis.rates.keys() or axis is source.time]
         # If no recurrence shows which axis is the batch, any may be.
         knows = any(axis.kind == "batch" for axis in free)
         self._essential = [a for a in free if a.kind or not knows or a in self._required]
@@ -97,8 +97,11 @@ class RouteSearch:
                     continue
                 lost = self._lost(attempt)
                 if required := [axis for axis in lost if axis in self._required]:
-                    problem = f"dynamic_shapes cannot be met: {self._explain(required[0])}"
-                    self._failures.append(ValueError(problem))
+                    streams = required[0] is self._source.time
+                    problem = (
+                        "the model cannot stream" if streams else "dynamic_shapes cannot be met"
+                    )
+                    self._failures.append(ValueError(f"{problem}: {self._explain(required[0])}"))
                 # No tracer follows a Python loop, and only verification can tell if one did better.
                 elif all(axis.unrolls for axis in lost) or not self._verifies:
                     yield attempt

@@ -20,6 +20,8 @@ from trtrnn.export.pytorch.free_axes import Axis, FreeAxis, axes_of, resizings
 from trtrnn.export.pytorch.loops import Loops
 from trtrnn.export.pytorch.observation import Observation
 from trtrnn.export.pytorch.quiet import quiet
+from trtrnn.export.pytorch.streaming.axes import stream_axes
+from trtrnn.export.pytorch.streaming.kept_state import with_kept_state
 from trtrnn.export.pytorch.user_code import at, line_of
 from trtrnn.export.runtime.comparison import error_of
 from trtrnn.export.runtime.sample_inputs import perturbed
@@ -48,7 +50,8 @@ def isolated(model: nn.Module) -> Iterator[None]:
 class Source:
     """A private copy of the model, on the CPU and in eval mode, with its example and free axes.
 
-    The arguments are those of `to_onnx`, and whether to lift the model's loops.
+    The arguments are those of `to_onnx`, and whether to lift the model's loops. For streaming, the
+    state that the model keeps in its attributes becomes its last `kept` inputs and outputs.
     """
 
     def __init__(
@@ -61,6 +64,7 @@ class Source:
         dynamic_shapes: Any,
         *,
         lifts: bool,
+        streaming: bool = False,
     ) -> None:
         if not isinstance(kwargs, Mapping | None):
             raise TypeError(f"kwargs must be a dict, got {type(kwargs).__name__}")
@@ -69,7 +73,7 @@ class Source:
         # `torch.compile` keeps the module that it wraps in `_orig_mod`.
         self.model = copy_of(getattr(model, "_orig_mod", model)).cpu().eval()
         self.example = Example(self.model, positional(args), kwargs or {})
-        self._has_cond = False
+        self._has_cond, self.kept = False, 0
         self._dequantize()
         self._conversions = conversions(self.model, for_export=True)
         self.loops = Loops(self.model, None)
@@ -83,20 +87,34 @@ class Source:
         eager, tensors = self.eager, self.tensors
         with self.converted():
             others = to_tensors((perturbed(to_numpy(tensor)) for tensor in tensors), tensors)
+            if streaming:
+                self.example = with_kept_state(eager, tensors, others)
+                eager, states = self.eager, self.tensors[len(tensors) :]
+                tensors, others = [*tensors, *states], [*others, *states]
+                self.kept, (results, self.seen) = len(states), self._observe()
             eager.check_stateless(tensors, others)
             demote_caches(self.model, functools.partial(eager.call_and_keep, tensors))
-            self.example = Example(self.model, positional(args), kwargs or {}, self._lengths())
+            if not streaming:
+                self.example = Example(self.model, positional(args), kwargs or {}, self._lengths())
         self.input_names, self.output_names = port_names(
             self.example.paths, input_names, list(results), output_names
         )
         self.overrides = read_overrides(dynamic_shapes, self.example, self.input_names)
 
+        self.time: FreeAxis | None = None
+        """The axis along which the model is streamed, if it is."""
+        self.batch: FreeAxis | None = None
         with quiet():
             found = self._probe(self.tensors, lifts=lifts)
             if lifts and (short := [f for f in found if f.unrolls and f.size < _TELLING_LENGTH]):
                 found = self._labelled_at_more_steps(found, short)
             with self.converted():
                 found = self._without_squeezed_time(found, results)
+                if streaming:
+                    self.time, self.batch, rest = stream_axes(
+                        self.eager, self.tensors, found, self.overrides.dynamic, self.kept
+                    )
+                    found = [*filter(None, (self.time, self.batch)), *rest]
         self.free_axes = found + self._requested_beyond(found)
 
     @property

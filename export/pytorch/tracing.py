@@ -23,11 +23,14 @@ from trtrnn.export.pytorch.lowerings import Lowerings
 from trtrnn.export.pytorch.node_names import name_nodes, recorded_path
 from trtrnn.export.pytorch.quiet import quiet
 from trtrnn.export.pytorch.translations import TRANSLATIONS
-from trtrnn.export.pytorch.user_code import ValueReadError, at, causes, line_of
+from trtrnn.export.pytorch.user_code import ValueReadError, at, causes, line_in, line_of
 
 Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 # Takes the inputs as the tracer made them, and returns what to enter around the function.
 Surroundings = Callable[[Sequence[Tensor]], AbstractContextManager[Any]]
+
+# The key of a node's "file:line" in its `meta`, which is never saved.
+USER_LINE = "user_line"
 
 
 def trace(
@@ -81,6 +84,7 @@ def trace(
     ranges = program.exported_program.range_constraints.items()
     substitute(program.model, {str(s): str(r.lower) for s, r in ranges if r.lower == r.upper})
     name_nodes(program.model, recorded_path)
+    _keep_lines(program.model)
     _clear_metadata(program.model)
     return program.model
 
@@ -108,6 +112,14 @@ def export_error(error: Exception) -> ValueError:
         f"PyTorch cannot export the model{at(line)}: {cause}. Write that step with other "
         "operators, or move it out of the model."
     )
+
+
+def _keep_lines(model: ir.Model) -> None:
+    """Note the user's line in each node. One that an optimizer made takes its consumer's."""
+    for node in reversed(model.graph):
+        line = line_in(node.metadata_props.get("pkg.torch.onnx.stack_trace", ""))
+        inherited = (user.meta.get(USER_LINE) for user in node.successors())
+        node.meta[USER_LINE] = line or next(filter(None, inherited), "")
 
 
 def _clear_metadata(model: ir.Model) -> None:

@@ -86,9 +86,16 @@ def line_of(error: BaseException) -> str:
         nodes = (frame.f_locals.get("node") for frame, _ in frames)
         stacks = [node.stack_trace or "" for node in nodes if isinstance(node, torch.fx.Node)]
         for stack in (*stacks, str(cause)):
-            for file, line in reversed(re.findall(r'File "([^"]+)", line (\d+)', stack)):
-                if not any(map(Path(file).is_relative_to, _LIBRARY_FOLDERS)):
-                    return f"{file}:{line}"
+            if found := line_in(stack):
+                return found
+    return ""
+
+
+def line_in(stack: str) -> str:
+    """Return the innermost "file:line" of the user's code in a printed stack, or ""."""
+    for file, line in reversed(re.findall(r'File "([^"]+)", line (\d+)', stack)):
+        if not any(map(Path(file).is_relative_to, _LIBRARY_FOLDERS)):
+            return f"{file}:{line}"
     return ""
 
 

@@ -10,7 +10,9 @@ from trtrnn.export.base.errors import MismatchError
 from trtrnn.export.base.specs import Arrays
 from trtrnn.export.graph.queries import custom_nodes
 from trtrnn.export.graph.storage import read_outline
+from trtrnn.export.graph.stream_record import StreamRecord
 from trtrnn.export.pytorch.checks import Check
+from trtrnn.export.pytorch.streaming.chunks import run_in_chunks
 from trtrnn.export.runtime.comparison import error_of, sizes_text
 from trtrnn.export.runtime.loading import load
 
@@ -33,15 +35,18 @@ def verify_file(
     tolerance: float,
     with_rounding: Callable[[Check], Arrays],
     narrowed_to: str | None,
+    streamed: StreamRecord | None = None,
 ) -> tuple[float, list[str]]:
     """Run the file on its fallback functions and on the kernels, and raise on a mismatch.
 
     `with_rounding` gives the model's results under other rounding errors. Return the largest error,
-    and a warning if a check passes only because those differ as much.
+    and a warning if a check passes only because those differ as much. With the record of a
+    streaming file, each check is run in chunks.
     """
     notes, largest, passed = {}, 0.0, set()
     for native in (False, True) if custom_nodes(read_outline(path)) else (False,):
         route = "on the native kernels" if native else "in stock ONNX Runtime"
+        route = f"{route} in chunks" if streamed else route
         try:
             runner = load(path, native=native)
         except (ValueError, RuntimeError) as error:
@@ -49,7 +54,10 @@ def verify_file(
         for check in checks:
             sizes = sizes_text(check.inputs)
             try:
-                outputs = runner.run(check.inputs)
+                inputs = check.inputs
+                outputs = (
+                    run_in_chunks(runner, inputs, streamed) if streamed else runner.run(inputs)
+                )
             except (ValueError, RuntimeError) as error:
                 problem = f"the file does not run {route} at {sizes}: {error}"
                 raise RunError(f"{problem}\n{_advice(check.line)}") from error

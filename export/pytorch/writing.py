@@ -15,10 +15,12 @@ from trtrnn.export.graph.onnx_api import infer_shapes
 from trtrnn.export.graph.precision import separate_transposes
 from trtrnn.export.graph.quantization import Quantization
 from trtrnn.export.graph.queries import all_values
+from trtrnn.export.graph.standard import to_standard
 from trtrnn.export.graph.storage import save
 from trtrnn.export.pytorch.checks import Check, Checker
 from trtrnn.export.pytorch.graphs import Traced
 from trtrnn.export.pytorch.standard import lower
+from trtrnn.export.pytorch.streaming.streamer import Streamer
 from trtrnn.export.pytorch.verification import verify_file
 from trtrnn.export.runtime.comparison import default_tolerance, is_void
 
@@ -38,13 +40,14 @@ class Writer:
         self,
         file: Path,
         checker: Checker | None,
+        streamer: Streamer | None,
         *,
         precision: str,
         quantize: str | None,
         standard: bool,
         tolerance: float | None,
     ) -> None:
-        self._file, self._checker = file, checker
+        self._file, self._checker, self._streamer = file, checker, streamer
         self._precision, self._standard, self._tolerance = precision, standard, tolerance
         self._quantize = quantize
         self.notes: list[str] = []
@@ -56,8 +59,9 @@ class Writer:
 
     def write(self, traced: Traced) -> None:
         """Write the graph, and raise a MismatchError if it does not give the model's results."""
+        traced = self._streamer.convert(traced) if self._streamer else traced
         graph, precision = traced.model, self._precision
-        unfused = {} if self._standard else fuse_layers(graph)
+        unfused = {} if self._standard and not self._streamer else fuse_layers(graph)
         separate_transposes(graph)
         declare_outputs(graph)
         attach_functions(graph)
@@ -95,7 +99,8 @@ class Writer:
                 "Export the float32 model with precision='bf16' instead."
             )
             return []
-        checks, unchecked = self._checker.checks(traced.dynamic)
+        multiple = self._streamer.multiple if self._streamer else 1
+        checks, unchecked = self._checker.checks(traced.dynamic, multiple)
         for index, dim in (free.first for free in unchecked):
             self.notes.append(
                 f"axis {dim} of {traced.model.graph.inputs[index].name!r} was verified at the "
@@ -113,7 +118,8 @@ class Writer:
 
     def _save(self, graph: ir.Model, file: Path) -> ir.Model:
         if self._standard:
-            lower(graph := graph.clone())
+            # A stream's graph was traced with trtrnn's nodes, whose states the conversion knows.
+            (to_standard if self._streamer else lower)(graph := graph.clone())
         save(graph, file)
         return graph
 
@@ -127,7 +133,10 @@ class Writer:
     ) -> float:
         assert self._checker is not None
         with_rounding = functools.partial(self._checker.with_rounding, error=limit.rounding)
-        error, notes = verify_file(file, checks, limit.tolerance, with_rounding, narrowed_to)
+        record = self._streamer and self._streamer.record
+        error, notes = verify_file(
+            file, checks, limit.tolerance, with_rounding, narrowed_to, record
+        )
         self.notes += notes
         return error
 

@@ -87,6 +87,13 @@ def export(
             help="Write only standard operators, which stock ONNX Runtime runs faster.",
         ),
     ] = False,
+    streaming: Annotated[
+        bool,
+        typer.Option(
+            "--streaming",
+            help="Take a sequence a chunk at a time, with all state as inputs and outputs.",
+        ),
+    ] = False,
     verify: Annotated[
         bool, typer.Option(help="Compare the file with PyTorch at other sizes than the example's.")
     ] = True,
@@ -122,6 +129,7 @@ def export(
             precision=precision.value,
             quantize=quantize.value if quantize else None,
             standard=standard,
+            streaming=streaming,
             verify=verify,
             tolerance=tolerance,
         )

@@ -1,0 +1,1 @@
+"""Turning a graph that takes whole sequences into one that takes them a chunk at a time."""

@@ -1,0 +1,106 @@
+"""Choosing the axis along which a model is streamed, and its batch.
+
+The recurrences usually show both. A model of convolutions has none, and one that also runs along
+frequency has too many. Then calls decide: a batch may be reordered, and along time a shorter input
+gives the start of a longer one's results.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from trtrnn.export.pytorch.eager import EagerModel
+from trtrnn.export.pytorch.example import to_numpy
+from trtrnn.export.pytorch.free_axes import Axis, FreeAxis, axis_sizes, resizings
+from trtrnn.export.runtime.comparison import TOLERANCE, error_of
+
+# Reordering the rows of a batch changes only the rounding.
+_ROUNDING = 1e-5
+
+
+def stream_axes(
+    eager: EagerModel,
+    tensors: Sequence[Tensor],
+    found: Sequence[FreeAxis],
+    names: Mapping[Axis, str | None],
+    kept: int,
+) -> tuple[FreeAxis | None, FreeAxis | None, list[FreeAxis]]:
+    """Return time, the batch, and the other axes that may stay dynamic.
+
+    `names` are those that the user gave, and the last `kept` tensors are the model's own state.
+    """
+    if sorted(str(free.kind) for free in found) in (["batch", "time"], ["time"]):
+        by_kind = {free.kind: free for free in found}
+        return by_kind["time"], by_kind.get("batch"), []
+
+    def is_called(free: FreeAxis, name: str) -> bool:
+        return name in map(names.get, free.rates)
+
+    def sizes_a_state(free: FreeAxis) -> bool:
+        return any(axis.input >= len(tensors) - kept for axis in free.rates)
+
+    rows = [f for f in found if is_called(f, "batch")] or [
+        f for f in found if not is_called(f, "time") and _can_be_reordered(eager, tensors, f)
+    ]
+    rows = sorted(
+        rows, key=lambda free: (not sizes_a_state(free), free.kind != "batch", free.first)
+    )
+    batch = next(iter(rows), None)
+    time = min(
+        (free for free in found if free is not batch and not sizes_a_state(free)),
+        key=lambda free: (
+            not is_called(free, "time"),
+            free in rows,
+            not _is_causal(eager, tensors, free),
+            free.kind != "time",
+            -free.size,
+        ),
+        default=None,
+    )
+    streamed = {axis.input for axis in time.rates} if time else set()
+    others = [
+        dataclasses.replace(free, kind=None)
+        for free in found
+        if free.kind == "time" and streamed.isdisjoint(axis.input for axis in free.rates)
+    ]
+    return (
+        time and dataclasses.replace(time, kind="time"),
+        batch and dataclasses.replace(batch, kind="batch"),
+        others,
+    )
+
+
+def _can_be_reordered(eager: EagerModel, tensors: Sequence[Tensor], free: FreeAxis) -> bool:
+    for inputs, results in _calls(eager, tensors, free):
+        for index, dim in free.rates:
+            inputs[index] = inputs[index].flip(dim).roll(inputs[index].shape[dim] > 2, dim)
+        pairs = zip((eager.try_call(inputs) or {}).values(), results, strict=False)
+        arrays = [[np.sort(to_numpy(tensor), axis=None) for tensor in pair] for pair in pairs]
+        return bool(arrays) and all(error_of(*pair) <= _ROUNDING for pair in arrays)
+    return False
+
+
+def _is_causal(eager: EagerModel, tensors: Sequence[Tensor], free: FreeAxis) -> bool:
+    shorter = min(free.size, free.other_size or free.size)
+    for inputs, results in _calls(eager, tensors, free):
+        for (index, dim), size in axis_sizes(tensors, {free: shorter}).items():
+            inputs[index] = inputs[index].narrow(dim, 0, size)
+        pairs = zip((eager.try_call(inputs) or {}).values(), results, strict=False)
+        errors = [
+            error_of(to_numpy(part), to_numpy(whole[tuple(map(slice, part.shape))]))
+            for part, whole in pairs
+            if part.shape != whole.shape and part.dim() == whole.dim()
+        ]
+        return bool(errors) and max(errors) <= TOLERANCE
+    return False
+
+
+def _calls(
+    eager: EagerModel, tensors: Sequence[Tensor], free: FreeAxis
+) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+    """Yield inputs and their results, at the larger of the two sizes that an axis can have."""
+    for inputs in resizings(tensors, {free: max(free.size, free.other_size or 0)}):
+        if results := eager.try_call(inputs):
+            yield inputs, list(results.values())
