@@ -8,6 +8,9 @@ from trtrnn.export.graph.queries import constant
 
 DIRECTIONS = ("forward", "reverse", "bidirectional")
 
+# This is the largest float32, so as a node's clip it changes nothing.
+IDLE_CLIP = (2 - 2**-23) * 2.0**127
+
 _INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
 # Each activation has ONNX Runtime's default for its alpha and its beta, if it takes them.
 _DEFAULTS: dict[str, tuple[float, ...]] = {
@@ -61,7 +64,8 @@ class StockNode:
         self.direction = self.attributes.get("direction", "forward")
         self.directions = 2 if self.direction == "bidirectional" else 1
         self.batch_first = bool(self.attributes.get("layout", 0))
-        self.clip: float | None = self.attributes.get("clip")
+        clip = self.attributes.get("clip")
+        self.clip: float | None = None if clip == IDLE_CLIP else clip
         self.couples_gates = bool(self.attributes.get("input_forget"))
         self.dtype: Any = type_of(node)
         shape = self.inputs["R"] and self.inputs["R"].shape

@@ -131,6 +131,10 @@ class Builder:
         """Return the (time, batch) integers `pad` as booleans of shape (time, batch, 1)."""
         return self("Unsqueeze", self("Cast", pad, to=int(ir.DataType.BOOL)), self.ints(2))
 
+    def unless_padded(self, is_padding: Value, state: Value, updated: Value) -> Value:
+        """Return a step's new state, which in a padded row is the old one."""
+        return self("Where", is_padding, state, updated)
+
     def over_time(self, x: Value, sequence: Value) -> Value:
         """Broadcast `x` along its first axis, to as many steps as `sequence` has."""
         shape = self("Concat", self.size(sequence, 0), self.ints(1, 1), axis=0)
@@ -151,6 +155,10 @@ class Builder:
         return self.multi_output(
             len(first.outputs), "If", condition, then_branch=first, else_branch=second
         )
+
+    def unless_empty(self, is_empty: Value, empty: Branch, loops: Branch) -> Values:
+        """Return the results of `loops`, or of `empty` where a Scan would fail for want of steps."""
+        return self.branch(is_empty, empty, loops)
 
     def choose(self, attribute: str, *branches: Branch, first: int = 0) -> Values:
         """Return the results of the branch whose index is the attribute's value.

@@ -55,7 +55,7 @@ def scanned(
 
     # A Scan fails on an empty sequence. This asks for the Size, which ONNX Runtime never folds,
     # since it can lose the values that a loop reads when it folds an If around it.
-    results = g.branch(
+    results = g.unless_empty(
         g("Equal", g("Size", x), g("Constant", value_int=0)),
         lambda: [*states, *(empty(output.width) for output in loop.outputs)],
         lambda: g.scan(step, states, outside.sequences, reverse=bool(cell.direction)),

@@ -20,7 +20,7 @@ def _recurrence(
     masks = g.mask_over_time(padded, sequence)
 
     def step(c: Value, is_padding: Value, *inputs: Value) -> Values:
-        after = g("Where", is_padding, c, advance(c, *inputs))
+        after = g.unless_padded(is_padding, c, advance(c, *inputs))
         return after, c, after
 
     def scan(state: Value, *sequences: Value, reverse: bool) -> Values:
@@ -33,7 +33,7 @@ def _recurrence(
         pairs = zip(scan(*first, reverse=False), scan(*second, reverse=True), strict=True)
         return [g("Concat", *pair, axis=-1) for pair in pairs]
 
-    return g.branch(
+    return g.unless_empty(
         g("Equal", g.size(sequence, 0), g.ints(0)),
         lambda: (state, sequence, sequence),
         lambda: g.choose(

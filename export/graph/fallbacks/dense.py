@@ -48,7 +48,7 @@ def _recurrence(
             *previous, is_padding, x = values
             updated = step(x, *previous, *by_direction[direction])
             pairs = zip(previous, updated, strict=True)
-            return *(g("Where", is_padding, *pair) for pair in pairs), updated[0]
+            return *(g.unless_padded(is_padding, *pair) for pair in pairs), updated[0]
 
         initial = [g("Squeeze", part(s, 0, direction), g.ints(0)) for s in states]
         *finals, y = g.scan(body, initial, [padded, part(gates, 2, direction)], reverse=reverse)
@@ -77,7 +77,7 @@ def _recurrence(
         )
 
     width = g("Mul", directions, g.size(states[0], 2))
-    y, *finals = g.branch(
+    y, *finals = g.unless_empty(
         g("Equal", g.size(gates, 0), g.ints(0)),
         lambda: (g("Slice", gates, g.ints(0), width, g.ints(2)), *states),
         lambda: g.choose(attribute, *(partial(run, step) for step in steps)),

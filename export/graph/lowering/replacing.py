@@ -57,6 +57,8 @@ def _stand_ins(g: Editor, written: Specializer, node: ir.Node, op: Op) -> dict[s
     for value, port, rule in zip(node.inputs, op.inputs, rules, strict=True):
         assert value is not None
         sizes = tuple(a.factor if a.input < 0 and not a.broadcasts else None for a in rule.axes)
+        if port.name in ("input", "weight_ih"):  # `fuse_product` does not know the input's size.
+            sizes = (*sizes[:-1], None)
         # A constant sequence stays an input, since its results could be much larger than itself.
         array = None if port is op.inputs[0] else g.compute(value)
         inputs[port.name] = written.given(value, op.dtype_of(port, dtype, attributes), sizes, array)

@@ -18,6 +18,8 @@ from trtrnn.export.graph.onnx_api import evaluate_node, infer_node
 
 Sizes = tuple[int | None, ...]
 
+_INT64 = ir.DataType.INT64
+
 _TENSOR_OF: dict[str, Callable[[Any], NDArray[Any]]] = {
     "value": lambda tensor: tensor.numpy(),
     "value_float": lambda number: np.array(number, np.float32),
@@ -65,11 +67,14 @@ class Specializer(Builder):
             return [self.cast(inputs[0], inputs[1].dtype)]
         if (same := self._unchanged(op_type, inputs, attributes)) is not None:
             return [same]
+        if op_type == "Cast" and attributes["to"] == ir.DataType.BOOL and self._is_a_part(*inputs):
+            # OpenVINO refuses this Cast of one of a node's several outputs.
+            return [self("Not", self("Equal", *inputs, self.number(0, *inputs)))]
         outputs = super().multi_output(count, op_type, *inputs, **attributes)
         node = self.nodes[-1]
         arrays = {str(v.name): self.constants[v] for v in inputs if v in self.constants}
-        if op_type in ("If", "Scan"):
-            _declare_by_subgraph(node)
+        if op_type == "Scan":
+            _declare_by_body(node)
         # A subgraph returns a constant through an Identity, which must stay.
         elif op_type != "Identity" and all(v in self.constants for v in inputs):
             with np.errstate(all="ignore"):
@@ -85,6 +90,10 @@ class Specializer(Builder):
     def choose(self, attribute: str, *branches: Branch, first: int = 0) -> Values:
         return branches[min(self._attributes[attribute], len(branches) - 1)]()
 
+    def unless_empty(self, is_empty: Value, empty: Branch, loops: Branch) -> Values:
+        """Leave that case to `scan`. OpenVINO can give wrong values for a Scan inside an If."""
+        return loops()
+
     def size(self, x: Value, axis: int) -> Value:
         size = _sizes(x)[axis]
         return self("Shape", x, start=axis, end=axis + 1) if size is None else self.ints(size)
@@ -96,6 +105,11 @@ class Specializer(Builder):
 
     def mask_over_time(self, mask: Value, sequence: Value) -> Value:
         return mask if self.is_zeros(mask) else super().mask_over_time(mask, sequence)
+
+    def unless_padded(self, is_padding: Value, state: Value, updated: Value) -> Value:
+        if self.is_zeros(is_padding):
+            return updated
+        return super().unless_padded(is_padding, state, updated)
 
     def over_time(self, x: Value, sequence: Value) -> Value:
         is_fixed = x in self.constants and _sizes(x)[0] == 1
@@ -119,9 +133,59 @@ class Specializer(Builder):
             frames = iter(inputs[len(states) :])
             return step(*inputs[: len(states)], *(fixed.get(x) or next(frames) for x in sequences))
 
-        return super().scan(typed_step, states, scanned, reverse=reverse)
+        # A Scan fails on an empty sequence, so that gets one step, whose results are dropped.
+        steps, zero = self.size(scanned[0], 0), self.ints(0)
+        is_empty = self("Equal", steps, zero)
+        pads = self(
+            "Concat", self.ints(0, 0, 0), self.cast(is_empty, _INT64), self.ints(0, 0), axis=0
+        )
+        padded = [self._padded(x, pads) for x in scanned]
+        outputs = super().scan(typed_step, states, padded, reverse=reverse)
+        outputs = self._with_captures_as_states(outputs, count := len(states))
+        finals = (self("Where", is_empty, *pair) for pair in zip(states, outputs, strict=False))
+        cut = (self._as_sized(self("Slice", y, zero, steps, zero), y) for y in outputs[count:])
+        return [*finals, *cut]
 
-    def _value(self, dtype: int, sizes: Sizes) -> Value:
+    def _padded(self, x: Value, pads: Value) -> Value:
+        if x.dtype == ir.DataType.BOOL:  # Runtimes lack a Pad of booleans.
+            return self.cast(self._padded(self.cast(x, ir.DataType.INT32), pads), ir.DataType.BOOL)
+        return self._as_sized(self("Pad", x, pads), x)
+
+    @staticmethod
+    def _as_sized(result: Value, sequence: Value) -> Value:
+        """State that only the number of steps differs, which ONNX does not infer."""
+        result.shape = ir.Shape((None, *_sizes(sequence)[1:]))
+        return result
+
+    def _with_captures_as_states(self, outputs: Values, count: int) -> Values:
+        """Hand the last Scan each outer value that it reads as a state that never changes.
+
+        OpenVINO refuses a Scan whose body reads an outer value that is no constant.
+        """
+        scan = self.nodes[-1]
+        body = scan.attributes["body"].as_graph()
+        read = (value for node in body for value in node.inputs if value)
+        outer = [v for v in dict.fromkeys(read) if v.graph is not body and v not in self.constants]
+        if not outer:
+            return outputs
+        for value in reversed(outer):
+            given, kept = (self._value(value.dtype, _sizes(value)) for _ in range(2))
+            for user, index in value.uses():
+                if user.graph is body:
+                    user.replace_input_with(index, given)
+            body.append(ir.node("Identity", [given], outputs=[kept]))
+            body.inputs.insert(count, given)
+            body.outputs.insert(count, kept)
+        inputs = [*scan.inputs[:count], *outer, *scan.inputs[count:]]
+        self.nodes.pop().resize_inputs(0)
+        results = self.multi_output(len(body.outputs), "Scan", *inputs, **scan.attributes)
+        return [*results[:count], *results[count + len(outer) :]]
+
+    def _is_a_part(self, value: Value) -> bool:
+        node = self.originals.get(value, value).producer()
+        return node is not None and len(node.outputs) > 1
+
+    def _value(self, dtype: Any, sizes: Sizes) -> Value:
         type_ = ir.TensorType(ir.DataType(dtype))
         return Value(name=self._name("value"), type=type_, shape=ir.Shape(sizes))
 
@@ -162,11 +226,10 @@ def _fit_into(values: Values, target: Value) -> bool:
     )
 
 
-def _declare_by_subgraph(node: ir.Node) -> None:
-    """Give the outputs of an If or a Scan the types and shapes that its subgraph returns."""
-    is_scan = node.op_type == "Scan"
-    graph = node.attributes["body" if is_scan else "else_branch"].as_graph()
-    states = len(node.inputs) - node.attributes.get_int("num_scan_inputs", 0)
-    for index, (outer, inner) in enumerate(zip(node.outputs, graph.outputs, strict=True)):
-        steps = (None,) if is_scan and index >= states else ()
+def _declare_by_body(scan: ir.Node) -> None:
+    """Give the outputs of a Scan the types and shapes that its body returns."""
+    body = scan.attributes["body"].as_graph()
+    states = len(scan.inputs) - scan.attributes.get_int("num_scan_inputs", 0)
+    for index, (outer, inner) in enumerate(zip(scan.outputs, body.outputs, strict=True)):
+        steps = (None,) if index >= states else ()
         outer.type, outer.shape = inner.type, ir.Shape((*steps, *_sizes(inner)))

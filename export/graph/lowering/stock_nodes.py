@@ -9,7 +9,7 @@ from onnx_ir import Value
 from trtrnn.export.graph.fallbacks.builder import Values
 from trtrnn.export.graph.layers import Layout, PaddingForm, scale_of
 from trtrnn.export.graph.lowering.specializer import Specializer
-from trtrnn.export.graph.stock import DIRECTIONS, Stock
+from trtrnn.export.graph.stock import DIRECTIONS, IDLE_CLIP, Stock
 
 _FLOAT, _INT32, _INT64 = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64
 _ACTIVATIONS = {1: "Tanh", 2: "Relu"}
@@ -43,6 +43,10 @@ def write_stock(
         lengths = g("Min", g("Max", padding, g.number(0, padding)), g.cast(g.size(x, 0), _INT32))
     elif not g.is_zeros(padding):
         x, lengths, restored = _compacted(g, x, padding)
+    if lengths is not None:
+        # With dynamic shapes, OpenVINO's kernels ignore the lengths. They refuse a node with a
+        # clip, which it then runs as a loop that heeds them.
+        own["clip"] = IDLE_CLIP
 
     initial = [inputs[name] for name in ("h0", "c0")[: stock.states]]
     rows = g("Concat", g.ints(directions), g.size(x, 1), g.ints(hidden), axis=0)
