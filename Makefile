@@ -13,8 +13,8 @@ NATIVE := $(shell find plugins -type f)
 C_FAMILY := $(shell find plugins tests samples -type f ! -path 'tests/stored/*' \
 	\( -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \))
 
-.PHONY: demo test test-quick test-slow check-wheel check-install check-arm check-models fuzz
-.PHONY: lint format docs bench install gpu-build gpu-check gpu-publish gpu-sanitize clean
+.PHONY: demo test test-quick test-slow check-wheel check-install check-arm check-c check-models
+.PHONY: fuzz lint format docs bench install gpu-build gpu-check gpu-publish gpu-sanitize clean
 
 demo: $(if $(wildcard .venv/.installed-*),install,.venv/.demo)
 	$(BIN)/python samples/char_lm.py $(ARGS)
@@ -50,9 +50,18 @@ check-install:
 
 # This needs Debian's packages g++-aarch64-linux-gnu and qemu-user. Each worker takes one CPU.
 check-arm: install
-	TRTRNN_NO_CUDA=1 cmake -G Ninja -S tests/arm -B build/arm --toolchain aarch64.cmake
+	cmake -G Ninja -S tests/arm -B build/arm --toolchain $(CURDIR)/plugins/cmake/aarch64.cmake
 	cmake --build build/arm
 	$(PYTEST) --dist loadgroup -m arm tests/arm $(ARGS)
+
+# No wheel has ONNX Runtime's C header. To do without micromamba, name an unpacked release here.
+ONNXRUNTIME_ROOT ?= build/onnxruntime
+
+build/onnxruntime:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ -c conda-forge 'onnxruntime-cpp=1.24.2=*cpu'
+
+check-c: install $(ONNXRUNTIME_ROOT)
+	ONNXRUNTIME_ROOT=$(abspath $(ONNXRUNTIME_ROOT)) $(BIN)/pytest -m c_sample tests/test_c_sample.py $(ARGS)
 
 check-models: install build/models/.installed
 	$(BIN)/python -m tests.models $(ARGS)

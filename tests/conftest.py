@@ -48,6 +48,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs 14 GB of memory: make test-slow")
     if item.get_closest_marker("install") and item.config.option.markexpr != "install":
         pytest.skip("makes fresh environments: make check-install")
+    if item.get_closest_marker("c_sample") and item.config.option.markexpr != "c_sample":
+        pytest.skip("needs ONNX Runtime's C header: make check-c")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -23,9 +23,11 @@ if(Python_EXECUTABLE)
 endif()
 
 if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  # JetPack does not put its toolkit on the PATH.
-  find_program(nvcc nvcc PATHS /usr/local/cuda/bin NO_CACHE)
-  execute_process(COMMAND "${nvcc}" --version OUTPUT_VARIABLE banner ERROR_QUIET)
+  if(NOT CMAKE_CROSSCOMPILING)
+    # JetPack does not put its toolkit on the PATH.
+    find_program(nvcc nvcc PATHS /usr/local/cuda/bin NO_CACHE)
+    execute_process(COMMAND "${nvcc}" --version OUTPUT_VARIABLE banner ERROR_QUIET)
+  endif()
   if(banner MATCHES "release ([0-9]+)" AND CMAKE_MATCH_1 GREATER_EQUAL 12)
     set(CMAKE_CUDA_COMPILER "${nvcc}" CACHE FILEPATH "The CUDA compiler")
   else()
