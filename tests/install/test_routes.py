@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 from tests.native.machine_code import architectures
+from tests.native.test_threads import SHARES_THREADS
 
 ROOT = Path(__file__).parents[2]
 EXTRAS = "[torch,onnxruntime,tensorrt-rtx]"
@@ -77,7 +78,24 @@ def wheel(tmp_path_factory):
     return file
 
 
+def repaired(wheel, folder):
+    """Return the wheel with a manylinux tag, which must take no library from this machine."""
+    auditwheel = [sys.executable, "-m", "auditwheel"]
+    report = " ".join(run(*auditwheel, "show", wheel).split())
+    assert 'consistent with the following platform tag: "manylinux_' in report
+    assert "libstdc++" not in report
+    run(*auditwheel, "repair", "--wheel-dir", folder, wheel)
+    [file] = folder.glob("*manylinux*.whl")
+    before, after = (
+        {name for name in zipfile.ZipFile(each).namelist() if ".so" in name}
+        for each in (wheel, file)
+    )
+    assert after == before
+    return file
+
+
 def test_the_wheel_serves_without_torch_and_exports_with_it(fresh, wheel):
+    wheel = repaired(wheel, fresh.folder)
     assert wheel.stat().st_size < 30e6
     assert "trtrnn/py.typed" in zipfile.ZipFile(wheel).namelist()
     fresh.install(f"{wheel}[onnxruntime]")
@@ -87,6 +105,7 @@ def test_the_wheel_serves_without_torch_and_exports_with_it(fresh, wheel):
     fresh.assert_serves()
     fresh.install(f"{wheel}{EXTRAS}", TORCH)
     fresh.assert_runs_the_readme_example()
+    fresh.run("python", "-c", SHARES_THREADS)
 
 
 def test_an_sdist(fresh):

@@ -1,6 +1,8 @@
 """Threads that share one module, or one session, get the right results."""
 
 import copy
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +18,24 @@ THREADS, CALLS = 8, 5
 # This is large enough that each call uses the host's thread pool too.
 HIDDEN = 128
 SIZES = [(20 + 3 * i, 1 + i % 4) for i in range(THREADS)]
+
+# This needs a process in which PyTorch has not yet started its pool.
+SHARES_THREADS = """
+import os, torch, trtrnn
+
+torch.set_num_threads(5)
+count, x = lambda: len(os.listdir("/proc/self/task")), torch.empty(64, 64, 1024)
+trtrnn.ops.tile(x[:1, :1, :1], (1, 1, 2))
+before = count()
+trtrnn.ops.tile(x, (2, 1, 1))
+assert count() == before + 4, "the kernel ran on one thread"
+x.zero_().exp_()
+assert count() == before + 4, "PyTorch has a pool of its own"
+"""
+
+
+def test_the_kernels_run_on_pytorchs_threads():
+    subprocess.run([sys.executable, "-c", SHARES_THREADS], check=True)
 
 
 def all_at_once(work, inputs):
