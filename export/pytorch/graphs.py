@@ -23,7 +23,7 @@ from trtrnn.export.pytorch.host_values import host_values
 from trtrnn.export.pytorch.module_nodes import attach_bodies, registered_nodes
 from trtrnn.export.pytorch.packing import padded_packing
 from trtrnn.export.pytorch.source import Source
-from trtrnn.export.pytorch.standard import stock_layers
+from trtrnn.export.pytorch.streaming.running import RunningForms
 from trtrnn.export.pytorch.symbolic_builtins import symbolic_builtins
 from trtrnn.export.pytorch.torchscript import trace_with_torchscript
 from trtrnn.export.pytorch.tracing import trace
@@ -119,10 +119,10 @@ class GraphMaker:
     ) -> ir.Model:
         source = self._source
         packing = padded_packing if source.seen.packs else contextlib.nullcontext
-        layers = stock_layers if self._standard else registered_nodes
+        nodes = contextlib.nullcontext(None) if self._standard else registered_nodes(source.model)
         surroundings = functools.partial(self._surroundings, watch=True)
         with source.converted(), restoring_attributes(source.model), packing():
-            with layers(source.model) as calls:
+            with nodes as calls:
                 axes = axes_of(dynamic)
                 model = trace(
                     self._function, source.model, tensors, axes, surroundings, strict=strict
@@ -140,7 +140,8 @@ class GraphMaker:
         if watch and inputs:
             self.assumptions.watch(inputs)
         self._source.loops.start_trace()
-        with restoring_attributes(self._source.model), host_values(self._reads):
+        running = RunningForms if self._source.time else contextlib.nullcontext
+        with restoring_attributes(self._source.model), host_values(self._reads), running():
             yield
 
     def _axis_names(self, dynamic: Sequence[FreeAxis]) -> dict[Axis, str]:

@@ -137,6 +137,24 @@ def _adaptive_pool(
     return input
 
 
+def _max_pool1d(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """Pool in two dimensions. With no gradients, PyTorch's own would fix the length."""
+    if return_indices:
+        return NotImplemented
+    sizes = (kernel_size, stride or kernel_size, padding, dilation)
+    size, step, pad, gap = (n if isinstance(n, int) else n[0] for n in sizes)
+    planes = input.unsqueeze(-2)
+    return torch.max_pool2d(planes, (1, size), (1, step), (0, pad), (1, gap), ceil_mode).squeeze(-2)
+
+
 def _arithmetic(
     operator: Callable[..., Tensor], input: Any, other: Any, *args: Any, **kwargs: Any
 ) -> Any:
@@ -197,6 +215,7 @@ _LOWERINGS: dict[Any, Callable[..., Any]] = {
         for operator in (getattr(torch, name), getattr(Tensor, name))
     },
     torch.einsum: complex_numbers.einsum,
+    **dict.fromkeys((functional.max_pool1d, torch.max_pool1d), _max_pool1d),
     **{getattr(owner, name): f for name, f in _BY_NAME.items() for owner in (torch, Tensor)},
     **{
         operator: functools.partial(complex_numbers.by_parts, operator)

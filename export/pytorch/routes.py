@@ -97,11 +97,7 @@ class RouteSearch:
                     continue
                 lost = self._lost(attempt)
                 if required := [axis for axis in lost if axis in self._required]:
-                    streams = required[0] is self._source.time
-                    problem = (
-                        "the model cannot stream" if streams else "dynamic_shapes cannot be met"
-                    )
-                    self._failures.append(ValueError(f"{problem}: {self._explain(required[0])}"))
+                    self._failures.append(self._unmet(required[0]))
                 # No tracer follows a Python loop, and only verification can tell if one did better.
                 elif all(axis.unrolls for axis in lost) or not self._verifies:
                     yield attempt
@@ -173,6 +169,11 @@ class RouteSearch:
         """Return the axes that ought to be dynamic, and are fixed in the graph."""
         dynamic = axes_of(attempt.traced.dynamic)
         return [axis for axis in self._essential if axis.first not in dynamic]
+
+    def _unmet(self, free: FreeAxis) -> ValueError:
+        if free is self._source.time:
+            return ValueError(f"a stream needs any length, and {self._explain(free)}")
+        return ValueError(f"dynamic_shapes cannot be met: {self._explain(free)}")
 
     def _explain(self, free: FreeAxis) -> str:
         source, fixed_at = self._source, self._maker.assumptions.fixed_at

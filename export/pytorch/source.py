@@ -110,11 +110,7 @@ class Source:
                 found = self._labelled_at_more_steps(found, short)
             with self.converted():
                 found = self._without_squeezed_time(found, results)
-                if streaming:
-                    self.time, self.batch, rest = stream_axes(
-                        self.eager, self.tensors, found, self.overrides.dynamic, self.kept
-                    )
-                    found = [*filter(None, (self.time, self.batch)), *rest]
+                found = self._streamed(found) if streaming else found
         self.free_axes = found + self._requested_beyond(found)
 
     @property
@@ -218,7 +214,7 @@ class Source:
             pairs = zip(self.output_names, results.values(), others.values(), strict=False)
             if not (names := [name for name, one, many in pairs if one.dim() != many.dim()]):
                 continue
-            place = f"axis {free.first.dim} of {self.input_names[free.first.input]!r}"
+            place = self._place(free)
             cause = f"the model squeezes {place}, which is 1 in the example, from {names[0]!r}."
             if free.kind == "time" and not free.rates.keys() & self.overrides.dynamic:
                 kept.remove(free)
@@ -229,6 +225,20 @@ class Source:
                     "dynamic_shapes to get the model's shape."
                 )
         return kept
+
+    def _streamed(self, found: Sequence[FreeAxis]) -> list[FreeAxis]:
+        """Choose a stream's time and batch, and return the axes that stay dynamic with them."""
+        axes = stream_axes(self.eager, self.tensors, found, self.overrides.dynamic, self.kept)
+        self.time, self.batch = axes.time, axes.batch
+        if axes.time and axes.rival:
+            self.notes.append(
+                f"the stream runs along {self._place(axes.time)}, though {self._place(axes.rival)} "
+                "could be time too. To choose, name one 'time' in dynamic_shapes."
+            )
+        return [*filter(None, (axes.time, axes.batch)), *axes.others]
+
+    def _place(self, free: FreeAxis) -> str:
+        return f"axis {free.first.dim} of {self.input_names[free.first.input]!r}"
 
     def _requested_beyond(self, found: Sequence[FreeAxis]) -> list[FreeAxis]:
         """Return the axes that the user calls dynamic, though probing could not resize them."""

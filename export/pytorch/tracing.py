@@ -14,6 +14,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 from torch.export import Dim
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from trtrnn.export.graph.queries import all_values
 from trtrnn.export.pytorch.axis_names import substitute
@@ -60,6 +61,9 @@ def trace(
                 raise NotImplementedError
             if strict:
                 return with_copies(function, inputs)
+            if mode := get_proxy_mode():
+                # A node's stack would otherwise end at the last function that is named forward.
+                mode.tracer._record_forward_stack_traces_only = False
             with Lowerings(), surroundings(inputs):
                 return with_copies(function, inputs)
 

@@ -1,5 +1,6 @@
 """Finding the line of the user's code that is running, or that an error came from."""
 
+import functools
 import inspect
 import itertools
 import re
@@ -17,6 +18,7 @@ import trtrnn
 _LIBRARIES = {"torch", "trtrnn", "onnxscript", "onnx_ir", "onnx", "sympy", "numpy"}
 _LIBRARIES |= sys.stdlib_module_names
 _LIBRARY_FOLDERS = [Path(inspect.getfile(package)).parent for package in (torch, trtrnn)]
+_STANDARD_FOLDER = Path(inspect.getfile(functools)).parent
 
 
 class Site(NamedTuple):
@@ -94,9 +96,15 @@ def line_of(error: BaseException) -> str:
 def line_in(stack: str) -> str:
     """Return the innermost "file:line" of the user's code in a printed stack, or ""."""
     for file, line in reversed(re.findall(r'File "([^"]+)", line (\d+)', stack)):
-        if not any(map(Path(file).is_relative_to, _LIBRARY_FOLDERS)):
+        if not _is_library(file):
             return f"{file}:{line}"
     return ""
+
+
+@functools.cache
+def _is_library(file: str) -> bool:
+    path = Path(file)
+    return path.parent == _STANDARD_FOLDER or any(map(path.is_relative_to, _LIBRARY_FOLDERS))
 
 
 def at(line: str) -> str:

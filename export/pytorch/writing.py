@@ -15,11 +15,10 @@ from trtrnn.export.graph.onnx_api import infer_shapes
 from trtrnn.export.graph.precision import separate_transposes
 from trtrnn.export.graph.quantization import Quantization
 from trtrnn.export.graph.queries import all_values
-from trtrnn.export.graph.standard import to_standard
+from trtrnn.export.graph.standard import to_standard, use_stock_operators
 from trtrnn.export.graph.storage import save
 from trtrnn.export.pytorch.checks import Check, Checker
 from trtrnn.export.pytorch.graphs import Traced
-from trtrnn.export.pytorch.standard import lower
 from trtrnn.export.pytorch.streaming.streamer import Streamer
 from trtrnn.export.pytorch.verification import verify_file
 from trtrnn.export.runtime.comparison import default_tolerance, is_void
@@ -61,7 +60,7 @@ class Writer:
         """Write the graph, and raise a MismatchError if it does not give the model's results."""
         traced = self._streamer.convert(traced) if self._streamer else traced
         graph, precision = traced.model, self._precision
-        unfused = {} if self._standard and not self._streamer else fuse_layers(graph)
+        unfused = fuse_layers(graph)
         separate_transposes(graph)
         declare_outputs(graph)
         attach_functions(graph)
@@ -77,6 +76,8 @@ class Writer:
                 with temporary_folder(self._file.parent) as folder:
                     self._save(graph, wide := Path(folder, self._file.name))
                     self._verify(wide, checks, self._limit(graph, coarse=has_16_bits))
+            if self._standard:  # These stay float32, or their states would be rounded.
+                use_stock_operators(graph)
             self.quantization = narrow(graph, precision, self._quantize, unfused)
         written = self._save(graph, self._file)
         if has_16_bits:
@@ -118,8 +119,7 @@ class Writer:
 
     def _save(self, graph: ir.Model, file: Path) -> ir.Model:
         if self._standard:
-            # A stream's graph was traced with trtrnn's nodes, whose states the conversion knows.
-            (to_standard if self._streamer else lower)(graph := graph.clone())
+            to_standard(graph := graph.clone())
         save(graph, file)
         return graph
 

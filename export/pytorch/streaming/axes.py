@@ -6,7 +6,9 @@ gives the start of a longer one's results.
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -20,20 +22,29 @@ from trtrnn.export.runtime.comparison import TOLERANCE, error_of
 _ROUNDING = 1e-5
 
 
+class StreamAxes(NamedTuple):
+    time: FreeAxis | None
+    batch: FreeAxis | None
+    others: Sequence[FreeAxis] = ()
+    """The lengths of the inputs that are not streamed, which stay dynamic."""
+    rival: FreeAxis | None = None
+    """An axis that could be time as well."""
+
+
 def stream_axes(
     eager: EagerModel,
     tensors: Sequence[Tensor],
     found: Sequence[FreeAxis],
     names: Mapping[Axis, str | None],
     kept: int,
-) -> tuple[FreeAxis | None, FreeAxis | None, list[FreeAxis]]:
-    """Return time, the batch, and the other axes that may stay dynamic.
-
-    `names` are those that the user gave, and the last `kept` tensors are the model's own state.
-    """
-    if sorted(str(free.kind) for free in found) in (["batch", "time"], ["time"]):
+) -> StreamAxes:
+    """`names` are those that the user gave. The last `kept` tensors are the model's own state."""
+    kinds = sorted(str(free.kind) for free in found)
+    if kinds in (["batch", "time"], ["time"]) and "time" not in names.values():
         by_kind = {free.kind: free for free in found}
-        return by_kind["time"], by_kind.get("batch"), []
+        return StreamAxes(by_kind["time"], by_kind.get("batch"))
+
+    is_causal = functools.cache(functools.partial(_is_causal, eager, tensors))
 
     def is_called(free: FreeAxis, name: str) -> bool:
         return name in map(names.get, free.rates)
@@ -41,41 +52,34 @@ def stream_axes(
     def sizes_a_state(free: FreeAxis) -> bool:
         return any(axis.input >= len(tensors) - kept for axis in free.rates)
 
-    rows = [f for f in found if is_called(f, "batch")] or [
-        f for f in found if not is_called(f, "time") and _can_be_reordered(eager, tensors, f)
-    ]
-    rows = sorted(
-        rows, key=lambda free: (not sizes_a_state(free), free.kind != "batch", free.first)
+    def doubts(free: FreeAxis) -> tuple[bool, ...]:
+        return not is_called(free, "time"), free in rows, not is_causal(free), free.kind != "time"
+
+    unnamed = (free for free in found if not is_called(free, "time") and is_causal(free))
+    rows = [free for free in found if is_called(free, "batch")]
+    rows = rows or [free for free in unnamed if _can_be_reordered(eager, tensors, free)]
+    batch = min(
+        rows, key=lambda f: (not sizes_a_state(f), f.kind != "batch", f.first), default=None
     )
-    batch = next(iter(rows), None)
-    time = min(
-        (free for free in found if free is not batch and not sizes_a_state(free)),
-        key=lambda free: (
-            not is_called(free, "time"),
-            free in rows,
-            not _is_causal(eager, tensors, free),
-            free.kind != "time",
-            -free.size,
-        ),
-        default=None,
-    )
-    streamed = {axis.input for axis in time.rates} if time else set()
+    rest = [free for free in found if free is not batch and not sizes_a_state(free)]
+    batch = batch and dataclasses.replace(batch, kind="batch")
+    if not rest:
+        return StreamAxes(None, batch)
+    time, *rest = sorted(rest, key=lambda free: (doubts(free), -free.size))
+    streamed = {axis.input for axis in time.rates}
     others = [
         dataclasses.replace(free, kind=None)
-        for free in found
+        for free in rest
         if free.kind == "time" and streamed.isdisjoint(axis.input for axis in free.rates)
     ]
-    return (
-        time and dataclasses.replace(time, kind="time"),
-        batch and dataclasses.replace(batch, kind="batch"),
-        others,
-    )
+    rival = next((free for free in rest if doubts(free) == doubts(time)), None)
+    return StreamAxes(dataclasses.replace(time, kind="time"), batch, others, rival)
 
 
 def _can_be_reordered(eager: EagerModel, tensors: Sequence[Tensor], free: FreeAxis) -> bool:
     for inputs, results in _calls(eager, tensors, free):
         for index, dim in free.rates:
-            inputs[index] = inputs[index].flip(dim).roll(inputs[index].shape[dim] > 2, dim)
+            inputs[index] = inputs[index].flip(dim)
         pairs = zip((eager.try_call(inputs) or {}).values(), results, strict=False)
         arrays = [[np.sort(to_numpy(tensor), axis=None) for tensor in pair] for pair in pairs]
         return bool(arrays) and all(error_of(*pair) <= _ROUNDING for pair in arrays)
