@@ -15,7 +15,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass, ShapeInferencePass
 
 from trtrnn.export.base.specs import Shape
 from trtrnn.export.graph.control_flow import move_before, move_weight, subgraphs
-from trtrnn.export.graph.editing import make_names_unique, replace
+from trtrnn.export.graph.editing import Editor, make_names_unique, prune, replace
 from trtrnn.export.graph.onnx_api import MOST_SHAPE_ELEMENTS, evaluate_node
 from trtrnn.export.graph.queries import (
     LAYOUT_OPS,
@@ -67,6 +67,22 @@ def fold_branches(model: ir.Model, shapes: Mapping[str, Shape | None]) -> bool:
     if folded:
         RemoveUnusedNodesPass()(model)
     return folded
+
+
+def fold_constant_branches(model: ir.Model) -> None:
+    """Fold each If that constants alone decide, as the attributes of an inlined function do."""
+    while _has_branches(model):
+        g, decided = Editor(model), []
+        for node in (node for node in model.graph.all_nodes() if is_onnx_op(node, "If")):
+            if node.inputs[0] and (condition := g.compute(node.inputs[0])) is not None:
+                decided.append((node, bool(condition.item())))
+        if not decided:
+            return
+        make_names_unique(model)
+        conditions = [node.inputs[0] for node, _ in decided]
+        for node, is_true in reversed(decided):  # An inner If goes before the one around it.
+            _take_branch(node, is_true)
+        prune(*conditions)
 
 
 def _has_branches(model: ir.Model) -> bool:

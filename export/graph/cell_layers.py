@@ -6,7 +6,7 @@ import onnx_ir as ir
 from trtrnn.export.graph.cell_nodes import LAYER, RECURRENCE, cell_of, is_cell, make_cell_node
 from trtrnn.export.graph.editing import Editor, prune, replace_outputs
 from trtrnn.export.graph.fallbacks.builder import Builder, Values
-from trtrnn.export.graph.fallbacks.cells import hoisted, scanned
+from trtrnn.export.graph.fallbacks.cells import hoisted
 from trtrnn.export.graph.queries import is_onnx_op
 
 _WIDE = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
@@ -39,22 +39,6 @@ def split_cell(g: Editor, node: ir.Node) -> None:
     inputs = x, weight, next(iter(others), weight), constants, h0
     outputs = hoisted(written, cell, *inputs, may_be_narrow=dtype not in _WIDE)
     _insert(g, node, written, outputs, dtype)
-
-
-def expand_cell(g: Editor, node: ir.Node) -> None:
-    """Replace a CellRecurrence with standard nodes alone, as in its fallback function.
-
-    The names in the new subgraphs may repeat others, until `make_names_unique` is called.
-    """
-    x, weight, constants, h0 = filter(None, node.inputs)
-    written = Builder()
-    if x.dtype in _WIDE:
-        outputs = scanned(written, cell_of(node), x, weight, constants, h0)
-    else:
-        wide = written("CastLike", x, h0), written("CastLike", weight, h0)
-        y, h = scanned(written, cell_of(node), *wide, constants, h0)
-        outputs = written("CastLike", y, x), h
-    _insert(g, node, written, outputs, None)
 
 
 def _insert(

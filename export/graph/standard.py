@@ -6,6 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from trtrnn.export.graph.branch_folding import fold_constant_branches
 from trtrnn.export.graph.cell_nodes import LAYER, cell_of, is_cell
 from trtrnn.export.graph.declarations import declare_outputs, declared_dtype
 from trtrnn.export.graph.editing import Editor, inline_functions, make_names_unique
@@ -58,8 +59,10 @@ def use_stock_operators(model: ir.Model) -> dict[str, str]:
     This inlines the user's functions, and drops those of trtrnn's remaining nodes.
     """
     check_nodes(model)
-    inline_functions(model, {f for f in model.functions.values() if not is_fallback(f)})
+    inline_functions(model, own := {f for f in model.functions.values() if not is_fallback(f)})
     model.graph.sort()  # This also refuses a cycle, around which the passes would walk forever.
+    if own:
+        fold_constant_branches(model)
     _declare_types(model)
     model.functions.clear()
     g, became = Editor(model), {}

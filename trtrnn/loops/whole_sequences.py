@@ -87,7 +87,7 @@ def run_cell(
 
 
 def run_layer(kind: str, direction: Any, x: Tensor, weight_ih: Any, *rest: Any) -> Any:
-    """Run a built-in layer. To write ONNX's own nodes, the exporter replaces this function."""
+    """Run a built-in layer."""
     hidden, gates = rest[0].shape[1], linear(x, weight_ih)
     if kind == "lstm":
         return run_lstm("LSTMCell", hidden, 0, gates, *rest, direction=direction)

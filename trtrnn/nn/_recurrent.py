@@ -25,8 +25,7 @@ _SWAP_LAST_GATES = [0, 1, 3, 2]
 class _Dense:
     """The base of the mixins below, each of which serves a layer and its cell.
 
-    Their `_layer` runs one layer, including its input product. To write ONNX's own LSTM, GRU and
-    RNN nodes, which also include it, the exporter replaces that method by name.
+    Their `_layer` runs one layer, including its input product.
     """
 
     hidden_size: int
