@@ -8,6 +8,7 @@ from pathlib import Path
 from trtrnn.export.base.specs import TensorSpec
 from trtrnn.export.graph.data_flow import DataFlow
 from trtrnn.export.graph.declarations import input_specs
+from trtrnn.export.graph.derived_axes import derived_sizes
 from trtrnn.export.graph.example_sizes import example_sizes
 from trtrnn.export.graph.input_axes import (
     Axes,
@@ -19,6 +20,7 @@ from trtrnn.export.graph.input_axes import (
 )
 from trtrnn.export.graph.input_values import Use, find_cases, find_critical_sizes, find_uses
 from trtrnn.export.graph.size_multiples import find_divisible_sizes
+from trtrnn.export.graph.stream_record import StreamRecord, read_stream_record
 from trtrnn.export.graph.structure import read_structure
 
 
@@ -81,11 +83,14 @@ def read_hints(path: Path) -> InputHints:
         recorded = example_sizes(model)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
+    record = read_stream_record(model.metadata_props)
     flow = DataFlow(with_traced_axes(model))
     # Lengths are bounded by a time axis, and show in turn that their own axis is the batch.
     time = find_axes(flow, specs, recorded).time
     lengths = [v for v in flow.inputs if any(use.is_length for use in find_uses(flow, v, time))]
     axes = find_axes(flow, specs, recorded, lengths)
+    if record:
+        axes = _as_recorded(axes, specs, record)
     uses = {str(value.name): find_uses(flow, value, axes.time) for value in flow.inputs}
     cases = {str(value.name): find_cases(flow, value) for value in flow.inputs}
     return InputHints(
@@ -94,6 +99,23 @@ def read_hints(path: Path) -> InputHints:
         {name: found for name, found in uses.items() if found},
         {name: found for name, found in cases.items() if found},
         sorted({*find_critical_sizes(flow), *find_divisible_sizes(flow)}),
+    )
+
+
+def _as_recorded(axes: Axes, specs: Sequence[TensorSpec], record: StreamRecord) -> Axes:
+    """Correct the axes by a streaming file's record, whose chunks must be whole frames."""
+    shapes = {spec.name: dict(enumerate(with_named_axes(spec).shape or ())) for spec in specs}
+    time, batch = (
+        {n: a for n, i in places.items() if isinstance(a := shapes.get(n, {}).get(i), str)}
+        for places in (record.time_axes, record.batch_axes)
+    )
+    known = {*time.values(), *batch.values()}
+    derived = derived_sizes(known, dict.fromkeys(known, 1))
+    multiples = (max(record.multiples.get(n, 1), 1) for n, a in time.items() if a not in derived)
+    return axes._replace(
+        time=tuple(dict.fromkeys([*time.values(), *(a for a in axes.time if a not in known)])),
+        batch=tuple(dict.fromkeys([*batch.values(), *(a for a in axes.batch if a not in known)])),
+        frame=math.lcm(axes.frame, *multiples),
     )
 
 

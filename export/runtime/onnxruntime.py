@@ -3,9 +3,9 @@
 import contextlib
 import ctypes
 import io
-import operator
 import re
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,8 +20,11 @@ from trtrnn.export.graph.node_checks import check_nodes
 from trtrnn.export.graph.queries import all_nodes, is_onnx_op
 from trtrnn.export.graph.stock import STOCK
 from trtrnn.export.graph.storage import read_outline, serialized
-from trtrnn.export.runtime.gpu.arrays import GpuArray
+from trtrnn.export.graph.stream_clues import StreamClues, read_clues
+from trtrnn.export.graph.stream_record import StreamRecord, read_stream_record
+from trtrnn.export.runtime.gpu.arrays import DEFAULT_STREAM, AnyArrays, GpuArray
 from trtrnn.export.runtime.gpu.cuda import (
+    call,
     clear_in_context,
     find_gpu,
     primary_context,
@@ -29,7 +32,8 @@ from trtrnn.export.runtime.gpu.cuda import (
 )
 from trtrnn.export.runtime.gpu.dlpack import GpuOutput
 from trtrnn.export.runtime.gpu.driver import gpu_extra, onnxruntime_part
-from trtrnn.export.runtime.runner import AnyArrays, Runner
+from trtrnn.export.runtime.runner import Runner
+from trtrnn.export.runtime.stream import kind_of
 from trtrnn.extras import install_command, require
 from trtrnn.native import library_path
 
@@ -41,7 +45,6 @@ MOST_THREADS = 1024
 
 # A runner remembers up to this many sets of input types and shapes as checked.
 _MOST_SIGNATURES = 4096
-_kind_of = operator.attrgetter("dtype", "shape")
 
 # This setting says where the external weights are of a model that is loaded from memory.
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -89,7 +92,8 @@ class OnnxRunner(Runner):
         onnxruntime = onnxruntime_module()
         check_nodes(outline := read_outline(path) if edited is None else edited)
         super().__init__(input_specs(outline), output_specs(outline))
-        self._metadata = dict(outline.metadata_props)
+        self._metadata, self._path = dict(outline.metadata_props), path.absolute()
+        self._stamp = _stamp_of(self._path)
         self._has_stock_nodes = any(is_onnx_op(node, *STOCK) for node in all_nodes(outline))
         self._accepted: set[object] = set()
 
@@ -106,6 +110,22 @@ class OnnxRunner(Runner):
             raise
         except Exception as error:  # ONNX Runtime's errors have no other common base class.
             raise ValueError(f"ONNX Runtime cannot load {path}: {_cause(error)}") from error
+        if self.device == "cpu":
+            self._run_bare = self._session._sess.run
+
+    def _read_stream_record(self) -> StreamRecord | None:
+        return read_stream_record(self._metadata)
+
+    def _read_clues(self) -> StreamClues:
+        # Following the data flow takes longer than loading, so it waits until a stream needs it.
+        cause = f"{self._path} was changed or removed after it was loaded"
+        if _stamp_of(self._path) == self._stamp:
+            try:
+                return read_clues(self._path)
+            except ValueError as error:  # ONNX Runtime takes some files that onnx_ir does not.
+                cause = str(error)
+        warnings.warn(f"only names can show the states, since {cause}", stacklevel=6)
+        return super()._read_clues()
 
     def _open(self, model: str | bytes, options: Any) -> Any:
         return onnxruntime_module().InferenceSession(model, options, providers=[_CPU_PROVIDER])
@@ -114,7 +134,7 @@ class OnnxRunner(Runner):
         """Do what `Runner.run` does, without the checks for arrays like those of an earlier run."""
         # Whatever goes wrong here happens again below, where it gets a clear message.
         try:
-            if stream is None and (*inputs, *map(_kind_of, inputs.values())) in self._accepted:
+            if stream is None and (*inputs, *map(kind_of, inputs.values())) in self._accepted:
                 # The session's own `run` would check the inputs again, which takes as long.
                 arrays = self._session._sess.run(self.output_names, inputs, None)
                 return dict(zip(self.output_names, arrays))  # noqa: B905 (the keyword is slow)
@@ -124,24 +144,26 @@ class OnnxRunner(Runner):
         if self.device == "cpu" and all(type(array) is np.ndarray for array in inputs.values()):
             if len(self._accepted) >= _MOST_SIGNATURES:
                 self._accepted.clear()
-            self._accepted.add((*inputs, *map(_kind_of, inputs.values())))
+            self._accepted.add((*inputs, *map(kind_of, inputs.values())))
         return outputs
 
-    def _run(self, inputs: AnyArrays, stream: int | None) -> dict[str, Any]:
+    def _run(
+        self, inputs: AnyArrays, stream: int | None, carried: Mapping[str, str]
+    ) -> dict[str, Any]:
         for name, array in inputs.items() if self._has_stock_nodes else ():
-            if 0 in array.shape:
+            if 0 in array.shape and name not in carried:
                 raise ValueError(
                     f"input {name!r} is empty, on which ONNX Runtime's own recurrent nodes abort. "
                     "Replace them with: trtrnn rewrite"
                 )
         try:
-            outputs = self._outputs(inputs)
+            outputs = self._outputs(inputs, carried)
         except Exception as error:
             invalid = isinstance(error, ValueError) or type(error).__name__ == "InvalidArgument"
             raise (ValueError if invalid else RuntimeError)(_cause(error)) from error
         return dict(zip(self.output_names, outputs, strict=True))
 
-    def _outputs(self, inputs: AnyArrays) -> Sequence[Any]:
+    def _outputs(self, inputs: AnyArrays, carried: Mapping[str, str]) -> Sequence[Any]:
         outputs: Sequence[Any] = self._session.run(self.output_names, inputs)
         return outputs
 
@@ -192,19 +214,31 @@ class OnnxGpuRunner(OnnxRunner):
             )
         return session
 
-    def _run(self, inputs: AnyArrays, stream: int | None) -> dict[str, Any]:
+    @contextlib.contextmanager
+    def _copying(self) -> Iterator[int]:
+        with self._cuda:  # Every run has waited for its outputs already.
+            try:
+                yield DEFAULT_STREAM
+            finally:
+                call("cudaStreamSynchronize", DEFAULT_STREAM)
+
+    def _run(
+        self, inputs: AnyArrays, stream: int | None, carried: Mapping[str, str]
+    ) -> dict[str, Any]:
         # The provider synchronizes whichever device is current, and then leaves its own device
         # current. So select that device here, and restore the caller's afterwards.
         with self._cuda:
-            return super()._run(inputs, stream)
+            return super()._run(inputs, stream, carried)
 
-    def _outputs(self, inputs: AnyArrays) -> Sequence[Any]:
+    def _outputs(self, inputs: AnyArrays, carried: Mapping[str, str]) -> Sequence[Any]:
         # Each run has its own binding, since threads share the session.
         binding = self._session.io_binding()
-        on_gpu = any(isinstance(array, GpuArray) for array in inputs.values())
+        on_gpu = any(isinstance(a, GpuArray) for name, a in inputs.items() if name not in carried)
+        kept = set(self.output_names if on_gpu else carried.values())
         for name, array in inputs.items():
             if isinstance(array, GpuArray) and array.nbytes:
-                self._cuda.check_input(name, array.address)
+                if name not in carried:
+                    self._cuda.check_input(name, array.address)
                 place, address = ("cuda", self._index), array.address
             else:
                 # An empty GPU array has a null address, which ONNX Runtime refuses.
@@ -212,7 +246,7 @@ class OnnxGpuRunner(OnnxRunner):
                 place, address = ("cpu", 0), host.ctypes.data
             binding.bind_input(name, *place, _element_type(array.dtype), array.shape, address)
         for name in self.output_names:
-            binding.bind_output(name, *(("cuda", self._index) if on_gpu else ("cpu", 0)))
+            binding.bind_output(name, *(("cuda", self._index) if name in kept else ("cpu", 0)))
         binding.synchronize_inputs()
         self._session.run_with_iobinding(binding)
         binding.synchronize_outputs()
@@ -221,7 +255,8 @@ class OnnxGpuRunner(OnnxRunner):
             GpuOutput(v.data_ptr(), tuple(v.shape()), spec.dtype, None, (v, binding), self._cuda)
             for spec, v in zip(self.outputs, binding.get_outputs(), strict=True)
         ]
-        return arrays if on_gpu else list(map(_from_host_memory, arrays))
+        named = zip(self.output_names, arrays, strict=True)
+        return [array if name in kept else _from_host_memory(array) for name, array in named]
 
 
 def require_cuda_provider() -> None:
@@ -239,6 +274,15 @@ def require_cuda_provider() -> None:
             f"trtrnn checkout, run: {install_command(extra)}"
         )
     require_driver_for(onnxruntime_part(onnxruntime))
+
+
+def _stamp_of(path: Path) -> tuple[int, int] | None:
+    """Return what tells one version of a file from another, or None if the file is gone."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
 
 
 def _element_type(dtype: np.dtype[Any]) -> Any:

@@ -95,6 +95,26 @@ def runner(shape):
     )
 
 
+def stream(shape):
+    """Compare `stateful` with a bare session of the same file, whose caller carries the state."""
+    _, theirs, x = dense.layers("LSTM", shape)
+    with tempfile.TemporaryDirectory() as folder:
+        inputs = write_stock(theirs, x, path := Path(folder, "model.onnx"))
+        trtrnn.export.rewrite(path, path)
+        ours = trtrnn.export.load(path, threads=1).stateful()
+        bare = session(path, *inputs, native=True, threads=1)
+    run, (x_name, h_name, c_name) = bare.func, bare.args[1]
+    frame, h, c = bare.args[1].values()
+
+    def by_hand():
+        nonlocal h, c
+        y, h, c = run(None, {x_name: frame, h_name: h, c_name: c})
+        return y
+
+    limit = Limit("a bare session", by_hand)
+    return Benchmark("Stream", shape, lambda: ours.run({x_name: frame}), limit=limit, threads=1)
+
+
 def each(names, shapes, **options):
     return [partial(inference, name, shape, **options) for name in names for shape in shapes]
 
@@ -106,4 +126,5 @@ BENCHMARKS = [
     *each(["LSTM", "GRU"], LONG[1:] + FRAMES[3:], quantize="fp16"),
     *each(["LSTM", "GRU"], LONG + FRAMES, quantize="int8"),
     *(partial(runner, shape) for shape in FRAMES[2:4]),
+    *(partial(stream, shape) for shape in FRAMES[:4]),
 ]

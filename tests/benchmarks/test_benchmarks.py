@@ -26,6 +26,7 @@ SHAPE = (6, 2, 8)
         partial(serving.inference, "GRU", (1, 1, 8), with_openvino=False),
         partial(serving.inference, "LSTM", SHAPE, quantize="int8", with_openvino=False),
         partial(serving.runner, SHAPE),
+        partial(serving.stream, SHAPE),
         partial(rewriting.keras_loop, "GRU", SHAPE),
         partial(rewriting.stock_node, "LSTM with peepholes", SHAPE),
         partial(rewriting.quantized_lstm, SHAPE),

@@ -2,10 +2,12 @@
 
 import math
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 # This is cudaStreamLegacy. The CUDA array interface forbids 0, the default stream's usual handle.
 DEFAULT_STREAM = 1
@@ -36,6 +38,10 @@ class GpuArray:
             "strides": None,
             "stream": self.stream,
         }
+
+
+AnyArray = NDArray[Any] | GpuArray
+AnyArrays = Mapping[str, AnyArray]
 
 
 def as_gpu_array(name: str, value: Any, expected: np.dtype[Any]) -> GpuArray | None:

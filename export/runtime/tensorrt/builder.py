@@ -16,8 +16,10 @@ from trtrnn.export.base.temporary import temporary_folder
 from trtrnn.export.graph.declarations import input_specs
 from trtrnn.export.graph.example_sizes import example_sizes
 from trtrnn.export.graph.node_checks import check_nodes
-from trtrnn.export.graph.state_flow import find_successors
 from trtrnn.export.graph.storage import read_outline, refuse_overwriting_weights
+from trtrnn.export.graph.stream_clues import guess_clues, read_clues
+from trtrnn.export.graph.stream_plan import without_inputs
+from trtrnn.export.graph.stream_record import read_stream_record
 from trtrnn.export.runtime.tensorrt.attempts import Attempts, Candidate
 from trtrnn.export.runtime.tensorrt.backend import errors, is_rtx, require_gpu, tensorrt
 from trtrnn.export.runtime.tensorrt.constants import checked_constants, constant_entries
@@ -43,6 +45,7 @@ from trtrnn.export.runtime.tensorrt.record import (
 )
 from trtrnn.export.runtime.tensorrt.registry import Key, Registry, registry
 from trtrnn.export.runtime.tensorrt.settings import Settings
+from trtrnn.export.runtime.tensorrt.stream_file import BESIDE, stream_file, write_stream_file
 from trtrnn.native import DOMAIN
 
 
@@ -113,9 +116,14 @@ def build_engine(
     refuse_float64(outline, values)
     advisor = RangeAdvisor(source, inputs, values)
     profiles = _profiles(inputs, shapes, values, example_sizes(outline), advisor)
-    successors = None
-    with contextlib.suppress(ValueError):  # TensorRT takes some files that onnx_ir does not.
-        successors = find_successors(source)
+    stream, clues = None, None
+    if recorded := read_stream_record(outline.metadata_props):
+        stream = without_inputs(recorded, list(values)).entries()
+    elif len(inputs) == 1:  # A stream needs a second input for its data.
+        clues = guess_clues(inputs)
+    else:
+        with contextlib.suppress(ValueError):  # TensorRT takes some files that onnx_ir does not.
+            clues = read_clues(source)
     sizes = fixed_shapes(inputs, profiles)
     with contextlib.ExitStack() as cleanup:
         trt = tensorrt(backend)
@@ -160,8 +168,12 @@ def build_engine(
                     hoisted_layers=list(candidate.hoisted),
                     fixed_axes=fixed_axes(inputs, sizes),
                     standard_nodes={**candidate.kept, **candidate.fallbacks},
-                    successors=successors,
+                    successors=clues.successors if clues else None,
+                    stream=stream,
+                    stream_clues=clues.entries() if clues else None,
                 )
+                if stream and as_name(record) is None:
+                    record["stream"] = BESIDE
                 network.definition.name = as_name(record) or source.stem
                 with monitoring(trt, show=progress) as config.progress_monitor:
                     plan = builder.build_serialized_network(network.definition, config)
@@ -177,8 +189,16 @@ def build_engine(
         plan, record = attempts.run(rewrite=rewrite)
         for node, reason in (record["standard_nodes"] or {}).items():
             warnings.warn(f"node {node!r} stays a standard node: {reason}", stacklevel=2)
+        if record["stream"] == BESIDE:
+            warnings.warn(
+                f"the stream's record is too large for the engine. Keep {stream_file(target)} "
+                "beside it.",
+                stacklevel=2,
+            )
         with writing(target):  # Otherwise the error would be taken for the cache's.
             file.write(plan)
+            if stream and record["stream"] == BESIDE:
+                write_stream_file(Path(file.name), plan, stream)
         if cache_file:
             cache_file.write(config.get_timing_cache().serialize())
     layers = tuple(record["plugin_layers"] or ()), tuple(record["function_layers"] or ())

@@ -31,8 +31,8 @@ class Engine:
     def __init__(
         self, path: Path, plugins: Sequence[PathLike], device: int | None, *, purpose: str
     ) -> None:
-        self._path, self._record = path, read_record(path)
-        self.trt = tensorrt(self._record["backend"] if self._record else backend_of(path))
+        self._path, self.record = path, read_record(path)
+        self.trt = tensorrt(self.record["backend"] if self.record else backend_of(path))
         self._register_plugins(plugins)
         self.device = require_gpu(self.trt, purpose, device)
         with on_device(self.device):
@@ -44,7 +44,7 @@ class Engine:
         self.outputs = [self._spec(name) for name in names if name not in inputs]
         dynamic = [name for name in inputs if -1 in tuple(engine.get_tensor_shape(name))]
         # An input that its ranges made static stays in the profiles, since the ONNX file's is not.
-        ranged = self._record["profiles"][0] if self._record and self._record["profiles"] else ()
+        ranged = self.record["profiles"][0] if self.record and self.record["profiles"] else ()
         static = {
             name: (shape, shape, shape)
             for name in inputs
@@ -69,9 +69,9 @@ class Engine:
         """Register the user's plugins and trtrnn's, and check that the engine needs no others."""
         known = registry(self.trt)
         known.add(plugins)
-        used = self._record["plugins"] if self._record else []
+        used = self.record["plugins"] if self.record else []
         external = [plugin for plugin in used if not plugin["embedded"]]
-        if external or not self._record:
+        if external or not self.record:
             known.add_own()
         for plugin in external:
             if (plugin["name"], plugin["version"], plugin["namespace"]) not in known.creators():
@@ -84,7 +84,7 @@ class Engine:
         trt, log, plan = self.trt, errors(self.trt), self._path.read_bytes()
         log.take()
         self._runtime = runtime = trt.Runtime(log.logger)
-        if self._record and any(plugin["embedded"] for plugin in self._record["plugins"]):
+        if self.record and any(plugin["embedded"] for plugin in self.record["plugins"]):
             runtime.engine_host_code_allowed = True
         if is_rtx(trt):
             validity, flags = runtime.get_engine_validity(plan)
@@ -98,7 +98,7 @@ class Engine:
         return engine
 
     def _load_error(self, reason: str) -> ValueError:
-        wanted = f" It needs {'; '.join(needs(self._record))}." if self._record else ""
+        wanted = f" It needs {'; '.join(needs(self.record))}." if self.record else ""
         return ValueError(
             f"{self.trt.__name__} {self.trt.__version__} cannot load {self._path}: {reason}."
             f"{wanted} Build it again on this machine."
@@ -110,7 +110,7 @@ class Engine:
             raise ValueError(f"{name!r} of {self._path} is a shape tensor, which the runner lacks")
         if engine.get_tensor_format(name) != trt.TensorFormat.LINEAR:
             raise ValueError(f"{name!r} of {self._path} must have the linear format")
-        entries = self._record["inputs"] + self._record["outputs"] if self._record else []
+        entries = self.record["inputs"] + self.record["outputs"] if self.record else []
         declared = next((entry["shape"] for entry in entries if entry["name"] == name), None)
         shape = named_shape(engine.get_tensor_shape(name), declared)
         return TensorSpec(name, numpy_type(engine.get_tensor_dtype(name)), shape)

@@ -102,6 +102,8 @@ class RangeAdvisor:
         }
 
         def accepts(change: Mapping[str, int]) -> bool:
+            if any(size % axes.frame for axis, size in change.items() if axis in axes.time):
+                return False
             return bool(search.verdict(sizes_at(self.hints, {**base, **change}, 1, 1)))
 
         ranges: dict[str, tuple[int, ...]] = {axis: (size,) * 3 for axis, size in base.items()}

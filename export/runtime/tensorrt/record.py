@@ -12,12 +12,15 @@ import json
 import mmap
 import re
 import struct
+import warnings
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
 from trtrnn.export.base.specs import Profile, TensorSpec
+from trtrnn.export.graph.stream_plan import record_report
+from trtrnn.export.runtime.tensorrt.stream_file import BESIDE, stream_file, stream_record_of
 from trtrnn.native import DOMAIN
 
 _PREFIX = "trtrnn-record:"
@@ -59,6 +62,10 @@ class Record(TypedDict):
     """The axes that are dynamic in the ONNX file, and that have only this size in the engine."""
     successors: NotRequired[dict[str, list[list[str]]] | None]
     """For each input that is a state by the data flow, the outputs that may be its next value."""
+    stream: NotRequired[dict[str, str] | str | None]
+    """The metadata that is a streaming file's record, or `BESIDE` if another file holds it."""
+    stream_clues: NotRequired[dict[str, Any] | None]
+    """What else the graph showed about streaming, if the file had no such record."""
 
 
 def tensor_entries(specs: Sequence[TensorSpec]) -> list[dict[str, Any]]:
@@ -82,7 +89,8 @@ def as_name(record: Record) -> str | None:
     """
     layers = ("plugin_layers", "function_layers", "hoisted_layers", "standard_nodes")
     shorter = {**record, **dict.fromkeys(layers)}
-    for entries in (record, shorter, {**shorter, "successors": None}):
+    shortest = {**shorter, "stream_clues": None}
+    for entries in (record, shorter, shortest, {**shortest, "successors": None}):
         packed = zlib.compress(json.dumps(entries, separators=(",", ":")).encode(), 9)
         name = f"{_PREFIX}{base64.b64encode(packed).decode()};"
         if len(name) <= _LONGEST_NAME:
@@ -159,4 +167,12 @@ def report(path: Path, record: Record) -> dict[str, Any]:
     defaults: dict[str, Any] = {"constants": {}, "hoisted_layers": []}
     defaults |= dict.fromkeys(("standard_nodes", "successors"))
     entries = {**record, **{key: value for key, value in defaults.items() if key not in record}}
-    return {"path": str(path), "size": path.stat().st_size, **entries, "needs": needs(record)}
+    entries.pop("stream_clues", None)
+    entries["stream"], required = None, needs(record)
+    try:
+        entries["stream"] = record_report(stream_record_of(path, record))
+    except (FileNotFoundError, ValueError) as error:  # The engine still runs, if not as a stream.
+        warnings.warn(str(error), stacklevel=2)
+    if record.get("stream") == BESIDE:
+        required.append(f"for a stream, {stream_file(path).name} beside it")
+    return {"path": str(path), "size": path.stat().st_size, **entries, "needs": required}

@@ -1,7 +1,8 @@
 """Running an engine on NumPy arrays or on GPU arrays."""
 
+import contextlib
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ from numpy.typing import NDArray
 
 from trtrnn.export.base.files import PathLike
 from trtrnn.export.base.specs import Profile
-from trtrnn.export.runtime.gpu.arrays import DEFAULT_STREAM, GpuArray
+from trtrnn.export.graph.stream_clues import StreamClues
+from trtrnn.export.graph.stream_record import StreamRecord
+from trtrnn.export.runtime.gpu.arrays import DEFAULT_STREAM, AnyArrays, GpuArray
 from trtrnn.export.runtime.gpu.cuda import (
     Event,
     Graph,
@@ -20,10 +23,11 @@ from trtrnn.export.runtime.gpu.cuda import (
     copy,
     on_device,
 )
-from trtrnn.export.runtime.runner import AnyArrays, Runner
+from trtrnn.export.runtime.runner import Runner
 from trtrnn.export.runtime.tensorrt.backend import errors, is_rtx
 from trtrnn.export.runtime.tensorrt.engine import Engine
 from trtrnn.export.runtime.tensorrt.memory import OutputAllocator, Pool, make_allocator
+from trtrnn.export.runtime.tensorrt.stream_file import engine_clues, stream_record_of
 
 _Shapes = Mapping[str, tuple[int, ...]]
 
@@ -59,6 +63,7 @@ class EngineRunner(Runner):
     ) -> None:
         self._engine = engine = Engine(path, plugins, device, purpose="Running an engine")
         super().__init__(engine.inputs, engine.outputs, engine.profiles)
+        self._path = path.absolute()
         self.device, self._log = f"cuda:{engine.device}", errors(engine.trt)
         # TensorRT-RTX keeps compiling kernels after the first run, so it must capture its own
         # graphs.
@@ -85,8 +90,26 @@ class EngineRunner(Runner):
         self._graph: Graph | None = None
         self._has_run = False
 
-    def _run(self, inputs: AnyArrays, stream: int | None) -> dict[str, Any]:
-        on_gpu = {name: array for name, array in inputs.items() if isinstance(array, GpuArray)}
+    def _read_stream_record(self) -> StreamRecord | None:
+        return stream_record_of(self._path, self._engine.record)
+
+    def _read_clues(self) -> StreamClues:
+        return engine_clues(self._engine.record, self.inputs)
+
+    @contextlib.contextmanager
+    def _copying(self) -> Iterator[int]:
+        with self._lock, self._cuda:
+            self._finished.wait(stream := self._stream.handle)
+            try:
+                yield stream
+            finally:
+                call("cudaStreamSynchronize", stream)
+
+    def _run(
+        self, inputs: AnyArrays, stream: int | None, carried: Mapping[str, str]
+    ) -> dict[str, Any]:
+        # A state comes from an earlier run, for which every run waits anyway.
+        on_gpu = {n: a for n, a in inputs.items() if isinstance(a, GpuArray) and n not in carried}
         producers = list(dict.fromkeys(a.stream for a in on_gpu.values() if a.stream))
         if stream is None:
             stream = next(iter(producers), DEFAULT_STREAM) if on_gpu else self._stream.handle
@@ -101,11 +124,13 @@ class EngineRunner(Runner):
             self._finished.wait(stream)
             try:
                 outputs = self._enqueue(inputs, stream)
-                if not on_gpu:
-                    return self._to_host(outputs, stream)
+                kept = outputs if on_gpu else {name: outputs[name] for name in carried.values()}
                 if self._cuda_graph:
-                    return {n: self._copied(n, array, stream) for n, array in outputs.items()}
-                return outputs
+                    kept = {name: self._copied(name, a, stream) for name, a in kept.items()}
+                if on_gpu:
+                    return kept
+                results = {name: array for name, array in outputs.items() if name not in kept}
+                return {**self._to_host(results, stream), **kept}
             finally:
                 self._finished.record(stream)
 

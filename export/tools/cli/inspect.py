@@ -16,10 +16,19 @@ from trtrnn.export.graph.node_checks import check_nodes
 from trtrnn.export.graph.queries import all_nodes, default_opset, is_onnx_op
 from trtrnn.export.graph.stock import STOCK
 from trtrnn.export.graph.storage import read_outline, weight_files
+from trtrnn.export.graph.stream_plan import record_report
+from trtrnn.export.graph.stream_record import read_stream_record
 from trtrnn.export.runtime.loading import is_engine
 from trtrnn.export.runtime.tensorrt.engine import describe_engine
 from trtrnn.export.tools.cli.options import JsonFlag, ModelFile, PluginOption
-from trtrnn.export.tools.cli.output import print_engine, print_json, print_table, print_tensors, say
+from trtrnn.export.tools.cli.output import (
+    print_engine,
+    print_json,
+    print_stream,
+    print_table,
+    print_tensors,
+    say,
+)
 from trtrnn.native import DOMAIN
 
 _STANDARD_DOMAINS = ("", "ai.onnx.ml")
@@ -34,7 +43,7 @@ def inspect(
     plugins: PluginOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show a model's inputs, outputs, dynamic axes and custom nodes."""
+    """Show a model's inputs, outputs, dynamic axes, recorded states and custom nodes."""
     if not is_engine(existing_file(file)):
         (print_json if as_json else print_onnx)(describe_onnx(file, programs=programs))
     elif programs:
@@ -57,6 +66,7 @@ def describe_onnx(path: Path, *, programs: bool = False) -> dict[str, Any]:
         "inputs": list(map(_tensor, inputs)),
         "outputs": list(map(_tensor, output_specs(model))),
         "axes": list(dict.fromkeys(axes)),
+        "stream": record_report(read_stream_record(model.metadata_props)),
         "custom_nodes": [
             {
                 "name": node.name,
@@ -98,6 +108,7 @@ def print_onnx(report: dict[str, Any]) -> None:
     say(f"{report['path']}: opset {report['opset']}, {report['size']:,} bytes")
     print_tensors(report)
     say(f"Dynamic axes: {', '.join(report['axes']) or 'none with a name'}")
+    print_stream(report)
     if nodes := report["custom_nodes"]:
         print_table(
             ("custom node", "attributes", "fallback"),

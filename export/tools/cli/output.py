@@ -51,6 +51,7 @@ def print_engine(report: Mapping[str, Any]) -> None:
                 for name, bounds in profile.items()
             ],
         )
+    print_stream(report)
     say("")
     if constants := report["constants"]:
         say(f"Constants: {', '.join(f'{n}={json.dumps(v)}' for n, v in constants.items())}")
@@ -64,6 +65,27 @@ def print_engine(report: Mapping[str, Any]) -> None:
     for node, reason in reasons.items():
         say(f"  {node}: {reason}")
     say("\n  ".join(["Loading it needs:", *report["needs"]]))
+
+
+def print_stream(report: Mapping[str, Any]) -> None:
+    """Print the record of a streaming file, if the report has one."""
+    if (stream := report.get("stream")) is None:
+        return
+    times = ", ".join(f"{name} {axis}" for name, axis in stream["time_axes"].items())
+    say(f"It streams. Time axes: {times or 'none'}")
+    for name, multiple in stream["multiples"].items():
+        say(f"The length of a chunk of {name} must be a multiple of {multiple}.")
+    rows = [
+        (
+            name,
+            output,
+            stream["batch_axes"].get(name, "none"),
+            "recorded values" if name in stream["initial"] else "zeros",
+        )
+        for name, output in stream["states"].items()
+    ]
+    if rows:
+        print_table(("state", "next value", "batch axis", "starts from"), rows)
 
 
 def print_tensors(report: Mapping[str, Any]) -> None:

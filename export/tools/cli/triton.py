@@ -25,7 +25,8 @@ def triton(
         typer.Option(
             metavar="INPUT=OUTPUT",
             help="A state that the server carries from one request of a stream to the next. "
-            "By default, states are found by the model's data flow, and then by name.",
+            "By default, states are those that the file records, or that its data flow and its "
+            "names show.",
         ),
     ] = None,
     stateless: Annotated[
@@ -59,6 +60,8 @@ def triton(
         plugins=plugins or (),
         mount=mount,
     )
+    for doubt in () if report["runs_backwards"] else report["unpaired"].values():
+        say(f"warning: {doubt}", stderr=True)
     if as_json:
         print_json(report)
         return
@@ -66,6 +69,8 @@ def triton(
     print_tensors(report)
     states = ", ".join(map("=".join, report["states"].items()))
     say(f"\nStates that the server carries: {states or 'none'}")
+    for reason in report["unpaired"].values() if report["runs_backwards"] else ():
+        say(f"  {reason}")
     size = report["max_batch_size"]
     say(f"Requests are joined into batches of up to {size}" if size else "Requests are not batched")
     say("\n  ".join(["Serving it needs:", *report["needs"]]))

@@ -9,6 +9,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from trtrnn.export.base.specs import TensorSpec
 from trtrnn.export.graph.declarations import input_specs, output_specs
@@ -16,15 +17,28 @@ from trtrnn.export.graph.example_sizes import example_sizes
 from trtrnn.export.graph.layers import layer_nodes
 from trtrnn.export.graph.node_checks import check_nodes
 from trtrnn.export.graph.queries import custom_nodes
-from trtrnn.export.graph.state_flow import Successors, find_successors, runs_forward
+from trtrnn.export.graph.state_pairs import is_timeless
 from trtrnn.export.graph.storage import read_model, read_outline, save, weight_files
+from trtrnn.export.graph.stream_clues import StreamClues, guess_clues, read_clues
+from trtrnn.export.graph.stream_record import read_stream_record
 from trtrnn.export.runtime.tensorrt.engine import describe_engine
-from trtrnn.export.runtime.tensorrt.record import plugin_text
+from trtrnn.export.runtime.tensorrt.record import plugin_text, read_record
 from trtrnn.export.runtime.tensorrt.registry import cpp_library_for, is_library, plugin_file
-from trtrnn.export.tools.triton.batching import batch_first, leads_with_batch, move_batch_first
+from trtrnn.export.runtime.tensorrt.stream_file import engine_clues, stream_record_of
+from trtrnn.export.tools.triton.batching import (
+    batch_first,
+    batch_first_order,
+    leads_with_batch,
+    move_batch_first,
+)
 from trtrnn.export.tools.triton.config import Interface, Message, Symbol
 from trtrnn.export.tools.triton.state_aliases import add_aliases, input_aliases, sorts_into_pairs
-from trtrnn.export.tools.triton.states import check_states, find_states, is_timeless
+from trtrnn.export.tools.triton.states import (
+    add_extra_axes,
+    choose_states,
+    update_record,
+    with_extra_axis,
+)
 from trtrnn.native import DOMAIN, library_path
 
 # This is the max_batch_size for an ONNX file, which unlike an engine has no limit of its own.
@@ -41,20 +55,6 @@ class Request:
     states: Mapping[str, str] | None
     max_batch_size: int | None
     plugins: Sequence[str]
-
-    def find_states(
-        self,
-        inputs: Sequence[TensorSpec],
-        outputs: Sequence[TensorSpec],
-        successors: Successors,
-        *,
-        can_stream: bool = True,
-    ) -> Mapping[str, str]:
-        """Return the states that the user named, or else those found among the tensors."""
-        if self.states is None:
-            return find_states(inputs, outputs, successors) if can_stream else {}
-        check_states(self.states, inputs, outputs)
-        return self.states
 
 
 @dataclass(frozen=True)
@@ -77,8 +77,8 @@ def for_onnx(request: Request) -> Deployment:
     inputs, outputs = input_specs(model), output_specs(model)
     recorded = example_sizes(model)
     ins, outs = ([spec.with_sizes(recorded) for spec in side] for side in (inputs, outputs))
-    successors = find_successors(request.file) if request.states is None else {}
-    states = request.find_states(ins, outs, successors, can_stream=runs_forward(model))
+    carried = choose_states(ins, outs, _clues(request, model), request.states)
+    states = carried.pairs
     # The server makes a stream's first state, so it needs the sizes that a state keeps.
     kept = {(name, s.shape) for name, out in states.items() for s in outputs if s.name == out}
     inputs = [s.with_sizes(recorded) if (s.name, s.shape) in kept else s for s in inputs]
@@ -90,14 +90,27 @@ def for_onnx(request: Request) -> Deployment:
     if size:
         inputs, outputs = list(map(batch_first, inputs)), list(map(batch_first, outputs))
     moved = specs if size and not batch_is_first else []
+    scalars = [s.name for s in inputs if s.name in states and len(s.shape or ()) == bool(size)]
+    scalars += [states[name] for name in scalars]
+    inputs, outputs = (
+        [with_extra_axis(s) if s.name in scalars and s.shape is not None else s for s in side]
+        for side in (inputs, outputs)
+    )
+    orders = {spec.name: batch_first_order(spec) for spec in moved}
+    shapes = {
+        name: (*(shape[i] for i in orders.get(name, range(len(shape)))), *[1] * (name in scalars))
+        for name, shape in carried.shapes.items()
+    }
     aliases = input_aliases(states)
     data_name = "model.onnx.data" if weight_files(model) else None
 
     def write(target: Path) -> None:
-        if moved or aliases or data_name:
+        if moved or scalars or aliases or data_name:
             loaded = read_model(request.file)
             move_batch_first(loaded, moved)
+            add_extra_axes(loaded, scalars)
             add_aliases(loaded, aliases)
+            update_record(loaded, orders, aliases)
             save(loaded, target, data_name=data_name)
         else:
             shutil.copyfile(request.file, target)
@@ -109,12 +122,25 @@ def for_onnx(request: Request) -> Deployment:
         linked, needs = [library_path("trtrnn")], [f"{needs[0]}, with ONNX Runtime 1.18 or later"]
     if layer_nodes(model):
         needs.append("without a GPU, TRTRNN_DEVICE=cpu in its environment for the fastest kernels")
-    interface = Interface(inputs, outputs, states, size, aliases)
+    interface = Interface(inputs, outputs, carried._replace(shapes=shapes), size, aliases)
     config = {"backend": "onnxruntime", **interface.message()}
     if registered:
         paths = [str(request.folder / library.name) for library in registered]
         config["model_operations"] = {"op_library_filename": paths}
     return Deployment(interface, config, {"model.onnx": write}, [*registered, *linked], needs)
+
+
+def _clues(request: Request, outline: ir.Model) -> StreamClues:
+    if request.states == {}:
+        return StreamClues()
+    if record := read_stream_record(outline.metadata_props):
+        return StreamClues(record)
+    try:
+        return read_clues(request.file)
+    except ValueError:  # With the user's pairs, a file that onnx_ir cannot read is still served.
+        if request.states is None:
+            raise
+        return guess_clues(input_specs(outline))
 
 
 def _onnx_library(plugin: str) -> Path:
@@ -136,8 +162,16 @@ def for_engine(request: Request) -> Deployment:
     )
     for spec in (*inputs, *outputs):
         if not spec.shape:
-            raise ValueError(f"{spec.name!r} is a scalar, and Triton needs an axis. Give it one.")
-    states = request.find_states(inputs, outputs, engine["successors"] or {})
+            raise ValueError(
+                f"{spec.name!r} is a scalar, and Triton needs an axis. Give it one. For a state, "
+                "build from the model.onnx that this command writes for the ONNX file."
+            )
+    clues = StreamClues()
+    if request.states != {}:
+        stream = stream_record_of(request.file, record := read_record(request.file))
+        clues = StreamClues(stream) if stream else engine_clues(record, inputs)
+    carried = choose_states(inputs, outputs, clues, request.states)
+    states = carried.pairs
     outside = [plugin for plugin in engine["plugins"] if not plugin["embedded"]]
     for plugin in outside:
         given = plugin["source"] in (Path(name).name for name in request.plugins)
@@ -155,19 +189,19 @@ def for_engine(request: Request) -> Deployment:
     # be renamed. If the order is wrong, each state uses one buffer for both, and needs no pairing.
     # That is safe because the backend copies a state into its own memory before the run.
     shares = not sorts_into_pairs(states)
-    carried = [spec for spec in inputs if spec.name in states]
-    carried += [spec for spec in outputs if spec.name in states.values()]
+    ends = [spec for spec in inputs if spec.name in states]
+    ends += [spec for spec in outputs if spec.name in states.values()]
     if engine["backend"] != "tensorrt":
         why = "tensorrt-rtx built it"
     elif not in_cpp:
         why = "its plugins are at hand only in Python"
-    elif shares and not all(map(is_timeless, carried)):
+    elif shares and not all(map(is_timeless, ends)):
         why = "its states may change shape, and Triton would mix them up by their names"
     else:
         size = _engine_batch(request, engine, [*inputs, *outputs])
-        interface = Interface(inputs, outputs, states, size, shares_buffers=shares)
+        interface = Interface(inputs, outputs, carried, size, shares_buffers=shares)
         return _for_tensorrt(request, engine, interface, ours)
-    return _for_python(request, engine, Interface(inputs, outputs, states, 0), why)
+    return _for_python(request, engine, Interface(inputs, outputs, carried, 0), why)
 
 
 def _engine_batch(request: Request, engine: Mapping[str, Any], specs: Sequence[TensorSpec]) -> int:
@@ -221,6 +255,8 @@ def _for_python(
     files = {plugin: plugin_file(plugin) for plugin in request.plugins}
     settings = {
         "states": dict(interface.states),
+        "shapes": dict(interface.carried.shapes),
+        "initial": interface.initial_files,
         "files": [file.name for file in files.values() if file],
         "modules": [plugin for plugin, file in files.items() if not file],
     }

@@ -1,11 +1,13 @@
 """Describing a model in Triton's config.pbtxt."""
 
 import json
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from trtrnn.export.base.specs import TensorSpec, shape_text
+from trtrnn.export.tools.triton.states import Carried
 
 # A protobuf message, in which a list stands for a repeated field.
 Message = dict[str, Any]
@@ -37,18 +39,34 @@ class Symbol(str):
 class Interface:
     """A model's inputs, outputs and states as Triton sees them.
 
-    `states` maps each state's input to its output. If `max_batch_size` is above 0, every shape
-    starts with the batch.
+    If `max_batch_size` is above 0, every shape starts with the batch.
     """
 
     inputs: Sequence[TensorSpec]
     outputs: Sequence[TensorSpec]
-    states: Mapping[str, str]
+    carried: Carried
     max_batch_size: int
     aliases: Mapping[str, str] = field(default_factory=dict)
     """The new name of each state input that is renamed in the served file."""
     shares_buffers: bool = False
     """Whether each state's output overwrites its input, and so keeps the initial shape."""
+
+    @property
+    def states(self) -> Mapping[str, str]:
+        """For each input that the server carries, the output that is its next value."""
+        return self.carried.pairs
+
+    @property
+    def initial_files(self) -> dict[str, str]:
+        """The file in the folder initial_state for each state that does not start from zero.
+
+        A tensor's name may hold any character. With the checksum, the files of a config that is in
+        use are not overwritten.
+        """
+        return {
+            name: f"state_{index}_{zlib.crc32(array.tobytes()):08x}"
+            for index, (name, array) in enumerate(self.carried.initial.items())
+        }
 
     @property
     def requested(self) -> list[TensorSpec]:
@@ -102,13 +120,20 @@ class Interface:
             raise ValueError(
                 f"Triton needs the state {spec.name!r} to have an axis beside any batch"
             )
-        zeros = {"data_type": _type(spec), "dims": list(map(abs, dims)), "zero_data": True}
+        sizes = list(self.carried.shapes.get(spec.name, map(abs, dims)))[-len(dims) :]
+        file = self.initial_files.get(spec.name)
+        first = {
+            "name": f"{'first' if file else 'zero'} {spec.name}",
+            "data_type": _type(spec),
+            "dims": sizes,
+            **({"data_file": file} if file else {"zero_data": True}),
+        }
         state = {
             "input_name": self.aliases.get(spec.name, spec.name),
             "output_name": self.states[spec.name],
             "data_type": _type(spec),
             "dims": dims,
-            "initial_state": {"name": f"zero {spec.name}", **zeros},
+            "initial_state": first,
         }
         return state | {"use_same_buffer_for_input_output": True} if self.shares_buffers else state
 

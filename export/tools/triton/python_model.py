@@ -28,6 +28,7 @@ class TritonPythonModel:
         )
         self._results = [output["name"] for output in config["output"]]
         self._states: dict[str, str] = settings["states"]
+        self._first_state = self._read_first_state(folder, settings)
         # The state of each open stream, with the least recently used first.
         self._streams: dict[Any, dict[str, Any]] = {}
         if self._states:
@@ -48,7 +49,7 @@ class TritonPythonModel:
         stream, flags = request.correlation_id(), request.flags()
         state = self._streams.pop(stream, None)
         if flags & triton.TRITONSERVER_REQUEST_FLAG_SEQUENCE_START:
-            state = self._zero_state()
+            state = self._first_state
         if state is None:
             raise ValueError(f"the sequence {stream} is not open. Start it again.")
         try:
@@ -63,9 +64,13 @@ class TritonPythonModel:
             if len(self._streams) > self._capacity:
                 del self._streams[next(iter(self._streams))]
 
-    def _zero_state(self) -> dict[str, Any]:
-        return {
-            name: np.zeros([size if isinstance(size, int) else 1 for size in shape or ()], dtype)
-            for name, dtype, shape in self._runner.inputs
-            if name in self._states
-        }
+    def _read_first_state(self, folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
+        state = {}
+        for name, dtype, declared in self._runner.inputs:
+            if name in self._states:
+                ones = [size if isinstance(size, int) else 1 for size in declared or ()]
+                state[name] = np.zeros(settings.get("shapes", {}).get(name, ones), dtype)
+                if file := settings.get("initial", {}).get(name):
+                    values = np.fromfile(folder / "initial_state" / file, dtype)
+                    state[name] = values.reshape(state[name].shape)
+        return state

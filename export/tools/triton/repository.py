@@ -44,6 +44,8 @@ def write_model(
     if len(set(names)) < len(names):
         raise ValueError(f"the plugins' files must have distinct names, got {names}")
 
+    interface = deployment.interface
+
     # Files move into place in reverse order, so the config appears only after the model's files.
     with contextlib.ExitStack() as moves:
         staged = moves.enter_context(staging(folder / "config.pbtxt"))
@@ -51,10 +53,12 @@ def write_model(
         for library in deployment.libraries:
             with writing(folder / library.name):
                 shutil.copyfile(library, staged.with_name(library.name))
+        for state, file_name in interface.initial_files.items():
+            target = moves.enter_context(staging(folder / "initial_state" / file_name))
+            target.write_bytes(interface.carried.initial[state].tobytes())
         for file_name, write in deployment.files.items():
             write(moves.enter_context(staging(folder / str(version) / file_name)))
 
-    interface = deployment.interface
     return {
         "path": str(folder),
         "backend": deployment.config["backend"],
@@ -62,6 +66,8 @@ def write_model(
         "inputs": tensor_entries(interface.requested),
         "outputs": tensor_entries(interface.returned),
         "states": dict(interface.states),
+        "unpaired": dict(interface.carried.warnings),
+        "runs_backwards": interface.carried.runs_backwards,
         "needs": list(deployment.needs),
         "command": shlex.join(["tritonserver", f"--model-repository={root}", *deployment.flags]),
     }

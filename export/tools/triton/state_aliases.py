@@ -5,12 +5,11 @@ outputs' names, and pairs them by position (`SequenceStates::OutputState` in its
 and c=next_c it would feed h_out to c. Renaming the inputs trtrnn0_h and trtrnn1_c prevents that.
 """
 
-import re
 from collections.abc import Mapping
 
 import onnx_ir as ir
 
-_PREFIX = "trtrnn"
+from trtrnn.export.graph.state_names import ALIAS_PREFIX
 
 
 def sorts_into_pairs(states: Mapping[str, str]) -> bool:
@@ -28,12 +27,7 @@ def input_aliases(states: Mapping[str, str]) -> dict[str, str]:
         return {}
     digits = len(str(len(states) - 1))
     ordered = sorted(states, key=states.__getitem__)
-    return {name: f"{_PREFIX}{rank:0{digits}}_{name}" for rank, name in enumerate(ordered)}
-
-
-def without_alias(name: str) -> str:
-    """Return an input's original name. An engine built from a repository's file has aliases."""
-    return re.sub(rf"^{_PREFIX}\d+_", "", name)
+    return {name: f"{ALIAS_PREFIX}{rank:0{digits}}_{name}" for rank, name in enumerate(ordered)}
 
 
 def add_aliases(model: ir.Model, aliases: Mapping[str, str]) -> None:

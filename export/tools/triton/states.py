@@ -1,134 +1,105 @@
-"""Finding the inputs and outputs that carry a streaming model's state."""
+"""Choosing the states that Triton carries, and the values from which it starts them."""
 
-import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from itertools import chain
-from typing import NoReturn
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
-from trtrnn.export.base.specs import TensorSpec, fits, is_batch, shape_text
-from trtrnn.export.graph.state_flow import Successors
-from trtrnn.export.tools.triton.state_aliases import without_alias
+import onnx_ir as ir
 
-# The parts in which a state's input and output names differ: h and next_h, h_in and h_out, c0 and
-# cn, past_key and present_key.
-_AFFIXES = re.compile(
-    r"^(next|new|prev|in|out)_|_(next|new|prev|in|out)$|(?<=^[hc])_?[0n]$|^(past|present)"
-)
-_STATE_NAME = re.compile(r"^[hc]x?(_?\d+)*$|state|hidden|cell|memory", re.IGNORECASE)
+from trtrnn.export.base.specs import Arrays, TensorSpec
+from trtrnn.export.graph.state_pairs import AmbiguousStates
+from trtrnn.export.graph.stream_clues import StreamClues
+from trtrnn.export.graph.stream_plan import StreamPlan
+from trtrnn.export.graph.stream_record import read_stream_record
 
 
-def find_states(
-    inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], successors: Successors
-) -> dict[str, str]:
-    """Find the inputs that are states, and return the name of the output that feeds each.
+class Carried(NamedTuple):
+    """The states that a server carries."""
 
-    The data flow decides where it shows a pair. Names settle the rest, such as the state of an
-    ungated cell in plain operators, which looks like any other input.
-    """
-    successors = {
-        spec.name: successors[spec.name]
-        for spec in inputs
-        if spec.name in successors and _can_start_from_zero(spec)
-    }
-    states = _by_data_flow(successors)
-    states |= _by_name(
-        [spec for spec in inputs if spec.name not in states],
-        [spec for spec in outputs if spec.name not in states.values()],
-        has_time=any(spec.shape and not is_timeless(spec) for spec in inputs),
-    )
-    for name, groups in successors.items():
-        if name not in states and (free := [o for o in chain(*groups) if o not in states.values()]):
-            _refuse_to_choose([name], free)
-    if len(states) == len(inputs):
-        return {}
-    return {spec.name: states[spec.name] for spec in inputs if spec.name in states}
+    pairs: Mapping[str, str]
+    shapes: Mapping[str, tuple[int, ...]]
+    """The first shape of each state, for one row, where the file shows it."""
+    initial: Arrays
+    """The first value of each state that does not start from zero."""
+    warnings: Mapping[str, str]
+    """What to tell the user about each other input that looks like a state."""
+    runs_backwards: bool = False
+    """Whether none is carried because the model cannot stream, which is nothing to mend."""
 
 
-def _can_start_from_zero(spec: TensorSpec) -> bool:
-    """Return whether the server can make a first state, which needs every size but the batch."""
-    shape = spec.shape or ()
-    # One dynamic axis before the features is a state's batch, whatever the file calls it.
-    dynamic = [axis for axis, size in enumerate(shape) if isinstance(size, str)]
-    return is_timeless(spec) or (len(dynamic) == 1 and dynamic[0] < len(shape) - 1)
-
-
-def _by_data_flow(successors: Successors) -> dict[str, str]:
-    """Pair each input whose next value is certain, or that has the name of one that is possible."""
-    states: dict[str, str] = {}
-    claims = Counter(output for groups in successors.values() for output in chain(*groups))
-    for name, groups in successors.items():
-        free = [output for output in chain(*groups) if output not in states.values()]
-        if named := [output for output in free if _stem(output) == _stem(name)]:
-            states[name] = named[0]
-        elif len(groups) == 1 and all(claims[output] == 1 for output in groups[0]):
-            # A cell often returns h twice: first as its result, which the client must get.
-            states[name] = groups[0][-1]
-    return states
-
-
-def _by_name(
-    inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], *, has_time: bool
-) -> dict[str, str]:
-    """Guess the pairs among tensors that have the same type and shape, and no time axis.
-
-    Names that differ only by an affix, such as h and next_h, are paired first. Then the inputs that
-    are named like states are paired in order with the remaining outputs of their type and shape.
-    """
-    unpaired = [spec for spec in outputs if is_timeless(spec)]
-    states: dict[str, str] = {}
-
-    def same_spec(spec: TensorSpec, others: Sequence[TensorSpec]) -> list[TensorSpec]:
-        return [other for other in others if (other.dtype, other.shape) == (spec.dtype, spec.shape)]
-
-    for spec in inputs:
-        if named := [o for o in same_spec(spec, unpaired) if _stem(o.name) == _stem(spec.name)]:
-            states[spec.name] = named[0].name
-            unpaired.remove(named[0])
-    # If no input has a time axis, then data is shaped like a state, and pairing in order is unsafe.
-    named = [spec for spec in inputs if _STATE_NAME.search(without_alias(spec.name))]
-    rest = [spec for spec in named if has_time and spec.name not in states]
-    for spec in rest:
-        peers, candidates = same_spec(spec, rest), same_spec(spec, unpaired)
-        if len(peers) == len(candidates):
-            states[spec.name] = candidates[peers.index(spec)].name
-        elif candidates:
-            _refuse_to_choose([s.name for s in peers], [s.name for s in candidates])
-    return states
-
-
-def _stem(name: str) -> str:
-    return _AFFIXES.sub("", without_alias(name))
-
-
-def _refuse_to_choose(inputs: Sequence[str], outputs: Sequence[str]) -> NoReturn:
-    raise ValueError(
-        f"cannot tell how the inputs {inputs} pair with the outputs {outputs}. "
-        "Give --state INPUT=OUTPUT, or --stateless."
-    )
-
-
-def is_timeless(spec: TensorSpec) -> bool:
-    """Return whether the tensor has axes, and none of them is dynamic except the batch."""
-    return bool(spec.shape) and all(isinstance(a, int) or is_batch(a) for a in spec.shape or ())
-
-
-def check_states(
-    states: Mapping[str, str], inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
-) -> None:
-    """Raise unless each of the user's pairs joins an input to a matching output of its own."""
-    ins, outs = ({spec.name: spec for spec in side} for side in (inputs, outputs))
-    for name, output in states.items():
-        if name not in ins or output not in outs:
-            raise ValueError(
-                f"a state must pair one of the inputs {list(ins)} with one of the outputs "
-                f"{list(outs)}, got {name}={output}"
-            )
-        first, second = ins[name], outs[output]
-        if first.dtype != second.dtype or not fits(first.shape or (), second.shape or ()):
-            found = " and ".join(f"{s.dtype} {shape_text(s.shape or ())}" for s in (first, second))
-            raise ValueError(f"the state {name}={output} must have one type and shape, got {found}")
-    if len(set(states.values())) < len(states):
-        raise ValueError(f"each state must have an output of its own, got {dict(states)}")
-    if states and len(states) == len(ins):
+def choose_states(
+    inputs: Sequence[TensorSpec],
+    outputs: Sequence[TensorSpec],
+    clues: StreamClues,
+    given: Mapping[str, str] | None,
+) -> Carried:
+    """Take the user's pairs, or else the file's for which a server can make a first state."""
+    if given is not None and not given:
+        return Carried({}, {}, {}, {})
+    try:
+        plan = StreamPlan(inputs, outputs, clues, given)
+    except AmbiguousStates as error:
+        raise ValueError(f"{error} Give --state INPUT=OUTPUT, or --stateless.") from None
+    if plan.states and not plan.inputs:
         raise ValueError("a request must have an input, and here every input is a state")
+    warnings = dict(zip(plan.unpaired, plan.warnings("--state {}={}"), strict=True))
+    pairs, shapes = dict(plan.states), {}
+    for name in plan.states:
+        if (shape := plan.first_shape(name, 1, {})) is not None and 0 not in shape:
+            shapes[name] = shape
+        elif given is None:
+            warnings[name] = (
+                f"input {name!r} is a state that starts empty or at an unknown size, which Triton "
+                f"cannot make. It is not carried, so a client must send {pairs.pop(name)!r} back."
+            )
+    first = {name: plan.first_value(name, shape) for name, shape in shapes.items()}
+    initial = {name: array for name, array in first.items() if array.any()}
+    return Carried(pairs, shapes, initial, warnings, clues.runs_backwards and not pairs)
+
+
+def with_extra_axis(spec: TensorSpec) -> TensorSpec:
+    return spec._replace(shape=(*(spec.shape or ()), 1))
+
+
+def add_extra_axes(model: ir.Model, names: Collection[str]) -> None:
+    """Give these inputs and outputs a last axis of size 1, since Triton has no scalar states."""
+    graph = model.graph
+
+    def reshape(source: ir.Value, target: ir.Value, sizes: list[int]) -> list[ir.Node]:
+        tensor = ir.tensor(sizes, ir.DataType.INT64)
+        shape = ir.node("Constant", [], {"value": tensor}, outputs=[ir.val(f"{target.name}/shape")])
+        return [shape, ir.node("Reshape", [source, *shape.outputs], outputs=[target])]
+
+    def make_outer(inner: ir.Value) -> tuple[ir.Value, list[int]]:
+        """Return a value that takes over the name of `inner`, and the sizes that keep its axes."""
+        name, inner.name, dims = inner.name, f"{inner.name}/scalar", list(inner.shape or ())
+        return ir.Value(name=name, type=inner.type, shape=ir.Shape([*dims, 1])), [0] * len(dims)
+
+    for index, inner in enumerate(graph.outputs):
+        if inner.name in names:
+            graph.outputs[index], sizes = make_outer(inner)
+            graph.extend(reshape(inner, graph.outputs[index], [*sizes, 1]))
+    for index, inner in enumerate(graph.inputs):
+        if inner.name in names:
+            graph.inputs[index], sizes = make_outer(inner)
+            graph.insert_before(graph[0], reshape(graph.inputs[index], inner, sizes))
+
+
+def update_record(
+    model: ir.Model, orders: Mapping[str, Sequence[int]], aliases: Mapping[str, str]
+) -> None:
+    """Make a streaming file's record follow its tensors, after their axes or names changed."""
+    if (record := read_stream_record(model.metadata_props)) is None:
+        return
+    for key in record.entries():
+        model.metadata_props.pop(key, None)
+    time, batch = (
+        {name: orders[name].index(axis) if name in orders else axis for name, axis in axes.items()}
+        for axes in (record.time_axes, record.batch_axes)
+    )
+    moved = dataclasses.replace(record, time_axes=time, batch_axes=batch)
+    tables = {
+        kind: {aliases.get(name, name): fact for name, fact in table.items()}
+        for kind, table in vars(moved).items()
+    }
+    model.metadata_props.update(dataclasses.replace(record, **tables).entries())

@@ -23,6 +23,7 @@ from tests.support.gpu import PRIMARY, Gpu, in_tf32, taken_by_torch
 from tests.support.nodes import node_model, node_of
 from tests.support.plugin import STREAM
 from tests.support.stock import StockModel
+from tests.support.stream_files import StreamFile, part, streamed
 from trtrnn.export import NoGpuError, build_engine, load, rewrite
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
@@ -193,6 +194,21 @@ def test_the_callers_own_context_stays_current_and_its_arrays_are_refused(export
     with pytest.raises(ValueError, match=r"import pycuda\.autoprimaryctx"):
         runner.run(inputs | {"x": gpu.array(inputs["x"])})
     assert gpu.stack == [mine]
+
+
+def test_a_streams_state_stays_on_the_device(cuda_session, tmp_path):
+    file = StreamFile(tmp_path / "m.onnx")
+    stream, inputs = load(file.path, device="cuda").stateful(), file.inputs(8, 2)
+    expected = file.expected(inputs)["y"]
+    assert_close(streamed(stream, inputs, 0, 2, 4), expected[:4])
+    places = [cuda_session.bound[name][0] for name in ("x", "y", "h", "next_h")]
+    assert places == ["cpu", "cpu", "cuda", "cuda"]
+    with pytest.warns(UserWarning, match="no batch axis"):
+        stream.reset([1])
+    assert_close(stream.state["h"][:, 1], file.h0[:, 0])
+    expected[4:, :, 1] = file.expected(part(inputs, 4))["y"][:, :, 1]
+    x = cuda_session.gpu.array(np.ascontiguousarray(inputs["x"][..., 4:]))
+    assert_close(cuda_session.gpu.read(stream.run(inputs | {"x": x})["y"]), expected[4:])
 
 
 def test_torch_reads_a_bfloat16_output(cuda_session, tmp_path):

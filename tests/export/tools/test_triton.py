@@ -19,10 +19,13 @@ import torch
 from google.protobuf import json_format, text_format
 
 import trtrnn as package
+from tests.support import text_models
 from tests.support.commands import refusal, report, trtrnn
 from tests.support.compare import assert_close
 from tests.support.engine import install_engine, write_model
 from tests.support.gpu import Gpu
+from tests.support.stream_files import STATES, StreamFile, part
+from trtrnn.export.graph.stream_record import StreamRecord
 from trtrnn.export.runtime.tensorrt import engine as engine_module
 from trtrnn.export.tools.triton import backends
 
@@ -101,6 +104,54 @@ def test_a_stream_served_as_the_config_says_matches_pytorch(lstm, tmp_path, batc
     pieces = (piece.numpy().transpose(order) for piece in x.split(5))
     found = [y.transpose(order) for y in streamed(config, session, pieces, [3] * batching)]
     assert_close(np.concatenate(found), lstm.model(x)[0])
+
+
+def first_states(folder):
+    """Return each state's first value by its input's name, as Triton reads it from the folder."""
+    types = {"TYPE_FP32": "f", "TYPE_INT64": "q", "TYPE_BOOL": "?"}
+    found = {}
+    for state in config_of(folder).sequence_batching.state:
+        [first], dtype = state.initial_state, types[SCHEMA["DataType"].Name(state.data_type)]
+        found[state.input_name] = np.zeros(first.dims, dtype)
+        if not first.zero_data:
+            values = np.fromfile(folder / "initial_state" / first.data_file, dtype)
+            found[state.input_name] = values.reshape(first.dims)
+    return found
+
+
+def test_a_streaming_file_starts_from_its_recorded_values(tmp_path):
+    file = StreamFile(tmp_path / "m.onnx")
+    assert report("triton", file.path, "-o", tmp_path)["states"] == STATES
+    session, state = session_of(tmp_path / "m"), first_states(tmp_path / "m")
+    assert state["seen"].tolist() == [100]
+    inputs = file.inputs(6, 1)
+    for start in (0, 3):
+        names = ["last", "steps", *map(STATES.get, state)]
+        last, steps, *values = session.run(names, part(inputs, start, start + 3) | state)
+        state = dict(zip(state, values, strict=True))
+    assert_close(last, file.expected(inputs)["last"])
+    assert (steps.tolist(), state["seen"].tolist()) == ([106], [106])
+
+
+RECORDED = """g (float[time, batch] x, float[2, batch] a, float[batch] b) => (float[time, batch] y,
+    float[2, batch] z, float[batch] w) { z = Neg(a)  w = Add(b, b)  s = ReduceSum(a, axis)
+    t = Add(s, b)  y = Add(x, t) }"""
+
+
+def write_recorded(path):
+    """Write a model that adds 1 + 2 + 10 to its first chunk, and -1 - 2 + 20 to its second."""
+    initial = {"a": np.float32([1, 2]), "b": np.float32([10])}
+    record = StreamRecord({"a": "z", "b": "w"}, initial, {"x": 0, "y": 0}, {"x": 1, "a": 1, "b": 0})
+    return text_models.write(path, RECORDED, record.entries(), axis=[0])
+
+
+def test_the_record_follows_the_names_and_axes_of_a_batched_copy(tmp_path):
+    trtrnn("triton", write_recorded(tmp_path / "m.onnx"), "-o", tmp_path, "--max-batch-size", 4)
+    first = {name: array.tolist() for name, array in first_states(tmp_path / "m").items()}
+    assert first == {"trtrnn1_a": [1, 2], "trtrnn0_b": [10]}
+    stream = package.export.load(tmp_path / "m/1/model.onnx").stateful()
+    for added in (13, 17):
+        assert stream.run({"x": np.zeros((3, 5), "f")})["y"].tolist() == [[added] * 5] * 3
 
 
 def write_counters(path, states):
@@ -197,6 +248,7 @@ def test_states_are_not_carried_if_told_not_to_or_if_a_layer_runs_backwards(
         trtrnn("triton", *options, "-o", tmp_path)
         config = config_of(tmp_path / name)
         assert (len(config.input), config.HasField("sequence_batching")) == (3, False)
+    assert "'c0' looks like a state" in trtrnn("triton", exported.path, "-o", tmp_path).stdout
     assert report("triton", exported.path, "-o", tmp_path, "--state", "c0=c")["states"] == {
         "c0": "c"
     }
@@ -352,6 +404,15 @@ def test_the_python_backend_keeps_each_streams_state(lstm, tmp_path, monkeypatch
     for x, *pieces in zip((a, b), heads, tails, strict=True):
         assert_close(np.concatenate(pieces), lstm.model(x)[0])
     assert all("is not open" in send(stream, a) for stream in ("a", "abandoned"))
+
+
+def test_the_python_backend_starts_from_the_recorded_values(tmp_path, monkeypatch):
+    path = write_recorded(tmp_path / "m.onnx")
+    package.export.build_engine(path, tmp_path / "m.plan", shapes=RANGES)
+    trtrnn("triton", tmp_path / "m.plan", "-o", tmp_path)
+    send = serve_in_python_backend(monkeypatch, tmp_path / "m", config_of(tmp_path / "m"), path)
+    found = [send(1, torch.zeros(1, 1), flags)["y"].item() for flags in (START, 0, START)]
+    assert found == [13, 17, 13]
 
 
 def test_a_python_model_that_the_first_release_wrote_still_serves(lstm, tmp_path, monkeypatch):

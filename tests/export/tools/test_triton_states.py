@@ -69,6 +69,67 @@ MODELS = {
         {"U": (4, 4), "V": (4, 4), "one": (1,)},
         {"a": "b"},
     ),
+    "a cache with the newest first": (
+        f"""({X}, float[3, 1, 4] a) => (float[4, 1, 4] y, float[3, 1, 4] b)
+        {{ j = Concat <axis = 0> (x, a)  y = Neg(j)  b = Slice(j, start, end) }}""",
+        {"start": [0], "end": [3]},
+        {"a": "b"},
+    ),
+    "a delay": (
+        f"""({X}, {S} a) => ({S} y, {S} b)
+        {{ j = Concat <axis = 0> (a, x)  y, b = Split <num_outputs = 2> (j) }}""",
+        {},
+        {"a": "b"},
+    ),
+    "a buffer that is shifted": (
+        f"""({X}, float[3, 1, 4] a) => ({S} y, float[3, 1, 4] b)
+        {{ k = Slice(a, start, end)  b = Concat <axis = 0> (k, x)  y = Neg(x) }}""",
+        {"start": [1], "end": [3]},
+        {"a": "b"},
+    ),
+    "a ring and its position": (
+        f"""({X}, float[3, 1, 4] a, int64[1, 1] i) => ({S} y, int64[1, 1] j, float[3, 1, 4] b)
+        {{ b = ScatterND(a, i, x)  y = Neg(x)  k = Add(i, one)  j = Mod(k, three) }}""",
+        {"one": 1, "three": 3},
+        {"a": "b", "i": "j"},
+    ),
+    "a count of steps, and lengths": (
+        """(float[time, 4] x, int64[1] a, int64[1] lens) => (float[time, 4] y, int64[1] b,
+        int64[1] c) { y = Neg(x)  t = Shape <end = 1> (x)  b = Add(a, t)  c = Add(lens, one) }""",
+        {"one": 1},
+        {"a": "b"},
+    ),
+    "a running mean": (
+        """(float[time, 4] x, float[1, 4] a) => (float[time, 4] y, float[1, 4] b)
+        { m = ReduceMean(x, axis)  k = Mul(a, decay)  b = Add(k, m)  y = Sub(x, b) }""",
+        {"axis": [0], "decay": (1,)},
+        {"a": "b"},
+    ),
+    "a condition that is added to the result": (
+        """(float[time, 4] x, float[1, 4] a) => (float[1, 4] y)
+        { m = ReduceMean(x, axis)  y = Add(a, m) }""",
+        {"axis": [0]},
+        {},
+    ),
+    "beside a layer that runs both ways within a frame": (
+        f"""({X}, {S} a) => (float[4, 2, 1, 1] z, {S} b) {{ y, b = {CELL("a")}
+        bins = Transpose <perm = [2, 0, 1]> (b)
+        z = RNN <hidden_size = 1, direction = "bidirectional"> (bins, U, U) }}""",
+        {**GRU, "U": (2, 1, 1)},
+        {"a": "b"},
+    ),
+    "with an ignored input added": (
+        f"""({X}, {S} a, int64[1] rate) => ({Y}, {S} b) {{ y, h = {CELL("a")}
+        n = Mul(rate, zero)  f = Cast <to = 1> (n)  b = Add(h, f) }}""",
+        {**GRU, "zero": 0},
+        {"a": "b"},
+    ),
+    "data that is named like a pair": (
+        f"""({S} audio_in, {S} a) => ({S} audio_out, {S} b)
+        {{ x = Neg(audio_in)  y, b = {CELL("a")}  audio_out = Mul(audio_in, b) }}""",
+        GRU,
+        {"a": "b"},
+    ),
     "a highway": (
         f"""({X}, {S} a) => ({S} b, {S} y) {{ s = MatMul(a, V)  z = Sigmoid(s)  n = Tanh(s)
         w = Sub(one, z)  u = Mul(w, n)  v = Mul(z, a)  b = Add(u, v)  y = Add(x, b) }}""",
@@ -96,6 +157,33 @@ def test_an_engine_keeps_the_pairs_of_its_file(tmp_path):
     path = write(tmp_path / "a.onnx", f"g {text}", **weights)
     build_engine(path, tmp_path / "a.plan", rewrite=True)
     assert report("triton", tmp_path / "a.plan", "-o", tmp_path)["states"] == states
+
+
+@pytest.mark.parametrize(
+    ("text", "weights", "warning"),
+    [
+        (MODELS["a final state that is not returned"][0], GRU, "give --state a=b"),
+        (f"({X}, {S} a) => ({Y}) {{ y = {CELL('a')} }}", GRU, "No free output has its type"),
+        (f"({X}, float[4] cache) => ({S} y) {{ y = Add(x, cache) }}", {}, "'cache' looks like a"),
+        (
+            f"({X}, float[1, 4] a) => ({S} y, float[1, 4] b) {{ y = Mul(x, a) b = Flatten(y) }}",
+            {},
+            "give --state a=b",
+        ),
+        (
+            f"({X}, float[n, 1, 4] a) => (float[m, 1, 4] b) {{ b = Concat <axis = 0> (a, x) }}",
+            {},
+            "'a' is a state that starts empty",
+        ),
+        (*MODELS["a condition that is added to the result"][:2], None),
+    ],
+)
+def test_an_input_that_looks_like_a_state_is_named(tmp_path, text, weights, warning):
+    path = write(tmp_path / "a.onnx", f"g {text}", **weights)
+    result = trtrnn("triton", path, "-o", tmp_path)
+    assert "carries: none" in result.stdout
+    assert warning in result.stderr if warning else not result.stderr
+    assert not trtrnn("triton", path, "-o", tmp_path, "--stateless").stderr
 
 
 def test_a_state_with_two_different_successors_is_left_to_the_user(tmp_path):
