@@ -93,12 +93,17 @@ class StateFlow:
         for spec in self.inputs:
             if spec.name in (*found, signal) or steps.intersection(self._shapes[spec.name]):
                 continue
-            for rule in (self._buffers, self._counts, self._sums):
-                if groups := self._groups(spec, rule(self._values[spec.name]), taken):
-                    # A sum may as well be a result to which a condition was added.
-                    if rule != self._sums or self._is_beside_a_result(spec, groups, taken, signal):
-                        found[spec.name] = groups
-                    break
+            value = self._values[spec.name]
+            if groups := self._groups(spec, self._buffers(value), taken) or self._groups(
+                spec, self._counts(value), taken
+            ):
+                found[spec.name] = groups
+                continue
+            # Either of these may as well be a result to which a condition was added.
+            for ends in (self._sums(value), self._elman_steps(value)):
+                groups = self._groups(spec, ends, taken)
+                if groups and self._is_beside_a_result(spec, groups, taken, signal):
+                    found.setdefault(spec.name, groups)
         return found
 
     def runs_backwards(self) -> bool:
@@ -248,10 +253,22 @@ class StateFlow:
             if is_update and self._other_inputs(edge.target, value):
                 yield edge.target
 
+    def _elman_steps(self, value: ir.Value) -> Iterator[ir.Value]:
+        """Yield each tanh of a sum of the value's product with a matrix and of other inputs."""
+        for start in self._flow.downstream(value, copies):
+            for product in (
+                n for n, i in start.uses() if not i and is_onnx_op(n, "MatMul", "Gemm")
+            ):
+                for total in self._flow.downstream(product.outputs[0], _adds):
+                    if self._other_inputs(total, value):
+                        yield from (
+                            n.outputs[0] for n in total.consumers() if is_onnx_op(n, "Tanh")
+                        )
+
     def _is_beside_a_result(
         self, spec: TensorSpec, groups: list[list[str]], taken: Collection[str], signal: str | None
     ) -> bool:
-        """Return whether the input has one sum, unlike the signal, and shapes another result."""
+        """Return whether the input has one update, is unlike the signal, and shapes a result."""
         others = self._outputs_after(self._values[spec.name]).difference(taken, *groups)
         is_like_signal = self._shapes.get(signal or "") == self._shapes[spec.name]
         is_first = self.outputs[0].name in groups[0]
@@ -287,6 +304,10 @@ def _keeps_all(node: ir.Node, index: int) -> bool:
 
 def _copies_or_masks(node: ir.Node, index: int) -> bool:
     return copies(node, index) or is_onnx_op(node, "Mul")
+
+
+def _adds(node: ir.Node, index: int) -> bool:
+    return is_onnx_op(node, "Add") or (index == 2 and is_onnx_op(node, "Gemm"))
 
 
 def _limits(node: ir.Node, index: int) -> bool:

@@ -109,8 +109,9 @@ class StreamPlan:
             if self.clues.runs_backwards and not self.states:
                 advice = "A layer runs backwards through time, so chunks would not equal the whole."
             elif outputs:
-                others = f" (or pair it with one of {outputs[1:]})" if outputs[1:] else ""
-                advice = f"If it is one, give {option.format(name, outputs[0])}{others}."
+                # Results usually come before states.
+                others = f" (or pair it with one of {outputs[:-1]})" if outputs[:-1] else ""
+                advice = f"If it is one, give {option.format(name, outputs[-1])}{others}."
             else:
                 advice = "No free output has its type and shape."
             yield f"input {name!r} looks like a state, and is not carried. {advice}"

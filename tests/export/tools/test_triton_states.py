@@ -99,6 +99,12 @@ MODELS = {
         {"one": 1},
         {"a": "b"},
     ),
+    "an Elman step in plain operators": (
+        """(float[n, 3] x, float[n, 4] a) => (float[n, 4] y, float[n, 4] b)
+        { p = MatMul(x, U)  q = MatMul(a, V)  s = Add(p, q)  b = Tanh(s)  y = MatMul(b, V) }""",
+        {"U": (3, 4), "V": (4, 4)},
+        {"a": "b"},
+    ),
     "a running mean": (
         """(float[time, 4] x, float[1, 4] a) => (float[time, 4] y, float[1, 4] b)
         { m = ReduceMean(x, axis)  k = Mul(a, decay)  b = Add(k, m)  y = Sub(x, b) }""",
