@@ -53,9 +53,11 @@ def test_an_exception_from_the_hosts_cpp_runtime_becomes_a_status(tmp_path):
     subprocess.run(command, input=source, text=True, check=True)
     pool = ctypes.cast(ctypes.CDLL(host).pool, ctypes.c_void_p)
     x = np.zeros((64, 64, 256), np.float32)
-    plan = Plan(core().ops["Tile"], ((2, 1, 1),), [TensorType(DType.FLOAT32, x.shape)], Device.CPU)
+    plan = Plan(
+        core().ops["TileCopies"], ((2, 1, 1),), [TensorType(DType.FLOAT32, x.shape)], Device.CPU
+    )
     y = np.empty(plan.outputs[0].shape, np.float32)
-    with pytest.raises(RuntimeError, match="Tile: no threads are left"):
+    with pytest.raises(RuntimeError, match="TileCopies: no threads are left"):
         plan.run([x.ctypes.data, y.ctypes.data], 0, Executor(parallel_for=pool, threads=2))
 
 
