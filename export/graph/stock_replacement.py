@@ -60,6 +60,7 @@ def replace_node(g: Editor, node: ir.Node) -> ir.Node:
         "output_layout": Layout.BATCH_FIRST if given.batch_first else Layout.BY_DIRECTION,
     }
     layer = g.add(make_node(core().layers[given.stock.layer], inputs, attributes, node.name))
+    layer.metadata_props.update(node.metadata_props)  # A profile finds the node's module there.
     y, *finals = layer.outputs
 
     for old, final in zip(node.outputs[1:], finals, strict=False):
