@@ -63,6 +63,7 @@ def use_stock_operators(model: ir.Model) -> dict[str, str]:
     model.graph.sort()  # This also refuses a cycle, around which the passes would walk forever.
     if own:
         fold_constant_branches(model)
+    make_names_unique(model)  # The report goes by the nodes' names.
     _declare_types(model)
     model.functions.clear()
     g, became = Editor(model), {}

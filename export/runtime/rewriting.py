@@ -14,7 +14,7 @@ from trtrnn.export.graph.narrowing import check_options, check_precision, narrow
 from trtrnn.export.graph.node_checks import check_nodes
 from trtrnn.export.graph.onnx_api import fill_in_types
 from trtrnn.export.graph.opset import upgraded
-from trtrnn.export.graph.queries import all_values, custom_nodes
+from trtrnn.export.graph.queries import all_nodes, all_values, custom_nodes
 from trtrnn.export.graph.rewriter import RewriteReport, rewrite_model
 from trtrnn.export.graph.standard import foreign_nodes, to_standard, use_stock_operators
 from trtrnn.export.graph.storage import (
@@ -78,11 +78,13 @@ def rewrite(
     refuse_overwriting_weights(file, Path(target))
     check_nodes(model)
     check_precision(model, precision)
-    has_16_bits = not standard or precision != "fp32" or ir.DataType.FLOAT16 in types
     with staging(target) as staged:
         data_name = data_name_for(model, file, Path(target))
         if standard:
-            limit = default_tolerance(model, has_16_bits=has_16_bits)
+            # A rounding error may move a quantized value to the neighbouring step.
+            quantizes = any(node.op_type.endswith("QuantizeLinear") for node in all_nodes(model))
+            is_coarse = quantizes or precision != "fp32" or ir.DataType.FLOAT16 in types
+            limit = default_tolerance(model, has_16_bits=is_coarse)
             baseline = None if examples is None else Baseline.of_a_file(file, examples)
             model, report = _as_standard(model, precision)
         else:
@@ -96,7 +98,7 @@ def rewrite(
             baseline = None if examples is None else Baseline.of(model, examples, staged.parent)
             quantization = narrow(model, precision, quantize, unfused)
             report = dataclasses.replace(report, quantization=quantization)
-            limit = default_tolerance(model, has_16_bits=has_16_bits)
+            limit = default_tolerance(model, has_16_bits=True)
         save(model, staged, data_name=data_name)
         if baseline is not None:
             limit = limit if tolerance is None else tolerance

@@ -15,21 +15,23 @@ def compiled_by_openvino(path, threads=1):
     return Core().compile_model(str(path), "CPU", options)
 
 
+def in_onnxruntime(path):
+    """Return a function from the inputs by name to a list of the outputs, without trtrnn."""
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return lambda inputs: session.run(None, inputs)
+
+
 def in_openvino(path):
-    """Return a function from the inputs by name to a list of the outputs."""
     compiled = compiled_by_openvino(path)
     return lambda inputs: list(compiled(inputs).to_tuple())
 
 
 def in_ort_format(path):
-    """Do the same with the file that ONNX Runtime's converter makes, for its minimal builds."""
+    """Run the file that ONNX Runtime's converter makes, for its minimal builds."""
     from onnxruntime.tools.convert_onnx_models_to_ort import (
         OptimizationStyle,
         convert_onnx_models_to_ort,
     )
 
     convert_onnx_models_to_ort(path, optimization_styles=[OptimizationStyle.Fixed])
-    session = onnxruntime.InferenceSession(
-        path.with_suffix(".ort"), providers=["CPUExecutionProvider"]
-    )
-    return lambda inputs: session.run(None, inputs)
+    return in_onnxruntime(path.with_suffix(".ort"))

@@ -157,7 +157,7 @@ class Builder:
         )
 
     def unless_empty(self, is_empty: Value, empty: Branch, loops: Branch) -> Values:
-        """Return the results of `loops`, or of `empty` where a Scan would fail for want of steps."""
+        """Return the results of `loops`, or of `empty` if a Scan would have no steps."""
         return self.branch(is_empty, empty, loops)
 
     def choose(self, attribute: str, *branches: Branch, first: int = 0) -> Values:

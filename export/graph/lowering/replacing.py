@@ -99,7 +99,8 @@ def _hand_over(old: Value, copy: Value) -> None:
     new = source if source and is_free else copy
     dtype = new.dtype
     replace(old, new)
-    new.dtype = new.dtype or dtype
+    if dtype and not new.dtype:
+        new.dtype = dtype
 
 
 def _connect(g: Editor, written: Specializer, nodes: list[ir.Node]) -> None:
