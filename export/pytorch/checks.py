@@ -49,6 +49,7 @@ class Checker:
     def __init__(self, source: Source, assumptions: Assumptions, examples: Sequence[Any]) -> None:
         _require_one_size_per_name(source)
         self._source, self._assumptions, self._multiple = source, assumptions, 1
+        self.input_names = source.input_names
         # trtrnn's layers accept more than PyTorch's, such as a float32 state with 16-bit weights.
         accepted = source.eager.try_call(source.tensors)
         self._layers = contextlib.nullcontext if accepted else source.converted
@@ -207,6 +208,8 @@ class Checker:
         mode: Any = contextlib.nullcontext(),  # noqa: B008
     ) -> list[Tensor] | None:
         """Return the outputs that the graph must give, or None if the model refuses the inputs."""
+        if full_rows := self._source.full_rows:
+            tensors = full_rows.fill(tensors)
         with self._layers():
             results = self._source.eager.try_call(tensors, mode)
         fits = results and len(results) == len(self._source.output_names)

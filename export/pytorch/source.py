@@ -21,6 +21,7 @@ from trtrnn.export.pytorch.loops import Loops
 from trtrnn.export.pytorch.observation import Observation
 from trtrnn.export.pytorch.quiet import quiet
 from trtrnn.export.pytorch.streaming.axes import stream_axes
+from trtrnn.export.pytorch.streaming.full_rows import FullRows
 from trtrnn.export.pytorch.streaming.kept_state import with_kept_state
 from trtrnn.export.pytorch.user_code import at, line_of
 from trtrnn.export.runtime.comparison import error_of
@@ -84,8 +85,9 @@ class Source:
                 results, self.seen = self._observe()
         if not results:
             raise ValueError("the model must return a tensor, and it returned none")
-        eager, tensors = self.eager, self.tensors
         with self.converted():
+            self.example = Example(self.model, positional(args), kwargs or {}, self._lengths())
+            eager, tensors = self.eager, self.tensors
             others = to_tensors((perturbed(to_numpy(tensor)) for tensor in tensors), tensors)
             if streaming:
                 self.example = with_kept_state(eager, tensors, others)
@@ -94,8 +96,6 @@ class Source:
                 self.kept, (results, self.seen) = len(states), self._observe()
             eager.check_stateless(tensors, others)
             demote_caches(self.model, functools.partial(eager.call_and_keep, tensors))
-            if not streaming:
-                self.example = Example(self.model, positional(args), kwargs or {}, self._lengths())
         self.input_names, self.output_names = port_names(
             self.example.paths, input_names, list(results), output_names
         )
@@ -104,6 +104,7 @@ class Source:
         self.time: FreeAxis | None = None
         """The axis along which the model is streamed, if it is."""
         self.batch: FreeAxis | None = None
+        self.full_rows: FullRows | None = None
         with quiet():
             found = self._probe(self.tensors, lifts=lifts)
             if lifts and (short := [f for f in found if f.unrolls and f.size < _TELLING_LENGTH]):
@@ -230,6 +231,13 @@ class Source:
         """Choose a stream's time and batch, and return the axes that stay dynamic with them."""
         axes = stream_axes(self.eager, self.tensors, found, self.overrides.dynamic, self.kept)
         self.time, self.batch = axes.time, axes.batch
+        if axes.time and self.seen.packs:
+            given = self.tensors[: len(self.tensors) - self.kept]
+            self.full_rows = FullRows(given, axes.time.first, axes.batch)
+            self.notes += (
+                f"the file has no input {self.input_names[index]!r}, since a stream has no padding."
+                for index in self.full_rows.inputs
+            )
         if axes.time and axes.rival:
             self.notes.append(
                 f"the stream runs along {self._place(axes.time)}, though {self._place(axes.rival)} "

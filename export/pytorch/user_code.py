@@ -103,7 +103,8 @@ def line_in(stack: str) -> str:
 
 @functools.cache
 def _is_library(file: str) -> bool:
-    path = Path(file)
+    # For the nodes that it adds itself, PyTorch makes up a stack with a relative path.
+    path = _LIBRARY_FOLDERS[0].parent / file if file.startswith("torch/") else Path(file)
     return path.parent == _STANDARD_FOLDER or any(map(path.is_relative_to, _LIBRARY_FOLDERS))
 
 

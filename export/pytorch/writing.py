@@ -102,9 +102,10 @@ class Writer:
             return []
         multiple = self._streamer.multiple if self._streamer else 1
         checks, unchecked = self._checker.checks(traced.dynamic, multiple)
+        names = self._checker.input_names
         for index, dim in (free.first for free in unchecked):
             self.notes.append(
-                f"axis {dim} of {traced.model.graph.inputs[index].name!r} was verified at the "
+                f"axis {dim} of {names[index]!r} was verified at the "
                 "example's size only, since the model refused every other that was tried. Pass "
                 "examples of other sizes as verify=[...]."
             )

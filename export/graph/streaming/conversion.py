@@ -157,8 +157,12 @@ class Conversion(Editor):
 
     def frame_numbers(self, track: Track) -> ir.Value:
         """Return the numbers of this chunk's frames, for a track that does not lag."""
-        count = self("Add", self._frames(self.size(self._time), track.rate), self.ints(track.ready))
-        return self("Add", self._frames(self._steps(None, 1), track.rate), self.range(count))
+        passed = self._frames(self._steps(None, 1), track.rate)
+        return self("Add", passed, self.range(self.frame_count(track)))
+
+    def frame_count(self, track: Track) -> ir.Value:
+        """Return the number of frames in a track's tensor, as a vector of one element."""
+        return self("Add", self._frames(self.size(self._time), track.rate), self.ints(track.overlap))
 
     def shape_like(self, value: ir.Value, axis: int, size: int) -> ir.Value:
         """Return a value's shape at the present batch size, with `size` for one of its axes."""

@@ -48,8 +48,7 @@ def make_streaming(
     g = Conversion(model, measured, time, batch, own)
     g.before(nodes[0])
     for value in filter(measured.time_axes, graph.inputs):
-        if g.define(value, 0).extra:
-            raise g.refuse(Why.LONGER)
+        g.define(value, 0)
     for node in nodes:
         _convert(g, node)
     _finish_outputs(g, graph, own_states.values())
@@ -72,6 +71,7 @@ def _convert(g: Conversion, node: ir.Node) -> None:
             g.obstacles[value] = obstacle
             g.tracks.pop(value, None)
             g.substitutes.pop(value, None)
+            sizes.fill_if_uniform(g, value)
     for index, value in enumerate(operands):
         # A state is not worth keeping for its shape, which the value that it replaces has too.
         is_read = reads_elements(node, index) or value in g.tracks or value in g.obstacles

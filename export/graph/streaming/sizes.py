@@ -43,6 +43,19 @@ def from_sizes(g: Conversion, node: ir.Node) -> None:
         raise g.refuse(Why.LENGTH)
 
 
+def fill_if_uniform(g: Conversion, value: ir.Value) -> None:
+    """Make a track of a value that is one number at any length, such as a mask of no padding."""
+    short, long = g.known(value), g.known(value, long=True)
+    if short is None or long is None or len(axes := g.measured.time_axes(value)) != 1:
+        return
+    if len(numbers := np.union1d(short, long)) == 1 and axes != g.measured.batch_axes(value):
+        track, rank = g.define(value, None), short.ndim
+        frames = g("Mul", g.frame_count(track), g.ints(*replaced([0] * rank, track.axis, 1)))
+        sizes = g("Add", g.shape_like(value, track.axis, 0), frames)
+        g.define(value, None, tensor=g("Expand", g.scalar(numbers[0], value), sizes))
+        del g.obstacles[value]
+
+
 def _mark(g: Conversion, node: ir.Node) -> None:
     for value in node.outputs:
         short, long = g.known(value), g.known(value, long=True)

@@ -12,6 +12,7 @@ from trtrnn.export.pytorch.attributes import are_equal, restoring_attributes, wr
 from trtrnn.export.pytorch.eager import EagerModel
 from trtrnn.export.pytorch.example import Example, TreePath, tensors_by_path, to_numpy, with_tensors
 from trtrnn.export.runtime.comparison import TOLERANCE, error_of
+from trtrnn.ops.tracers import is_traced
 
 # A state may grow for this many calls, as a cache does until it is full.
 _MOST_CALLS = 64
@@ -31,10 +32,17 @@ class KeptState(Example):
         self.tensors = [*example.tensors, *states.values()]
 
     def call(self, model: nn.Module, tensors: Sequence[Tensor]) -> dict[TreePath, Tensor]:
-        for name, tree in with_tensors(self._trees, tensors[self._first :]).items():
+        given = tensors[self._first :]
+        for name, tree in with_tensors(self._trees, given).items():
             _store(model, name, tree)
         results = super().call(model, tensors[: self._first])
-        return results | _by_path("next_state", {n: _stored(model, n) for n in self._trees})
+        after = {name: _with_numbers_as_tensors(_stored(model, name)) for name in self._trees}
+        states = _by_path("next_state", after)
+        # A model may start afresh when its batch changes. This shows that the state has the batch.
+        is_eager = not is_traced() and not torch.jit.is_tracing()
+        if is_eager and [t.shape for t in states.values()] != [t.shape for t in given]:
+            raise ValueError(f"a call changes the shapes of {list(self._trees)}")
+        return results | states
 
 
 def with_kept_state(
@@ -58,7 +66,8 @@ def with_kept_state(
     if not names:
         return eager.example
     for name, flag in flags.items():
-        if isinstance(flag, bool):  # It says that the state has been made, as it now always is.
+        # A flag or a size may say that the state has been made, as it now always is.
+        if name not in names and not tensors_by_path(flag):
             _store(model, name, flag)
     example = KeptState(eager.example, {n: _first_value(n, start[n], after[n]) for n in names})
     results = eager.with_example(example).try_call([*tensors, *example.tensors[len(tensors) :]])

@@ -41,9 +41,8 @@ class WholeGraph:
         try:
             self.runner, self._exposed = load(file), load(exposed)
         except (ValueError, RuntimeError) as error:
-            raise RunError(
-                f"the model cannot stream, since its graph does not load: {error}"
-            ) from error
+            cause = str(error).replace(str(file), "the graph")
+            raise RunError(f"streaming=True must run the model's graph, and {cause}") from error
 
     def inputs(self, length: int, rows: int) -> Arrays:
         """Return the example at these sizes, as far as its axes are dynamic."""

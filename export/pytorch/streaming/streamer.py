@@ -40,13 +40,14 @@ _ADVICE = {
     Why.AHEAD: "Pad it on the left alone, with a constant, by as many steps as it spans.",
     Why.ACROSS: "Use the last step or a running form, such as cumsum, or move it out of the model.",
     Why.PAIRS: "That needs a state that grows without end. Use a convolution or a recurrence.",
-    Why.LENGTH: "A stream has no length. Count the steps with torch.arange, and do not pack.",
+    Why.LENGTH: "A stream has no length, but torch.arange counts its steps so far.",
     Why.LAST: "Use each step's own value, or move what follows out of the model.",
     Why.LONGER: "Cut them off its end, so that each chunk has its own share of the output.",
     Why.SHORTER: "Pad it on the left, so that each chunk has its own share of the output.",
     Why.MOVES: "Write it with padding on the left and slices.",
     Why.CONTROL: "Use torch.where for a branch, and trtrnn.ops.scan for a loop.",
 }
+_FIXED_CHUNKS = "If the model takes chunks of one size, fix that axis in dynamic_shapes instead."
 
 
 class StreamingError(ValueError):
@@ -67,6 +68,8 @@ class Streamer:
         model, source = traced.model, self._source
         inline_functions(model, {f for f in model.functions.values() if not is_fallback(f)})
         make_names_unique(model)
+        if source.full_rows:
+            source.full_rows.compute_in(model)
         time, batch = (_traced_form(free, traced) for free in (source.time, source.batch))
         with temporary_folder(self._folder) as folder:
             whole = WholeGraph(model, source, time, batch, Path(folder, "whole.onnx"))
@@ -81,6 +84,10 @@ class Streamer:
                     "could be time may change its size. Give an example of several steps, and "
                     "leave time dynamic."
                 )
+        for index in reversed(source.full_rows.inputs if source.full_rows else ()):
+            name = model.graph.inputs.pop(index).name
+            axes = {n: axis for n, axis in self.record.batch_axes.items() if n != name}
+            self.record = dataclasses.replace(self.record, batch_axes=axes)
         model.metadata_props.update(self.record.entries())
         return traced._replace(model=model)
 
@@ -121,6 +128,14 @@ class Streamer:
 
         A model with states of its own may stream as it is, in ways that no rule follows.
         """
+        tensors, names = self._source.tensors, self._source.input_names
+        for axis, rate in time.rates.items():
+            if axis.size_in(tensors) != rate * time.size:
+                raise StreamingError(
+                    f"the model cannot stream: the length of {names[axis.input]!r} is no multiple "
+                    f"of that of {names[time.first.input]!r}, so they cannot be cut into the same "
+                    "chunks. Pad the inputs inside the model, on the left."
+                )
         measured, refusal = whole.measure(1, 1), None
         try:
             streaming, added, multiple = self._converted(model, whole, measured, own, time, batch)
@@ -131,7 +146,7 @@ class Streamer:
             if own.states and _streams_as_it_is(whole, record, length):
                 return model, record, length
         if refusal:
-            raise refusal
+            raise StreamingError(f"{refusal} {_FIXED_CHUNKS}") if own.states else refusal
         merged = {name: table | getattr(added, name) for name, table in vars(record).items()}
         return streaming, StreamRecord(**merged), multiple
 
