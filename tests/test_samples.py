@@ -68,11 +68,15 @@ def test_the_digit_classifier_learns_and_its_file_matches(tmp_path):
 
 
 def test_the_streamed_denoiser_learns_and_equals_the_whole_sequence(tmp_path):
-    result = run_sample("streaming_lstm.py", "--steps", "100", "--output", tmp_path)
+    result = run_sample("streaming_lstm.py", "--steps", "40", "--output", tmp_path)
     assert result.returncode == 0, result.stderr
     before, after = map(float, re.search(r"(\S+) before, (\S+) after", result.stdout).groups())
     assert after < before / 3
-    assert float(re.search(r"whole sequence by (\S+)", result.stdout)[1]) < 1e-5
+    rows = re.findall(r"(.+): [\d.]+ µs for each frame, .* by (\S+)", result.stdout)
+    limits = {"trtrnn": 1e-5, "trtrnn in int8": 5e-2, "stock export": 1e-5}
+    assert {name: float(error) < limits[name] for name, error in rows} == dict.fromkeys(
+        limits, True
+    )
 
 
 def test_a_module_of_ones_own_runs_as_a_function_and_builds_as_a_plugin(tmp_path):

@@ -189,7 +189,7 @@ class Checker:
         if (time := self._source.time) is None:
             return True
         array = check.inputs[self._source.input_names[time.first.input]]
-        return array.shape[time.first.dim] % self._multiple == 0
+        return not array.shape[time.first.dim] % self._multiple
 
     def _accepted(self, candidates: Iterable[Sequence[Tensor]]) -> Iterator[Check]:
         for tensors in candidates:

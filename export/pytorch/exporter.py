@@ -97,7 +97,7 @@ def to_onnx(
     from trtrnn.export.pytorch.graphs import GraphMaker
     from trtrnn.export.pytorch.routes import RouteSearch, cause_of
     from trtrnn.export.pytorch.source import Source, isolated
-    from trtrnn.export.pytorch.streaming.streamer import Streamer, StreamingError
+    from trtrnn.export.pytorch.streamer import Streamer, StreamingError
     from trtrnn.export.pytorch.verification import NarrowingError
     from trtrnn.export.pytorch.writing import Writer
 

@@ -119,7 +119,9 @@ class GraphMaker:
     ) -> ir.Model:
         source = self._source
         packing = padded_packing if source.seen.packs else contextlib.nullcontext
-        nodes = contextlib.nullcontext(None) if self._standard else registered_nodes(source.model)
+        # What a registered module does along time must be in the graph for a stream to follow it.
+        inlines = self._standard or source.time
+        nodes = contextlib.nullcontext(None) if inlines else registered_nodes(source.model)
         surroundings = functools.partial(self._surroundings, watch=True)
         with source.converted(), restoring_attributes(source.model), packing():
             with nodes as calls:

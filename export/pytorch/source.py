@@ -72,7 +72,8 @@ class Source:
         self.notes: list[str] = []
         """The warnings for the user, if the export succeeds."""
         # `torch.compile` keeps the module that it wraps in `_orig_mod`.
-        self.model = copy_of(getattr(model, "_orig_mod", model)).cpu().eval()
+        model = getattr(model, "_orig_mod", model)
+        self.model = copy_of(model).cpu().eval()
         self.example = Example(self.model, positional(args), kwargs or {})
         self._has_cond, self.kept = False, 0
         self._dequantize()
@@ -90,7 +91,7 @@ class Source:
             eager, tensors = self.eager, self.tensors
             others = to_tensors((perturbed(to_numpy(tensor)) for tensor in tensors), tensors)
             if streaming:
-                self.example = with_kept_state(eager, tensors, others)
+                self.example = with_kept_state(eager, model, tensors, others)
                 eager, states = self.eager, self.tensors[len(tensors) :]
                 tensors, others = [*tensors, *states], [*others, *states]
                 self.kept, (results, self.seen) = len(states), self._observe()

@@ -18,6 +18,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from trtrnn.export.graph.queries import all_values
 from trtrnn.export.pytorch.axis_names import substitute
+from trtrnn.export.pytorch.exporter_patches import allowing_unsolved_sizes, keeping_epsilons
 from trtrnn.export.pytorch.free_axes import Axis
 from trtrnn.export.pytorch.host_vector import HostVector
 from trtrnn.export.pytorch.lowerings import Lowerings
@@ -72,7 +73,7 @@ def trace(
         for i, tensor in enumerate(tensors)
     ]
     try:
-        with quiet():
+        with quiet(), keeping_epsilons(), allowing_unsolved_sizes():
             program = torch.onnx.export(
                 Flat().eval(),
                 (distinct(tensors),),

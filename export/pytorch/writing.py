@@ -19,7 +19,7 @@ from trtrnn.export.graph.standard import to_standard, use_stock_operators
 from trtrnn.export.graph.storage import save
 from trtrnn.export.pytorch.checks import Check, Checker
 from trtrnn.export.pytorch.graphs import Traced
-from trtrnn.export.pytorch.streaming.streamer import Streamer
+from trtrnn.export.pytorch.streamer import Streamer
 from trtrnn.export.pytorch.verification import verify_file
 from trtrnn.export.runtime.comparison import default_tolerance, is_void
 
@@ -134,7 +134,7 @@ class Writer:
     ) -> float:
         assert self._checker is not None
         with_rounding = functools.partial(self._checker.with_rounding, error=limit.rounding)
-        record = self._streamer and self._streamer.record
+        record = self._streamer.record if self._streamer else None
         error, notes = verify_file(
             file, checks, limit.tolerance, with_rounding, narrowed_to, record
         )

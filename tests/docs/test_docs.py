@@ -69,6 +69,7 @@ FILES = {
     ),
     "loops.md": ([], ["lifted.onnx"]),
     "onnxruntime.md": ([write_lstm], []),
+    "streaming.md": ([], ["state.npz", "clean.npz"]),
     "tensorrt.md": ([], ["models/gru_engine/config.pbtxt"]),
 }
 

@@ -15,6 +15,7 @@ from tests.simt.emulator import Emulator
 from tests.stored.cells import CELLS
 from tests.stored.models import LAYERS
 from tests.stored.pickles import parametrized, public_objects
+from tests.stored.streams import HALFWAY
 from tests.support.compare import assert_close
 from tests.support.exporting import custom_op_types
 from tests.support.plugin import STREAM, deserialized, run_plugin
@@ -52,6 +53,18 @@ def test_an_onnx_file_runs_and_builds(path, tmp_path):
     shapes = {"x": [(1, 1, 3), (6, 2, 3), (9, 4, 3)]}
     engine = trtrnn.export.build_engine(path, tmp_path / "model.engine", shapes=shapes)
     assert len(engine.plugin_layers) == len(custom_op_types(path))
+
+
+@each("model.onnx", "streams_v*")
+def test_a_streaming_file_starts_afresh_and_from_a_saved_state(path):
+    clip, runner = np.load(path.with_name("clip.npz")), trtrnn.export.load(path)
+    stream = runner.stateful()
+    chunks = [stream.run({"x": x})["y"] for x in np.split(clip["x"], [2, 8], 1)]
+    assert_close(np.concatenate(chunks, 1), clip["y"])
+    stream.state = dict(np.load(path.with_name("state.npz")))
+    assert_close(stream.run({"x": clip["x"][:, HALFWAY:]})["y"], clip["y"][:, HALFWAY // 2 :])
+    with pytest.raises(ValueError, match="multiple of 2"):
+        stream.run({"x": clip["x"][:, :3]})
 
 
 @each(".onnx", "v1")

@@ -162,7 +162,9 @@ class Conversion(Editor):
 
     def frame_count(self, track: Track) -> ir.Value:
         """Return the number of frames in a track's tensor, as a vector of one element."""
-        return self("Add", self._frames(self.size(self._time), track.rate), self.ints(track.overlap))
+        return self(
+            "Add", self._frames(self.size(self._time), track.rate), self.ints(track.overlap)
+        )
 
     def shape_like(self, value: ir.Value, axis: int, size: int) -> ir.Value:
         """Return a value's shape at the present batch size, with `size` for one of its axes."""

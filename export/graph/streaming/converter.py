@@ -72,13 +72,13 @@ def _convert(g: Conversion, node: ir.Node) -> None:
             g.tracks.pop(value, None)
             g.substitutes.pop(value, None)
             sizes.fill_if_uniform(g, value)
-    for index, value in enumerate(operands):
+    for index, operand in enumerate(operands):
         # A state is not worth keeping for its shape, which the value that it replaces has too.
-        is_read = reads_elements(node, index) or value in g.tracks or value in g.obstacles
-        if value and is_read and node.inputs[index] is value:
-            node.replace_input_with(index, g.streamed(value))
+        is_read = reads_elements(node, index) or operand in g.tracks or operand in g.obstacles
+        if operand and is_read and node.inputs[index] is operand:
+            node.replace_input_with(index, g.streamed(operand))
     for value in node.outputs:
-        if (track := g.tracks.get(value)) and not track.is_regular:
+        if (track := g.tracks.get(value)) and not (track.is_regular or value.is_graph_output()):
             value.shape = None
 
 
@@ -122,7 +122,7 @@ def _finish_outputs(g: Conversion, graph: ir.Graph, own: Collection[str]) -> Non
         if tensor is not value:
             output = graph.outputs[index] = g("Identity", tensor)
             output.name, value.name = value.name, output.name
-            output.type, output.shape = value.type, value.shape
+            output.type, output.shape, value.shape = value.type, value.shape, None
 
 
 def _in_step(g: Conversion, track: Track) -> ir.Value:

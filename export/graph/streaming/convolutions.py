@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from trtrnn.export.graph.data_flow import operand
 from trtrnn.export.graph.streaming.conversion import Conversion, replaced
 from trtrnn.export.graph.streaming.framewise import framewise, tracks_of
 from trtrnn.export.graph.streaming.tracks import Track, Why
@@ -14,7 +15,7 @@ from trtrnn.export.graph.streaming.windows import sliding, window
 class _Kernel(NamedTuple):
     """A node's window along time."""
 
-    index: int
+    axis: int
     """The position of time among the spatial axes."""
     span: int
     stride: int
@@ -23,12 +24,12 @@ class _Kernel(NamedTuple):
 
     @property
     def time_pads(self) -> tuple[int, int]:
-        return self.pads[self.index], self.pads[self.index + len(self.pads) // 2]
+        return self.pads[self.axis], self.pads[self.axis + len(self.pads) // 2]
 
     def set_time_pads(self, node: ir.Node, left: int, right: int) -> None:
-        pads = replaced(self.pads, self.index, left)
+        pads = replaced(self.pads, self.axis, left)
         node.attributes.pop("auto_pad", None)
-        _set(node, "pads", replaced(pads, self.index + len(pads) // 2, right))
+        _set(node, "pads", replaced(pads, self.axis + len(pads) // 2, right))
 
 
 def convolution(g: Conversion, node: ir.Node) -> None:
@@ -80,9 +81,9 @@ def _along_time(g: Conversion, node: ir.Node) -> Track | None:
 
 def _kernel(g: Conversion, node: ir.Node, track: Track) -> _Kernel:
     sizes, get = g.measured.shape(track.value)[2:], node.attributes.get_ints
-    weights = node.inputs[-1] if len(node.inputs) < 2 else node.inputs[1]
-    assert weights is not None
-    widths, ones = get("kernel_shape") or g.measured.shape(weights)[2:], [1] * len(sizes)
+    weights = operand(node, 1)
+    widths = g.measured.shape(weights)[2:] if weights else get("kernel_shape", ())
+    ones = [1] * len(sizes)
     spans = [d * (width - 1) + 1 for d, width in zip(get("dilations", ones), widths, strict=True)]
     strides, pads, index = get("strides", ones), get("pads", [0] * 2 * len(sizes)), track.axis - 2
     if (mode := node.attributes.get_string("auto_pad", "")).startswith("SAME"):

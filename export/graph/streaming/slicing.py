@@ -196,5 +196,6 @@ def scatter(g: Conversion, node: ir.Node) -> None:
 
 def _one_number(g: Conversion, value: ir.Value) -> ir.Value | None:
     """Return the number that fills a value in every run, or None if there is no such number."""
-    numbers = () if (array := g.known(value)) is None else np.unique(array)
-    return g.scalar(numbers[0], value) if len(numbers) == 1 else None
+    if (array := g.known(value)) is None or len(numbers := np.unique(array)) != 1:
+        return None
+    return g.scalar(numbers[0], value)

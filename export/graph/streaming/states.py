@@ -5,7 +5,6 @@ import itertools
 import re
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
@@ -47,7 +46,7 @@ class Carried:
             initial = initial.reshape(port)
         self.value = ir.val(g.name("state"), ir.DataType.from_numpy(initial.dtype), sizes)
         first = initial if axis is None else initial.take([0], axis)
-        self.rows_start_alike = np.array_equal(*np.broadcast_arrays(initial, first), equal_nan=True)
+        self.rows_start_alike = bool((initial == first).all())
         self.state = State(hint, self.value, axis, first)
         if rows and self._port_shape:
             shape[rows.axis] = -1

@@ -1,6 +1,5 @@
 """Making arguments and results of the state that a model keeps in its attributes and buffers."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -39,16 +38,19 @@ class KeptState(Example):
         after = {name: _with_numbers_as_tensors(_stored(model, name)) for name in self._trees}
         states = _by_path("next_state", after)
         # A model may start afresh when its batch changes. This shows that the state has the batch.
-        is_eager = not is_traced() and not torch.jit.is_tracing()
+        is_eager = not is_traced() and not torch._C._is_tracing()
         if is_eager and [t.shape for t in states.values()] != [t.shape for t in given]:
             raise ValueError(f"a call changes the shapes of {list(self._trees)}")
         return results | states
 
 
 def with_kept_state(
-    eager: EagerModel, tensors: Sequence[Tensor], others: Sequence[Tensor]
+    eager: EagerModel, original: nn.Module, tensors: Sequence[Tensor], others: Sequence[Tensor]
 ) -> Example:
-    """Return the model's example, with its state if it keeps any. `others` is another input."""
+    """Return the model's example, with its state if it keeps any. `others` is another input.
+
+    The first values are those in `original`, since calls of its copy have written into the copy's.
+    """
     model = eager.model
 
     def call(inputs: Sequence[Tensor] = tensors) -> list[Tensor]:
@@ -56,7 +58,7 @@ def with_kept_state(
 
     if not (written := written_by(model, call)):
         return eager.example
-    start = {name: _copy(model, name) for name in written}
+    start = {name: _copied(_stored(original, name)) for name in written}
     with restoring_attributes(model):
         _restore(model, start)
         expected = call()
@@ -172,14 +174,18 @@ def _store(model: nn.Module, name: str, tree: Any) -> None:
 
 
 def _copy(model: nn.Module, name: str) -> Any:
-    return copy.deepcopy(_stored(model, name))
+    return _copied(_stored(model, name))
+
+
+def _copied(tree: Any) -> Any:
+    return with_tensors(tree, [t.detach().cpu().clone() for t in tensors_by_path(tree).values()])
 
 
 def _restore(model: nn.Module, trees: dict[str, Any]) -> None:
     """Store copies, since the model may write into them. None stands for a missing one too."""
     for name, tree in trees.items():
         if tree is not None or _stored(model, name) is not None:
-            _store(model, name, copy.deepcopy(tree))
+            _store(model, name, _copied(tree))
 
 
 def _with_numbers_as_tensors(tree: Any) -> Any:

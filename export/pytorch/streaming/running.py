@@ -38,7 +38,7 @@ class RunningForms(TorchFunctionMode):
         kwargs = kwargs or {}
         if func not in _FORMS or not args or kwargs.keys() - {"dim"} or is_tracing():
             return func(*args, **kwargs)
-        x, dim = (*args, *kwargs.values())
+        x, dim = args[0], kwargs.get("dim", args[-1])
         if not x.is_floating_point() or not x.dim() or isinstance(x.shape[dim], int):
             return func(*args, **kwargs)
         combine, neutral = _FORMS[func]

@@ -33,6 +33,18 @@ def test_cumprod_takes_any_length_and_sign(path):
     assert_file_matches(path, model, [(torch.randn(3, n, 4),) for n in (1, 2, 400)], 1e-4)
 
 
+def test_an_epsilon_keeps_silence_finite(path):
+    model = Function(lambda x: (x / (x.abs() + 1e-8), (1e-12 + x * x).log(), (x - 1e-9).sign()))
+    to_onnx(model, torch.randn(2, 9), path)
+    assert_file_matches(path, model, [(torch.zeros(3, 4),)])
+
+
+def test_max_pool1d_takes_any_length(path):
+    pools = nn.Sequential(nn.MaxPool1d(3, 2, 1, ceil_mode=True), nn.MaxPool1d([2], dilation=2))
+    assert to_onnx(pools, torch.randn(2, 3, 20), path).route == "torch.export"
+    assert_file_matches(path, pools, [(torch.randn(3, 3, n),) for n in (9, 42)])
+
+
 def test_an_image_may_be_squeezed_and_pooled_to_a_line(path):
     def forward(m, image):
         x = m.conv(image)

@@ -9,8 +9,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from trtrnn.export.base.temporary import temporary_folder
-from trtrnn.export.graph.editing import inline_functions, make_names_unique
-from trtrnn.export.graph.queries import is_fallback
+from trtrnn.export.graph.editing import make_names_unique
 from trtrnn.export.graph.state_pairs import AmbiguousStates, find_pairs
 from trtrnn.export.graph.stream_clues import read_clues
 from trtrnn.export.graph.stream_record import StreamRecord
@@ -24,9 +23,9 @@ from trtrnn.export.pytorch.free_axes import FreeAxis, axes_of
 from trtrnn.export.pytorch.graphs import Traced
 from trtrnn.export.pytorch.source import Source
 from trtrnn.export.pytorch.streaming.chunks import run_in_chunks
-from trtrnn.export.pytorch.streaming.measuring import WholeGraph, divisors
 from trtrnn.export.pytorch.tracing import USER_LINE
 from trtrnn.export.pytorch.user_code import at
+from trtrnn.export.pytorch.whole_graph import WholeGraph, divisors
 from trtrnn.export.runtime.comparison import error_of
 
 # A model that streams by itself differs from its own whole run by rounding alone.
@@ -66,7 +65,6 @@ class Streamer:
 
     def convert(self, traced: Traced) -> Traced:
         model, source = traced.model, self._source
-        inline_functions(model, {f for f in model.functions.values() if not is_fallback(f)})
         make_names_unique(model)
         if source.full_rows:
             source.full_rows.compute_in(model)
@@ -165,7 +163,7 @@ class Streamer:
             copy = model.clone()
             inputs = copy.graph.inputs
             steps = Place(inputs[time.first.input], time.first.dim)
-            rows = batch and Place(inputs[batch.first.input], batch.first.dim)
+            rows = Place(inputs[batch.first.input], batch.first.dim) if batch else None
             try:
                 return copy, *make_streaming(copy, measured, steps, rows, own.states)
             except Remeasure as wanted:
