@@ -61,7 +61,7 @@ def write_branched():
 
 # For each page, the functions that write its examples' input files, and the files they must leave.
 FILES = {
-    "README.md": ([write_stock_lstm], ["model.engine", "fast.engine"]),
+    "README.md": ([write_stock_lstm], ["model.engine", "fast.engine", "plain.onnx"]),
     "building.md": ([write_branched], ["one.engine", "two.engine", "wide.engine", "any.engine"]),
     "export.md": (
         [write_stock_lstm, write_tagger],
