@@ -54,6 +54,7 @@ class Environment:
         return run(self.folder / "env/bin" / program, *arguments, cwd=self.folder)
 
     def assert_serves(self):
+        assert "Usage" in self.run("trtrnn", "run", "--help")
         for file in sorted((ROOT / "tests/stored").glob("v*/*.onnx")):
             assert json.loads(self.run("trtrnn", "verify", file, "--json"))["ok"]
 
