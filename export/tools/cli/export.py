@@ -221,7 +221,7 @@ def _say_standard(report: RewriteReport, output: str) -> None:
     else:
         say(f"Wrote {output}, with no functions. The file had none of trtrnn's nodes.")
     if loops := [name for name, operator in report.operators.items() if operator == "Scan"]:
-        say(f"No operator of ONNX can say these, so they run as slower loops: {', '.join(loops)}")
+        say(f"ONNX has no operator for these, so they run as slower loops: {', '.join(loops)}")
     for name, reason in report.kept.items():
         say(f"Kept {name}, since {reason}.")
     _say_narrowing(report, "the original's")
