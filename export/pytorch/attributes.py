@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import dataclasses
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,21 +15,24 @@ from trtrnn.loops.variables import TORCH_ATTRIBUTES
 
 # A stored value gets this added, to see whether the model reads it. A counter that matters only
 # after more calls than this goes unnoticed.
-_FAR = 2**14
+FAR = 2**14
 
 
 @contextlib.contextmanager
 def restoring_attributes(model: nn.Module) -> Iterator[None]:
-    """Undo the block's assignments to the model's attributes, buffers, lists and dicts."""
+    """Undo the block's assignments to the model's attributes, buffers, lists, dicts and helpers."""
     tables: list[Any] = [t for module in model.modules() for t in _tables(module)]
+    tables += [vars(helper) for helper in _helpers(model).values()]
     tables += [table[key] for table, key in _slots(model).values() if _is_table(table[key])]
     saved = [table.copy() for table in tables]
     try:
         yield
     finally:
         for table, entries in zip(tables, saved, strict=True):
-            table.clear()
-            (table.extend if isinstance(table, list) else table.update)(entries)
+            # A helper may be shared with other threads, as a logger is.
+            if list(map(id, _items(table))) != list(map(id, _items(entries))):
+                table.clear()
+                (table.extend if isinstance(table, list) else table.update)(entries)
 
 
 def check_stateless(
@@ -56,7 +61,7 @@ def check_stateless(
         try:
             same = are_equal(results(), first)
             for table, key in (_slots(model)[name] for name in varying):
-                table[key] = pytree.tree_map(lambda v: v + _FAR if _counts(v) else v, table[key])
+                table[key] = pytree.tree_map(lambda v: v + FAR if _counts(v) else v, table[key])
             same = same and are_equal(results(), first)
         except Exception:  # Only what is stored differs from the first call, which passed.
             same = False
@@ -67,8 +72,8 @@ def check_stateless(
         )
         raise ValueError(
             f"the model keeps state between calls in {' and '.join(state)}, and the file would "
-            "drop each update. Pass the state in as an argument, and out as a result, or export "
-            "with streaming=True."
+            "drop each update. Pass the state in as an argument, and out as a result. With "
+            "streaming=True it may stay, if it is made of tensors, ints and floats."
         )
 
 
@@ -104,37 +109,67 @@ def stored_tensors(model: nn.Module) -> list[Tensor]:
 def written_by(model: nn.Module, call: Callable[[], object]) -> list[str]:
     """Return the dotted names of the attributes and buffers that a call assigns or writes into."""
     with restoring_attributes(model):
-        before = _fingerprints(model)
+        # Holding the tensors keeps their ids from being used again.
+        before, _held = _fingerprints(model), stored_tensors(model)
         call()
         return [name for name, now in _fingerprints(model).items() if now != before.get(name)]
 
 
 def _tables(module: nn.Module) -> tuple[Any, ...]:
     # TorchScript keeps its attributes in C++. If it has state there, verification fails.
-    return () if isinstance(module, torch.jit.ScriptModule) else (vars(module), module._buffers)
+    if isinstance(module, torch.jit.ScriptModule):
+        return ()
+    return vars(module), module._buffers, module._parameters
+
+
+def _helpers(model: nn.Module) -> dict[str, Any]:
+    """Return the plain objects in the model's attributes, which may hold a state for it."""
+    return {
+        f"{prefix}.{key}".lstrip("."): value
+        for prefix, module in model.named_modules()
+        for key, value in (vars(module).items() if _tables(module) else ())
+        if key not in TORCH_ATTRIBUTES
+        and type(getattr(value, "__dict__", None)) is dict
+        and not isinstance(value, nn.Module | Tensor | dict | types.ModuleType | types.FunctionType)
+    }
 
 
 def _slots(model: nn.Module) -> dict[str, tuple[Any, str]]:
-    """Return the table and the key of each buffer and plain attribute, by its dotted name."""
+    """Return the table and the key of each place but a trained weight, by its dotted name."""
+    owners = [(prefix, t) for prefix, module in model.named_modules() for t in _tables(module)]
+    owners += [(n, vars(h)) for n, h in _helpers(model).items() if not dataclasses.is_dataclass(h)]
     return {
         f"{prefix}.{key}".lstrip("."): (table, key)
-        for prefix, module in model.named_modules()
-        for table in _tables(module)
-        for key in table
+        for prefix, table in owners
+        for key, value in table.items()
         if key not in TORCH_ATTRIBUTES
+        and not (isinstance(value, nn.Parameter) and value.requires_grad)
     }
 
 
 def _leaves(table: Any, key: str) -> list[Any]:
-    return [v for v in pytree.tree_leaves(table[key]) if isinstance(v, Tensor | int | float)]
+    tree = table[key]
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        tree = [getattr(tree, field.name, None) for field in dataclasses.fields(tree)]
+    return [v for v in pytree.tree_leaves(tree) if isinstance(v, Tensor | int | float)]
 
 
 def _fingerprints(model: nn.Module) -> dict[str, list[Any]]:
     """Return something for each slot that changes when it is assigned, or written in place."""
-    return {
-        name: [(id(v), v._version) if isinstance(v, Tensor) else v for v in _leaves(*slot)]
-        for name, slot in _slots(model).items()
-    }
+    return {name: list(map(_fingerprint, _leaves(*slot))) for name, slot in _slots(model).items()}
+
+
+def _fingerprint(leaf: Any) -> Any:
+    if not isinstance(leaf, Tensor):
+        return leaf
+    # A write through `data` changes nothing but the elements.
+    is_plain = leaf.layout == torch.strided and not leaf.is_quantized and not leaf.is_meta
+    total = leaf.detach().sum().nan_to_num().item() if is_plain else None
+    return id(leaf), leaf._version, total
+
+
+def _items(table: Any) -> list[Any]:
+    return table if isinstance(table, list) else [*table, *table.values()]
 
 
 def _is_table(value: object) -> bool:

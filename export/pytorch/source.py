@@ -232,9 +232,18 @@ class Source:
         """Choose a stream's time and batch, and return the axes that stay dynamic with them."""
         axes = stream_axes(self.eager, self.tensors, found, self.overrides.dynamic, self.kept)
         self.time, self.batch = axes.time, axes.batch
+        for index, dim in axes.batch.rates if axes.batch else ():
+            rows = self.tensors[index].unbind(dim)
+            if index >= len(self.tensors) - self.kept and not all(map(rows[0].equal, rows)):
+                self.notes.append(
+                    f"the batch is fixed at {len(rows)}, since the rows of "
+                    f"{self.input_names[index]!r} differ. Reset that state to free it."
+                )
+                self.batch = None
+                break
         if axes.time and self.seen.packs:
             given = self.tensors[: len(self.tensors) - self.kept]
-            self.full_rows = FullRows(given, axes.time.first, axes.batch)
+            self.full_rows = FullRows(given, axes.time.first, self.batch)
             self.notes += (
                 f"the file has no input {self.input_names[index]!r}, since a stream has no padding."
                 for index in self.full_rows.inputs
@@ -244,7 +253,7 @@ class Source:
                 f"the stream runs along {self._place(axes.time)}, though {self._place(axes.rival)} "
                 "could be time too. To choose, name one 'time' in dynamic_shapes."
             )
-        return [*filter(None, (axes.time, axes.batch)), *axes.others]
+        return [*filter(None, (self.time, self.batch)), *axes.others]
 
     def _place(self, free: FreeAxis) -> str:
         return f"axis {free.first.dim} of {self.input_names[free.first.input]!r}"

@@ -44,6 +44,7 @@ _ADVICE = {
     Why.LONGER: "Cut them off its end, so that each chunk has its own share of the output.",
     Why.SHORTER: "Pad it on the left, so that each chunk has its own share of the output.",
     Why.MOVES: "Write it with padding on the left and slices.",
+    Why.FOLDED: "Return it with time as an axis of its own.",
     Why.CONTROL: "Use torch.where for a branch, and trtrnn.ops.scan for a loop.",
 }
 _FIXED_CHUNKS = "If the model takes chunks of one size, fix that axis in dynamic_shapes instead."
@@ -134,13 +135,14 @@ class Streamer:
                     f"of that of {names[time.first.input]!r}, so they cannot be cut into the same "
                     "chunks. Pad the inputs inside the model, on the left."
                 )
-        measured, refusal = whole.measure(1, 1), None
+        whole.measure(1, 1)
+        refusal = None
         try:
-            streaming, added, multiple = self._converted(model, whole, measured, own, time, batch)
+            streaming, added, multiple = self._converted(model, whole, own, time, batch)
         except StreamingError as error:
             refusal = error
         for length in divisors(time.size) if refusal else [multiple]:
-            record = self._with_lengths(own, model, measured, time, length)
+            record = self._with_lengths(own, model, whole.measured, time, length)
             if own.states and _streams_as_it_is(whole, record, length):
                 return model, record, length
         if refusal:
@@ -152,23 +154,22 @@ class Streamer:
         self,
         model: ir.Model,
         whole: WholeGraph,
-        measured: Measurements,
         own: StreamRecord,
         time: FreeAxis,
         batch: FreeAxis | None,
     ) -> tuple[ir.Model, StreamRecord, int]:
         lines = {node.name: node.meta.get(USER_LINE, "") for node in model.graph}
         multiple = 1
-        while measured.length <= _LONGEST * max(time.size, multiple):
+        while whole.measured.length <= _LONGEST * max(time.size, multiple):
             copy = model.clone()
             inputs = copy.graph.inputs
             steps = Place(inputs[time.first.input], time.first.dim)
             rows = Place(inputs[batch.first.input], batch.first.dim) if batch else None
             try:
-                return copy, *make_streaming(copy, measured, steps, rows, own.states)
+                return copy, *make_streaming(copy, whole.measured, steps, rows, own.states)
             except Remeasure as wanted:
                 multiple = math.lcm(multiple, wanted.multiple)
-                measured = whole.measure(multiple, wanted.least)
+                whole.measure(multiple, wanted.least)
             except Obstacle as obstacle:
                 raise _refusal(obstacle, lines) from None
         raise StreamingError("the model cannot stream: it slices time down to no steps at all")

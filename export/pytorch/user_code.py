@@ -105,7 +105,12 @@ def line_in(stack: str) -> str:
 def _is_library(file: str) -> bool:
     # For the nodes that it adds itself, PyTorch makes up a stack with a relative path.
     path = _LIBRARY_FOLDERS[0].parent / file if file.startswith("torch/") else Path(file)
-    return path.parent == _STANDARD_FOLDER or any(map(path.is_relative_to, _LIBRARY_FOLDERS))
+    is_generated = file.startswith("<eval_with_key>")
+    return (
+        is_generated
+        or path.parent == _STANDARD_FOLDER
+        or any(map(path.is_relative_to, _LIBRARY_FOLDERS))
+    )
 
 
 def at(line: str) -> str:

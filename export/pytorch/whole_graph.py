@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from trtrnn.export.base.specs import Arrays
@@ -22,6 +23,9 @@ _USUAL_LENGTH = 16
 
 class WholeGraph:
     """A graph before it is converted, written to `file` and loaded from there."""
+
+    measured: Measurements
+    """What `measure` last found."""
 
     def __init__(
         self,
@@ -50,14 +54,18 @@ class WholeGraph:
         tensors = next(resizings(self._source.tensors, sizes))
         return dict(zip(self._source.input_names, map(to_numpy, tensors), strict=True))
 
-    def measure(self, multiple: int, least: int) -> Measurements:
+    def measure(self, multiple: int, least: int) -> None:
         """Measure at the shortest length that the graph takes, since all values are kept."""
         failures = []
         for length in self._lengths(multiple, least):
             try:
                 short = self._run(length, 2, equal_rows=True)
+                is_short = self._time is not None and length < self._time.size
+                if is_short and not all(map(np.size, short.values())):
+                    raise ValueError(f"a length of {length} gives no frames")
                 wide = self._run(length, 3) if self._batch else short
-                return Measurements(length, 2, short, self._run(2 * length, 2), wide)
+                self.measured = Measurements(length, 2, short, self._run(2 * length, 2), wide)
+                return
             except (ValueError, RuntimeError) as error:
                 failures.append(error)
         raise RunError(

@@ -1,7 +1,7 @@
 """What the rules share while they convert a graph: what each value is, and the states so far."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -31,7 +31,7 @@ class Conversion(Editor):
 
     Args:
         time: the axis in whose steps all rates are given.
-        own_states: the inputs that the model itself carries from one call to the next.
+        own_states: the inputs that the model itself carries, with their next values.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class Conversion(Editor):
         measured: Measurements,
         time: Place,
         batch: Place | None,
-        own_states: Collection[ir.Value],
+        own_states: Mapping[str, str],
     ) -> None:
         super().__init__(model)
         self.measured, self._time, self._batch = measured, time, batch
@@ -48,12 +48,15 @@ class Conversion(Editor):
         self.obstacles: dict[ir.Value, Obstacle] = {}
         self.substitutes: dict[ir.Value, ir.Value] = {}
         """The tensor of the streaming graph for each value that does not stand for itself."""
-        self.carried = set(own_states)
+        self.carried = {value for value in model.graph.inputs if value.name in own_states}
         """The values that are computed from the model's own states, and from no sequence."""
         self.states: list[State] = []
         self.multiple = 1
         """The number that a chunk's length must be a multiple of."""
         flow = DataFlow(model)
+        nexts = (value for value in flow.outputs if value.name in own_states.values())
+        self.handed_on = set(flow.upstream(nexts, reads_elements))
+        """The values from which the model computes the next of its own states."""
         self._from_inputs = {v for i in flow.inputs for v in flow.downstream(i, reads_elements)}
         self._counters: dict[bool, ir.Value] = {}
 

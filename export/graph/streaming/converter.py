@@ -20,6 +20,7 @@ _RULES: dict[str, Callable[[Conversion, ir.Node], None]] = {
     **dict.fromkeys(("Reshape", "Flatten"), framewise.reshape),
     "Expand": framewise.expand,
     "Resize": framewise.resize,
+    "DepthToSpace": framewise.shuffle,
     "Slice": slicing.slice_,
     "Gather": slicing.gather,
     "Pad": slicing.pad,
@@ -44,8 +45,7 @@ def make_streaming(
     those stays as it is. Raise an Obstacle if the graph cannot stream, or Remeasure.
     """
     graph, nodes = model.graph, list(model.graph)
-    own = [value for value in graph.inputs if value.name in own_states]
-    g = Conversion(model, measured, time, batch, own)
+    g = Conversion(model, measured, time, batch, own_states)
     g.before(nodes[0])
     for value in filter(measured.time_axes, graph.inputs):
         g.define(value, 0)
@@ -114,11 +114,11 @@ def _finish_outputs(g: Conversion, graph: ir.Graph, own: Collection[str]) -> Non
     """Check that a stream gives each output, and connect it to the tensor that does."""
     for index, value in enumerate(list(graph.outputs)):
         obstacle, tensor = g.obstacles.get(value), g.streamed(value)
-        if value.name not in own:
-            if obstacle and not isinstance(obstacle, Final):
-                raise obstacle
-            if track := g.tracks.get(value):
-                tensor = _in_step(g, track)
+        # A state of the model's own may count the steps.
+        if obstacle and not isinstance(obstacle, Final | Size if value.name in own else Final):
+            raise obstacle
+        if track := g.tracks.get(value):
+            tensor = _in_step(g, track)
         if tensor is not value:
             output = graph.outputs[index] = g("Identity", tensor)
             output.name, value.name = value.name, output.name
@@ -134,7 +134,7 @@ def _in_step(g: Conversion, track: Track) -> ir.Value:
     if track.outer > 1:
         node = track.value.producer()
         assert node is not None
-        raise Obstacle(node, Why.MOVES)
+        raise Obstacle(node, Why.FOLDED)
     return g.cut(track.tensor, track.axis, 0, -track.ready or None)
 
 

@@ -75,6 +75,11 @@ def _mixed_axes(g: Conversion, node: ir.Node, index: int, rank: int) -> Collecti
         return range(get("axis", -1) % rank, rank)
     if op in ("ScatterND", "GatherND") and index == 0 and (indices := node.inputs[1]):
         return range(get("batch_dims", 0) + g.measured.shape(indices)[-1])
+    if op == "Einsum":
+        terms, _, result = node.attributes.get_string("equation", "").partition("->")
+        term = terms.replace(" ", "").split(",")[index]
+        letters = term.replace("...", "." * (rank - len(term) + 3))
+        return [axis for axis, letter in enumerate(letters) if result and letter not in result]
     if op == "Trilu":
         return [rank - 2, rank - 1]
     return range(rank) if op in _ANYWHERE else range(1, rank) if op in _WITHIN_A_SAMPLE else ()
@@ -103,6 +108,15 @@ def expand(g: Conversion, node: ir.Node) -> None:
     expanded = g.define(result, track.ready, track, outer=track.outer)
     if not expanded.is_regular:
         node.replace_input_with(1, g.shape_like(result, expanded.axis, 1))
+
+
+def shuffle(g: Conversion, node: ir.Node) -> None:
+    """Stream a DepthToSpace, which makes several frames of each unless time is its batch."""
+    track, [result] = tracks_of(g, node)[0], node.outputs
+    if track.axis == 1:
+        raise g.refuse(Why.MOVES)
+    ratio = node.attributes.get_int("blocksize", 1) if track.axis else 1
+    g.define(result, track.ready * ratio, track, outer=track.outer)
 
 
 def resize(g: Conversion, node: ir.Node) -> None:

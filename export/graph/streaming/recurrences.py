@@ -32,7 +32,7 @@ def recurrence(g: Conversion, node: ir.Node) -> None:
     initials = {name: value for name, value in named_inputs(node).items() if name.endswith("0")}
     for (name, initial), final in zip(initials.items(), finals, strict=True):
         g.obstacles[final] = Final(node) if ready >= extra else result.obstacle(Why.AHEAD)
-        if not _is_carried(g, initial):
+        if not (_is_carried(g, initial) and final in g.handed_on):
             state = g.carry(name.removesuffix("0"), final, initial)
             node.replace_input_with(port_index(node, name), state.value)
             state.update(final)

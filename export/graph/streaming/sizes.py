@@ -29,8 +29,8 @@ def shape(g: Conversion, node: ir.Node) -> None:
 
 def from_sizes(g: Conversion, node: ir.Node) -> None:
     """Convert a node that reads numbers that follow the length, and no track."""
+    _require_divisible(g, node)
     if not any(map(g.measured.time_axes, node.outputs)):
-        _require_divisible(g, node)
         _mark(g, node)
     elif node.op_type in _SHAPE_OPERANDS:
         _broadcast(g, node)
@@ -57,17 +57,24 @@ def fill_if_uniform(g: Conversion, value: ir.Value) -> None:
 
 
 def _mark(g: Conversion, node: ir.Node) -> None:
+    # A bound may hide the length at both of the measured ones.
+    sizes = (v for v in node.inputs if v and isinstance(g.obstacles.get(v), Size))
+    is_bounded = node.op_type in ("Min", "Max", "Clip") or any(_is_steady(g, v) for v in sizes)
     for value in node.outputs:
-        short, long = g.known(value), g.known(value, long=True)
-        if short is None or long is None or not np.array_equal(short, long):
+        if (is_bounded and node.op_type != "Shape") or not _is_steady(g, value):
             g.obstacles[value] = Size(node)
+
+
+def _is_steady(g: Conversion, value: ir.Value) -> bool:
+    short, long = g.known(value), g.known(value, long=True)
+    return short is not None and long is not None and np.array_equal(short, long)
 
 
 def _require_divisible(g: Conversion, node: ir.Node) -> None:
     """A quotient or a remainder of the length adds up over chunks only if they divide evenly."""
-    if node.op_type not in ("Div", "Mod"):
+    if node.op_type not in ("Div", "Mod", "Range"):
         return
-    size, divisor = filter(None, node.inputs)
+    *_, size, divisor = filter(None, node.inputs)
     arrays = g.known(size), g.known(size, long=True), g.known(divisor)
     if divisor not in g.obstacles and all(a is not None and a.size == 1 for a in arrays):
         short, long, number = (float(a.item()) for a in arrays if a is not None)

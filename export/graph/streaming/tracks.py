@@ -30,6 +30,7 @@ class Why(enum.StrEnum):
     LONGER = "adds steps to the sequence"
     SHORTER = "drops steps from the sequence"
     MOVES = "moves steps in a way that depends on the whole sequence"
+    FOLDED = "gives an output in which the rows' sequences lie end to end"
     CONTROL = "is a branch or a loop that reads the sequence"
 
 

@@ -66,14 +66,37 @@ def stream_axes(
     if not rest:
         return StreamAxes(None, batch)
     time, *rest = sorted(rest, key=lambda free: (doubts(free), -free.size))
-    streamed = {axis.input for axis in time.rates}
+    best = doubts(time)
+    for free in list(rest):
+        is_apart = not _inputs(free) & _inputs(time) and free.size == time.size
+        if is_apart and (is_called(free, "time") or _cuts_results(eager, tensors, free)):
+            time = dataclasses.replace(time, rates={**time.rates, **free.rates})
+            rest.remove(free)
     others = [
         dataclasses.replace(free, kind=None)
         for free in rest
-        if free.kind == "time" and streamed.isdisjoint(axis.input for axis in free.rates)
+        if free.kind == "time" and not _inputs(free) & _inputs(time)
     ]
-    rival = next((free for free in rest if doubts(free) == doubts(time)), None)
+
+    def is_rival(free: FreeAxis) -> bool:
+        # The recurrence may run across frequency, and only a convolution along time.
+        is_mixed = time.kind == "time" != free.kind and free not in rows
+        is_mixed = is_mixed and bool(_inputs(free) & _inputs(time))
+        return doubts(free) == best or (is_mixed and _cuts_results(eager, tensors, free))
+
+    rival = None if is_called(time, "time") else next(filter(is_rival, rest), None)
     return StreamAxes(dataclasses.replace(time, kind="time"), batch, others, rival)
+
+
+def _inputs(free: FreeAxis) -> set[int]:
+    return {axis.input for axis in free.rates}
+
+
+def _cuts_results(eager: EagerModel, tensors: Sequence[Tensor], free: FreeAxis) -> bool:
+    """Return whether a shorter axis gives shorter results, as with each of a `zip`'s sequences."""
+    shorter = next(resizings(tensors, {free: max(free.size // 2, 1)}))
+    results = ((eager.try_call(inputs) or {}).values() for inputs in (tensors, shorter))
+    return any(one.shape != other.shape for one, other in zip(*results, strict=False))
 
 
 def _can_be_reordered(eager: EagerModel, tensors: Sequence[Tensor], free: FreeAxis) -> bool:

@@ -1,15 +1,19 @@
 """Making arguments and results of the state that a model keeps in its attributes and buffers."""
 
-from collections.abc import Callable, Iterator, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from trtrnn.export.pytorch.attributes import are_equal, restoring_attributes, written_by
+from trtrnn.export.pytorch.attributes import FAR, are_equal, restoring_attributes, written_by
 from trtrnn.export.pytorch.eager import EagerModel
 from trtrnn.export.pytorch.example import Example, TreePath, tensors_by_path, to_numpy, with_tensors
+from trtrnn.export.pytorch.streaming.influence import Influence
 from trtrnn.export.runtime.comparison import TOLERANCE, error_of
 from trtrnn.ops.tracers import is_traced
 
@@ -34,14 +38,27 @@ class KeptState(Example):
         given = tensors[self._first :]
         for name, tree in with_tensors(self._trees, given).items():
             _store(model, name, tree)
-        results = super().call(model, tensors[: self._first])
+        is_eager = not is_traced() and not torch._C._is_tracing()
+        with contextlib.nullcontext() if is_eager else _DataAssignments():
+            results = super().call(model, tensors[: self._first])
         after = {name: _with_numbers_as_tensors(_stored(model, name)) for name in self._trees}
         states = _by_path("next_state", after)
         # A model may start afresh when its batch changes. This shows that the state has the batch.
-        is_eager = not is_traced() and not torch._C._is_tracing()
         if is_eager and [t.shape for t in states.values()] != [t.shape for t in given]:
             raise ValueError(f"a call changes the shapes of {list(self._trees)}")
         return results | states
+
+
+class _DataAssignments(TorchFunctionMode):
+    """Makes a copy of `state.data = value`, which a tracer would not see."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func == Tensor.data.__set__ and not isinstance(args[0], nn.Parameter):  # type: ignore[attr-defined]
+            args[0].copy_(args[1])
+            return None
+        return func(*args, **(kwargs or {}))
 
 
 def with_kept_state(
@@ -61,9 +78,13 @@ def with_kept_state(
     start = {name: _copied(_stored(original, name)) for name in written}
     with restoring_attributes(model):
         _restore(model, start)
-        expected = call()
+        (first := Influence()).label(inputs := [t.clone() for t in tensors], ["input"])
+        with first:
+            expected = call(inputs)
+        changing = {name for name in written if first.labels(_tensors(_stored(model, name)))}
         after = _settled(model, written, call)
-        names = _states_among(model, after, call, lambda: call(others))
+        changing.update(written_by(model, lambda: call(others)))
+        names = _states_among(model, {n: after[n] for n in written if n in changing}, call)
         flags = {name: _stored(model, name) for name in written}
     if not names:
         return eager.example
@@ -71,7 +92,7 @@ def with_kept_state(
         # A flag or a size may say that the state has been made, as it now always is.
         if name not in names and not tensors_by_path(flag):
             _store(model, name, flag)
-    example = KeptState(eager.example, {n: _first_value(n, start[n], after[n]) for n in names})
+    example = KeptState(eager.example, {n: _first_value(start[n], after[n]) for n in names})
     results = eager.with_example(example).try_call([*tensors, *example.tensors[len(tensors) :]])
     pairs = zip((results or {}).values(), expected, strict=False)
     if not results or any(error_of(*map(to_numpy, pair)) > TOLERANCE for pair in pairs):
@@ -93,37 +114,22 @@ def _settled(model: nn.Module, names: Sequence[str], call: Callable[[], object])
 
 
 def _states_among(
-    model: nn.Module,
-    stored: dict[str, Any],
-    call: Callable[[], list[Tensor]],
-    other_call: Callable[[], object],
+    model: nn.Module, stored: dict[str, Any], call: Callable[[], list[Tensor]]
 ) -> list[str]:
-    """Return the attributes that calls change and that later results depend on.
-
-    That leaves out a cached table, which stays the same, and a log, which nothing reads.
-    """
+    """Return those of these attributes that later results depend on, which leaves out a log."""
     _restore(model, stored)
-    other_call()
-    later = {name: _copy(model, name) for name in stored}
-    varying = [name for name, tree in stored.items() if not _same(tree, later[name])]
-    states: list[str] = []
-
-    def effects(changes: dict[str, Any]) -> Any:
-        _restore(model, stored | changes)
-        with torch.random.fork_rng(devices=[]):
-            return call(), [_copy(model, name) for name in states]
-
-    def is_read(name: str) -> bool:
-        shifted = pytree.tree_map(_shifted, stored[name])
-        try:
-            return not all(_same(effects({}), effects({name: v})) for v in (later[name], shifted))
-        except Exception:  # Only what is stored differs from a call that passed.
-            return True
-
-    while found := [name for name in varying if name not in states and is_read(name)]:
-        states += found
+    influence = Influence()
+    for name in stored:
+        influence.label(_tensors(_stored(model, name)), [name])
+    with influence:
+        results = call()
+    now = {name: _stored(model, name) for name in stored}
+    states = influence.labels(results) | influence.on_python
+    states.update(name for name in stored if _reads_numbers(model, stored, name, call))
+    while more := influence.labels(_tensors([now[name] for name in states])) - states:
+        states |= more
     for name in states:
-        if _shapes(stored[name]) != _shapes(later[name]):
+        if _shapes(stored[name]) != _shapes(now[name]):
             raise ValueError(
                 f"the model cannot stream: what it keeps in {name!r} grows with each call. Keep "
                 "a fixed number of steps there."
@@ -131,25 +137,37 @@ def _states_among(
     return [name for name in stored if name in states]
 
 
-def _first_value(name: str, start: Any, later: Any) -> Any:
-    """Return a state's value before any call, in the shapes that calls give it."""
+def _reads_numbers(
+    model: nn.Module, stored: dict[str, Any], name: str, call: Callable[[], list[Tensor]]
+) -> bool:
+    """Return whether the results change with the Python numbers in an attribute."""
+    if not any(type(leaf) in (int, float) for leaf in pytree.tree_leaves(stored[name])):
+        return False
+
+    def results(shift: int) -> list[Tensor]:
+        tree = pytree.tree_map(lambda v: v + shift if type(v) in (int, float) else v, stored[name])
+        _restore(model, stored | {name: tree})
+        with torch.random.fork_rng(devices=[]):
+            return call()
+
+    try:
+        return not all(are_equal(results(0), results(shift)) for shift in (1, FAR))
+    except Exception:  # Only those numbers differ from a call that passed.
+        return True
+
+
+def _first_value(start: Any, later: Any) -> Any:
+    """Return a state's value before any call, in the shapes that calls give it.
+
+    The model starts afresh from a value of another shape, if it takes one at all.
+    """
     given = tensors_by_path(_with_numbers_as_tensors(start))
-    later = _with_numbers_as_tensors(later)
-
-    def firsts() -> Iterator[Tensor]:
-        for path, like in tensors_by_path(later).items():
-            first = given.get(path)
-            if first is None or not first.any():
-                first = like.new_zeros(())
-            try:
-                yield first.to(like.dtype).expand(like.shape).clone()
-            except RuntimeError:
-                raise ValueError(
-                    f"the model cannot stream: its state {name!r} is {tuple(first.shape)} at "
-                    f"first, and {tuple(like.shape)} after a call. Give it the later shape."
-                ) from None
-
-    return with_tensors(later, list(firsts()))
+    later, firsts = _with_numbers_as_tensors(later), []
+    for path, like in tensors_by_path(later).items():
+        firsts.append(torch.zeros_like(like))
+        with contextlib.suppress(KeyError, RuntimeError):
+            firsts[-1].copy_(given[path])
+    return with_tensors(later, firsts)
 
 
 def _by_path(prefix: str, trees: dict[str, Any]) -> dict[TreePath, Tensor]:
@@ -159,8 +177,9 @@ def _by_path(prefix: str, trees: dict[str, Any]) -> dict[TreePath, Tensor]:
 
 def _table(model: nn.Module, name: str) -> tuple[dict[str, Any], str]:
     path, _, key = name.rpartition(".")
-    module = model.get_submodule(path)
-    return module._buffers if key in module._buffers else vars(module), key
+    owner = functools.reduce(getattr, filter(None, path.split(".")), model)
+    tables = (vars(owner).get(table, {}) for table in ("_buffers", "_parameters"))
+    return next((table for table in tables if key in table), vars(owner)), key
 
 
 def _stored(model: nn.Module, name: str) -> Any:
@@ -178,7 +197,7 @@ def _copy(model: nn.Module, name: str) -> Any:
 
 
 def _copied(tree: Any) -> Any:
-    return with_tensors(tree, [t.detach().cpu().clone() for t in tensors_by_path(tree).values()])
+    return with_tensors(tree, [t.detach().cpu().clone() for t in _tensors(tree)])
 
 
 def _restore(model: nn.Module, trees: dict[str, Any]) -> None:
@@ -192,16 +211,9 @@ def _with_numbers_as_tensors(tree: Any) -> Any:
     return pytree.tree_map(lambda v: torch.tensor(v) if type(v) in (int, float) else v, tree)
 
 
-def _shifted(leaf: Any) -> Any:
-    if isinstance(leaf, Tensor):
-        return ~leaf if leaf.dtype == torch.bool else leaf + 1
-    return leaf + 1 if type(leaf) in (int, float) else leaf
+def _tensors(tree: Any) -> list[Tensor]:
+    return list(tensors_by_path(tree).values())
 
 
 def _shapes(tree: Any) -> dict[TreePath, torch.Size]:
     return {path: tensor.shape for path, tensor in tensors_by_path(tree).items()}
-
-
-def _same(first: Any, second: Any) -> bool:
-    one, other = (tensors_by_path(_with_numbers_as_tensors(tree)) for tree in (first, second))
-    return are_equal(list(one.values()), list(other.values()))

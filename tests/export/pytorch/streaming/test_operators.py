@@ -1,5 +1,6 @@
 """Whatever is causal streams. Each model joins several forms, since tracing takes the time."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -15,6 +16,7 @@ from tests.export.pytorch.streaming.support import (
     conv,
     gru,
 )
+from tests.support.compare import assert_close
 from tests.support.exporting import custom_op_types, declared_shapes, module_of
 from trtrnn.export import to_onnx
 
@@ -128,6 +130,35 @@ def test_strides_set_the_sizes_of_chunks(path):
         stream.run({"x": clips(1, 4).numpy()})
 
 
+def test_samples_may_be_cut_into_long_frames(path):
+    def forward(m, x):
+        return m.gru(functional.pad(x, (60, 0)).unfold(1, 100, 40))[0], x[:, 79::80]
+
+    model = module_of(forward, gru=nn.GRU(100, WIDTH, batch_first=True))
+    assert to_onnx(model, torch.randn(1, 1600), path, streaming=True).chunk_multiple == 80
+    assert_streams(path, model, torch.randn(2, 480), [80, 240, 160])
+
+
+def test_zipped_inputs_are_streamed_together(path):
+    def forward(m, frames, dones):
+        h, results = frames.new_zeros(frames.shape[1], WIDTH), []
+        for x, done in zip(frames, dones):  # noqa: B905 (either may be the shorter)
+            h = m.cell(x, (1 - done)[:, None] * h)
+            results.append(h)
+        return torch.stack(results)
+
+    model, x, dones = (
+        module_of(forward, cell=nn.GRUCell(WIDTH, WIDTH)),
+        clips(9, 2),
+        torch.rand(9, 2),
+    )
+    to_onnx(model, (x, dones), path, streaming=True)
+    stream = trtrnn.export.load(path).stateful()
+    chunks = zip(x.split([1, 5, 3]), dones.split([1, 5, 3]), strict=True)
+    results = [stream.run({"frames": a.numpy(), "dones": b.numpy()})["output"] for a, b in chunks]
+    assert_close(np.concatenate(results), model(x, dones).detach())
+
+
 def test_a_recurrence_may_start_before_or_after_the_first_step(path):
     def forward(m, x):
         mean, means = x[:, 0], [x[:, 0]]
@@ -181,7 +212,7 @@ def test_positions_and_running_totals_go_on(path):
 
 
 def test_a_model_of_convolutions_alone_shows_its_time_axis(path):
-    model = nn.Sequential(nn.ZeroPad2d((1, 1, 2, 0)), nn.Conv2d(2, 3, 3))
+    model = nn.Sequential(nn.ZeroPad2d((1, 1, 2, 0)), nn.Conv2d(2, 4, 3), nn.PixelShuffle(2))
     to_onnx(model, torch.randn(1, 2, 1, 7), path, streaming=True)
     assert declared_shapes(path)["input"] == ["batch", 2, "time", 7]
     assert_streams(path, model, torch.randn(3, 2, sum(LENGTHS), 7), LENGTHS, axis=2)

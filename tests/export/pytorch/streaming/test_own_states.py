@@ -1,6 +1,7 @@
 """Streaming models that have a state of their own: in attributes, in buffers or as arguments."""
 
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -68,6 +69,18 @@ def test_a_model_that_counts_its_own_steps_is_not_counted_twice(path):
     assert_streams(path, model, clips(1, sum(LENGTHS)), LENGTHS)
 
 
+def test_a_state_that_has_run_on_two_rows_fixes_the_batch(path):
+    def forward(m, x):
+        y, m.h = m.gru(x, m.h)
+        return y
+
+    model = module_of(forward, gru=gru())
+    model.h = torch.randn(1, 2, WIDTH)
+    with pytest.warns(UserWarning, match="batch is fixed at 2, since the rows of 'state_h' differ"):
+        to_onnx(model, clips(2, 9), path, streaming=True)
+    assert_streams(path, model, clips(2, sum(LENGTHS)), LENGTHS)
+
+
 def test_a_model_that_takes_one_frame_keeps_its_state(path):
     def forward(m, frame):
         m.h = m.cell(frame, m.h)
@@ -81,6 +94,31 @@ def test_a_model_that_takes_one_frame_keeps_its_state(path):
     stream, reference = trtrnn.export.load(path).stateful(), copy.deepcopy(model)
     for frame in torch.randn(4, 3, WIDTH):
         assert_close(stream.run({"frame": frame.numpy()})["output"], reference(frame).detach())
+
+
+def test_a_state_is_found_wherever_it_is_kept_and_however_seldom_it_matters(path):
+    def forward(m, x):
+        m.count += 1
+        m.peak = torch.maximum(m.peak, x.abs().max())
+        m.old.data = m.old.data / 2 + x
+        m.frozen.data.mul_(0.5).add_(x)
+        m.helper.h = m.cell(m.old + m.frozen / m.peak, m.helper.h) * (m.count % 9 != 0)
+        m.log.append(x)
+        return m.helper.h
+
+    model = module_of(forward, cell=nn.GRUCell(WIDTH, 5))
+    model.register_buffer("count", torch.tensor(0))
+    model.register_buffer("peak", torch.tensor(1e-3))
+    model.register_buffer("old", torch.ones(1, WIDTH))
+    model.frozen = nn.Parameter(torch.randn(1, WIDTH), requires_grad=False)
+    model.helper, model.log = SimpleNamespace(h=None), []
+    report = to_onnx(model, torch.randn(1, WIDTH), path, streaming=True)
+    assert sorted(report.states) == [
+        f"state_{name}" for name in ("count", "frozen", "helper_h", "old", "peak")
+    ]
+    stream, reference = trtrnn.export.load(path).stateful(), copy.deepcopy(model)
+    for x in torch.randn(20, 1, WIDTH):
+        assert_close(stream.run({"x": x.numpy()})["output"], reference(x).detach())
 
 
 def test_a_state_that_is_passed_in_and_out_keeps_its_names(path):
@@ -126,11 +164,24 @@ def starts_from_ones(m, x):
     return y
 
 
+def remembers_its_first_frame(m, x):
+    m.h = x[:, :1] if m.h is None else m.h
+    return m.gru(x - m.h)[0]
+
+
+def averages_each_chunk(m, x):
+    y = m.gru(x if m.h is None else x - m.h)[0]
+    m.h = x.mean(1, keepdim=True)
+    return y
+
+
 @pytest.mark.parametrize(
     ("forward", "message"),
     [
         (grows, "what it keeps in 'h' grows with each call"),
         (starts_from_ones, r"other results if \['h'\] hold tensors, with zeros for None"),
+        (remembers_its_first_frame, r"other results if \['h'\] hold tensors"),
+        (averages_each_chunk, "ReduceMean at .* computes across all of time"),
     ],
 )
 def test_a_state_that_no_file_can_hold_is_refused(path, forward, message):

@@ -25,6 +25,8 @@ CASES = {
     "norm": (lambda m, x: m.layer(x.mT), nn.GroupNorm(2, WIDTH), ACROSS),
     "attention": (lambda m, x: (x @ x.mT).tril() @ x, None, "relates every step to every other"),
     "length": (lambda m, x: x.cumsum(1) / x.shape[1], None, "computes with the length"),
+    "bounded": (lambda m, x: x.cumsum(1) / min(x.shape[1], 8), None, "computes with the length"),
+    "einsum": (lambda m, x: torch.einsum("btd,bsd,bse->bte", x, x, x), None, ACROSS),
     "last": (lambda m, x: x - x[:, -1:], None, "gives the last step, which the model then uses"),
 }
 
