@@ -164,7 +164,8 @@ def _fingerprint(leaf: Any) -> Any:
         return leaf
     # A write through `data` changes nothing but the elements.
     is_plain = leaf.layout == torch.strided and not leaf.is_quantized and not leaf.is_meta
-    total = leaf.detach().sum().nan_to_num().item() if is_plain else None
+    wide = torch.complex128 if leaf.is_complex() else torch.float64
+    total = leaf.detach().sum(dtype=wide).nan_to_num().item() if is_plain else None
     return id(leaf), leaf._version, total
 
 
