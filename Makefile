@@ -14,7 +14,8 @@ C_FAMILY := $(shell find plugins tests samples -type f ! -path 'tests/stored/*' 
 	\( -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \))
 
 .PHONY: demo test test-quick test-slow check-wheel check-install check-arm check-c check-models
-.PHONY: fuzz lint format docs bench install gpu-build gpu-check gpu-publish gpu-sanitize clean
+.PHONY: check-samples fuzz lint format docs bench install
+.PHONY: gpu-build gpu-check gpu-publish gpu-sanitize clean
 
 demo: $(if $(wildcard .venv/.installed-*),install,.venv/.demo)
 	$(BIN)/python samples/char_lm.py $(ARGS)
@@ -24,7 +25,11 @@ demo: $(if $(wildcard .venv/.installed-*),install,.venv/.demo)
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist worksteal
 
 test: install
-	$(PYTEST) $(ARGS)
+	$(PYTEST) --ignore tests/test_samples.py $(ARGS)
+
+# Each of these trains a model in a process of its own.
+check-samples: install
+	$(PYTEST) tests/test_samples.py $(ARGS)
 
 # This takes a cross-section of every layer, without the emulator, compilers or other processes.
 QUICK_TESTS := tests/native/test_core.py tests/ops tests/nn tests/stored \
