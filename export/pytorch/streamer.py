@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from trtrnn.export.base.temporary import temporary_folder
 from trtrnn.export.graph.editing import make_names_unique
+from trtrnn.export.graph.module_paths import path_in
 from trtrnn.export.graph.state_pairs import AmbiguousStates, find_pairs
 from trtrnn.export.graph.stream_clues import read_clues
 from trtrnn.export.graph.stream_record import StreamRecord
@@ -207,7 +208,7 @@ def _streams_as_it_is(whole: WholeGraph, record: StreamRecord, multiple: int) ->
 
 def _refusal(obstacle: Obstacle, lines: Mapping[str | None, str]) -> StreamingError:
     node = obstacle.node
-    path = str(node.name).rpartition("/")[0]
+    path = path_in(str(node.name))
     what = f"the {node.op_type} of {path!r}" if path else f"the {node.op_type}"
     return StreamingError(
         f"the model cannot stream: {what}{at(lines.get(node.name, ''))} {obstacle.why}. "

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from trtrnn.export.graph.data_flow import DataFlow, reads_elements
 from trtrnn.export.graph.declarations import shape_of
 from trtrnn.export.graph.editing import Editor
+from trtrnn.export.graph.module_paths import path_in
 from trtrnn.export.graph.streaming.measurements import Measurements, Rows
 from trtrnn.export.graph.streaming.states import Carried, State
 from trtrnn.export.graph.streaming.tracks import Obstacle, Track, Why
@@ -62,7 +63,7 @@ class Conversion(Editor):
 
     def before(self, node: ir.Node) -> None:
         super().before(node)
-        self.node, self._path = node, str(node.name).rpartition("/")[0]
+        self.node, self._path = node, path_in(str(node.name))
 
     def add(self, node: ir.Node) -> ir.Node:
         """Add a node under the module path of the one that is being converted."""

@@ -41,8 +41,9 @@ def make_streaming(
 ) -> tuple[StreamRecord, int]:
     """Convert a graph in place. Return the record of its new states, and its chunks' multiple.
 
-    `own_states` pairs the inputs and outputs that the model carries itself. What reads or computes
-    those stays as it is. Raise an Obstacle if the graph cannot stream, or Remeasure.
+    `own_states` pairs the inputs and outputs that the model carries itself. A recurrence or a
+    cache between those gets no second state. Raise an Obstacle if the graph cannot stream, or
+    Remeasure.
     """
     graph, nodes = model.graph, list(model.graph)
     g = Conversion(model, measured, time, batch, own_states)

@@ -22,9 +22,9 @@ def shape(g: Conversion, node: ir.Node) -> None:
     _mark(g, node)
     if (track := g.tracks.get(value)) and node.op_type == "Shape" and not track.is_regular:
         rank, get = len(g.measured.shape(value)), node.attributes.get_int
-        errors = replaced([0] * rank, track.axis, track.extra - track.overlap)
-        if any(errors := errors[get("start", 0) : get("end", rank)]):
-            g.substitutes[result] = g("Add", result, g.ints(*errors))
+        corrections = replaced([0] * rank, track.axis, track.extra - track.overlap)
+        if any(corrections := corrections[get("start", 0) : get("end", rank)]):
+            g.substitutes[result] = g("Add", result, g.ints(*corrections))
 
 
 def from_sizes(g: Conversion, node: ir.Node) -> None:
@@ -93,9 +93,9 @@ def _broadcast(g: Conversion, node: ir.Node) -> None:
     if node.op_type == "Tile" and g.measured.shape(frame)[track.axis] != 1:
         raise g.refuse(Why.MOVES)
     if not track.is_regular:
-        errors = replaced([0] * len(g.measured.shape(result)), track.axis, -track.extra)
+        corrections = replaced([0] * len(g.measured.shape(result)), track.axis, -track.extra)
         [count] = g.measured.shape(sizes)
-        node.replace_input_with(index, g("Add", g.streamed(sizes), g.ints(*errors[-count:])))
+        node.replace_input_with(index, g("Add", g.streamed(sizes), g.ints(*corrections[-count:])))
 
 
 def _count(g: Conversion, node: ir.Node, start: ir.Value | None, step: ir.Value | None) -> None:

@@ -38,7 +38,10 @@ def stream_axes(
     names: Mapping[Axis, str | None],
     kept: int,
 ) -> StreamAxes:
-    """`names` are those that the user gave. The last `kept` tensors are the model's own state."""
+    """Choose time and the batch among the free axes.
+
+    `names` are those that the user gave. The last `kept` tensors are the model's own state.
+    """
     kinds = sorted(str(free.kind) for free in found)
     if kinds in (["batch", "time"], ["time"]) and "time" not in names.values():
         by_kind = {free.kind: free for free in found}
@@ -53,6 +56,7 @@ def stream_axes(
         return any(axis.input >= len(tensors) - kept for axis in free.rates)
 
     def doubts(free: FreeAxis) -> tuple[bool, ...]:
+        """Return the reasons against taking an axis for time, the strongest first."""
         return not is_called(free, "time"), free in rows, not is_causal(free), free.kind != "time"
 
     unnamed = (free for free in found if not is_called(free, "time") and is_causal(free))

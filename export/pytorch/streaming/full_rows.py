@@ -46,9 +46,10 @@ class FullRows:
         x, dim = inputs[self._time.input], self._time.dim
         for value in (inputs[index] for index in self.inputs):
             assert value.dtype is not None
-            length = g("Cast", g("Shape", x, start=dim, end=dim + 1), to=int(value.dtype))
             if value.dtype.is_floating_point():
                 length = g.weight(np.ones(1, value.dtype.numpy()))
+            else:
+                length = g("Cast", g("Shape", x, start=dim, end=dim + 1), to=int(value.dtype))
             full = g("Expand", length, self._rows(g, value, x))
             value.replace_all_uses_with(full)
 

@@ -50,7 +50,7 @@ class KeptState(Example):
 
 
 class _DataAssignments(TorchFunctionMode):
-    """Makes a copy of `state.data = value`, which a tracer would not see."""
+    """Turns `state.data = value`, which a tracer would not see, into `state.copy_(value)`."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -106,7 +106,7 @@ def with_kept_state(
 def _settled(model: nn.Module, names: Sequence[str], call: Callable[[], object]) -> dict[str, Any]:
     """Call the model until what it stores keeps its shapes, or for long enough. Return that."""
     for _ in range(_MOST_CALLS):
-        before = {name: _copy(model, name) for name in names}
+        before = {name: _copied(_stored(model, name)) for name in names}
         call()
         if all(_shapes(tree) == _shapes(_stored(model, name)) for name, tree in before.items()):
             break
@@ -190,10 +190,6 @@ def _stored(model: nn.Module, name: str) -> Any:
 def _store(model: nn.Module, name: str, tree: Any) -> None:
     table, key = _table(model, name)
     table[key] = tree
-
-
-def _copy(model: nn.Module, name: str) -> Any:
-    return _copied(_stored(model, name))
 
 
 def _copied(tree: Any) -> Any:
